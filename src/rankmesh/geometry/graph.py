@@ -59,4 +59,4 @@ class Graph:
 
 
 def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count} times"
+    return {0: "nowhere", 1: "once", 2: "twice"}.get(count, f"{count} times")
