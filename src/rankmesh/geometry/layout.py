@@ -176,6 +176,11 @@ class Layout:
     def _members(self, numbers: list[int], position: int) -> list[int]:
         return self._ranks(_strides.slab(position, self._extents, numbers))
 
+    def _repr_svg_(self) -> str:
+        from .picture import layout_svg
+
+        return layout_svg(self)
+
     def __eq__(self, other: object) -> bool:
         return repr(self) == repr(other) if isinstance(other, Layout) else NotImplemented
 
