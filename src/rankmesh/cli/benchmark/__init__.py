@@ -1,0 +1,1 @@
+"""The parts of `rankmesh bench`, which the comparison with other libraries shares."""

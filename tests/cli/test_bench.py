@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from rankmesh.cli.bench import bench
+from rankmesh.cli.benchmark import loop
+from rankmesh.cli.benchmark.cases import OPERATIONS, Case, format_size, parse_size
+from rankmesh.cli.benchmark.rounds import Job, measure
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes", "shown"),
+    [
+        ("8B", 8, "8 B"),
+        ("4100", 4100, "4100 B"),
+        ("4KiB", 4096, "4 KiB"),
+        (" 64 kib", 65536, "64 KiB"),
+        ("1.5M", 3 * 2**19, "1536 KiB"),
+        ("2GiB", 2**31, "2 GiB"),
+    ],
+)
+def test_sizes(text, nbytes, shown):
+    assert parse_size(text) == nbytes
+    assert format_size(nbytes) == shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("-n 0", "0 is not in the range 2<=x<=256"),
+        ("--rounds 0", "0 is not in the range"),
+        ("--ops barrier,allreduce", "'allreduce' is not one of barrier, all_reduce"),
+        ("--sizes 8B,", "'' is not a size"),
+        ("--sizes -8B", "'-8B' is not a size"),
+        ("--sizes 1MB", "'1MB' is not a size; use a number with B, KiB, MiB or GiB"),
+        ("--sizes 0", "'0' is not a positive multiple of 4 B"),
+        ("--sizes 6B", "'6B' is not a positive multiple of 4 B"),
+        ("--sizes 99999GiB", "99999 GiB on 2 ranks needs"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    result = CliRunner().invoke(bench, arguments.split())
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+def test_help_has_an_example():
+    assert "rankmesh bench -n 4" in CliRunner().invoke(bench, ["--help"]).output
+
+
+@pytest.mark.parametrize("op", ["all_reduce", "reduce_scatter", "all_to_all"])
+@pytest.mark.parametrize(
+    ("call", "right"),
+    [("out[:] = x", True), ("out[1:] = x[1:]", False), ("out[:] = x[::-1]", False)],
+)
+def test_the_loop_checks_results(monkeypatch, op, call, right):
+    monkeypatch.setattr(loop, "CASE_SECONDS", 0)
+    calls = {"barrier": "pass", "all_gather": "out[:] = x", op: call}
+    assert loop.Timer(loop.Library(None, 0, 1, calls)).measure(op, 65536)[1] is right
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("print('result: [1.0, false]')", "toy gave a wrong result in all_reduce 4 KiB"),
+        (
+            "raise SystemExit('no luck')",
+            "toy stopped in all_reduce 4 KiB, with exit code 1\nno luck",
+        ),
+    ],
+)
+def test_a_failed_job_gives_no_times(code, message):
+    with pytest.raises(click.ClickException, match=message):
+        measure([Job("toy", [sys.executable, "-c", code], 1)], [Case("all_reduce", 4096)])
+
+
+def run_bench(arguments):
+    command = [sys.executable, "-m", "rankmesh", "bench", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_operation_as_json():
+    report = json.loads(run_bench("-n 3 --sizes 8B,64KiB --rounds 1 --json"))
+    assert report["ranks"] == 3
+    assert [(row["op"], row["bytes"]) for row in report["results"]] == [
+        ("barrier", 0),
+        *((op, nbytes) for op in OPERATIONS[1:] for nbytes in (8, 65536)),
+    ]
+    assert all(row["median_us"] > 0 for row in report["results"])
+
+
+def test_table():
+    last = run_bench("--ops all_reduce --sizes 4KiB --rounds 2").splitlines()[-1]
+    assert last.split()[:3] == ["all_reduce", "4", "KiB"]
