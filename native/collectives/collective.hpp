@@ -1,0 +1,89 @@
+// The course of every collective: exchange records, agree, then publish and consume step by step.
+//
+// The first step carries the record together with the first chunk, so checking costs no step of its
+// own. If the calls differ, a second step tells everyone where each was made. On its own, this
+// class is a barrier: it agrees and moves nothing.
+#pragma once
+
+#include "collectives/agreement.hpp"
+#include "job/pool.hpp"
+#include "job/team.hpp"
+
+namespace rankmesh {
+
+class Collective : public Operation {
+ public:
+  // The caller fills in the rest of `call`, and `out`, and then starts it.
+  static std::unique_ptr<Collective> make(std::shared_ptr<Team> team, Kind kind, Op op);
+  explicit Collective(std::shared_ptr<Team> team) : Operation(std::move(team)) {}
+
+  void start() final;
+  void expose() final;
+  Progress advance(int spins) final { return queue_.advance(spins); }
+  void abandon() final { queue_.abandon(*this); }
+  std::vector<int> awaited() final { return queue_.awaited(); }
+
+  std::span<const i64> record() const { return {words_, size_t(record_words_)}; }
+  i64 sequence() const { return sequence_; }
+
+  Call call;
+  std::vector<i64> counts;  // The length that came from each rank, if the call wants them.
+
+  // What each rank called, after a mismatch or a misfit.
+  struct Testimony {
+    std::vector<i64> record;
+    std::string file, note;
+    int line = 0;
+  };
+  std::vector<Testimony> testimonies;
+
+  // For the queue.
+  enum class Turn { stalled, stepped, finished };
+  Turn take_turn(int spins);
+  bool waiting() const { return phase_ != Phase::queued && phase_ != Phase::differing; }
+  Failure verdict() const { return verdict_; }
+  Collective* next = nullptr;
+
+ protected:
+  // Before the others are heard from: returns how much the first step publishes, and sets
+  // `pool_offset_` if peers are to read `x` where it is.
+  virtual i64 prepare() { return 0; }
+  // Once all agree: returns the number of steps, or 0 if memory ran out.
+  virtual i64 plan() { return 1; }
+  virtual void publish(i64 /*step*/, char* /*to*/) {}
+  virtual void consume(i64 /*step*/) {}
+
+  const char* published_by(int rank) const {
+    const Record& record = queue_.records[rank];
+    return step_ == 0 && record.has(Record::kPayload) ? record.payload() : stage_.input(rank);
+  }
+  const char* direct_source(int rank);  // Null unless that rank's `x` is read where it is.
+  bool detach_input();                  // Copies `x`, which `out` would overwrite too early.
+  Store choose_store(i64 bytes) const;
+
+  CollectiveQueue& queue_ = team().collectives();
+  Stage& stage_ = queue_.stage;
+  const int rank_ = team().rank(), size_ = team().size();
+  i64 pool_offset_ = Pool::kOutside;
+
+ private:
+  enum class Phase : u8 { queued, moving, differing, testifying };
+  static constexpr i64 kInlineWords = 31;
+
+  void open();
+  Turn settle_first_step();
+  void testify();
+  void hear_testimonies();
+  Turn finish(Failure verdict);
+
+  Phase phase_ = Phase::queued;
+  bool reads_directly_ = false;
+  i64 step_ = 0, steps_ = 0, sequence_ = 0, record_words_ = 0, payload_bytes_ = 0;
+  Failure verdict_;
+  Block input_copy_;
+  i64* words_ = inline_words_;
+  std::vector<i64> long_words_;
+  i64 inline_words_[kInlineWords];
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,90 @@
+#include "collectives/queue.hpp"
+
+#include "collectives/collective.hpp"
+#include "job/process.hpp"
+#include "job/team.hpp"
+
+namespace rankmesh {
+namespace {
+
+// Bounds one turn, so that a long transfer leaves room for messages, signals and timeouts.
+constexpr int kStepsPerTurn = 32;
+
+}  // namespace
+
+i64 CollectiveQueue::push(Collective& collective) {
+  std::lock_guard lock(links_);
+  if (records.empty()) {
+    stage.open();
+    shares.resize(team_.size());
+    sources.resize(team_.size());
+    records.resize(team_.size());
+  }
+  if (tail_) {
+    tail_->next = &collective;
+  } else {
+    head_.store(&collective, std::memory_order_release);
+  }
+  tail_ = &collective;
+  return issued_++;
+}
+
+void CollectiveQueue::finish_head(Failure failure) {
+  Collective* finished = head_.load(std::memory_order_relaxed);
+  {
+    std::lock_guard lock(links_);
+    head_.store(finished->next, std::memory_order_release);
+    if (!finished->next) tail_ = nullptr;
+  }
+  finished->complete(failure);
+}
+
+void CollectiveQueue::fail_all(Failure failure) {
+  while (!empty()) finish_head(failure);
+}
+
+Progress CollectiveQueue::advance(int spins) {
+  std::unique_lock lock(driver_, std::try_to_lock);
+  if (!lock) return {.contended = true};
+  Progress progress;
+  for (int steps = 0; steps < kStepsPerTurn && !empty(); ++steps) {
+    Collective& head = *head_.load(std::memory_order_relaxed);
+    const Collective::Turn turn = head.take_turn(spins);
+    if (turn == Collective::Turn::stalled) break;
+    progress.moved = true;
+    if (turn == Collective::Turn::finished) finish_head(head.verdict());
+  }
+  return progress;
+}
+
+void CollectiveQueue::inspect() {
+  std::unique_lock lock(driver_, std::try_to_lock);
+  if (!lock || empty() || !head_.load()->waiting()) return;
+  // Both are read before the stamps: a rank that stamped and then left has done its part.
+  bool doomed = team_.broken();
+  for (int rank = 0; rank < team_.size() && !doomed; ++rank) {
+    if (!stage.has_arrived(rank) && team_.has_left(rank) && !stage.has_arrived(rank)) {
+      team_.break_with(-1 - rank);
+      doomed = true;
+    }
+  }
+  if (doomed && !stage.all_arrived(0)) fail_all({Outcome::broken});
+}
+
+std::vector<int> CollectiveQueue::awaited() {
+  std::lock_guard lock(driver_);
+  std::vector<int> ranks;
+  for (int rank = 0; !empty() && rank < team_.size(); ++rank) {
+    if (rank != team_.rank() && !stage.has_arrived(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void CollectiveQueue::abandon(Collective& collective) {
+  std::lock_guard lock(driver_);
+  if (collective.done()) return;
+  team_.break_with(-1 - team_.rank());  // Unless the owner has given a better reason.
+  fail_all({Outcome::broken});
+}
+
+}  // namespace rankmesh

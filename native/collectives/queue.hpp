@@ -1,0 +1,53 @@
+// A team's collectives, which run one at a time in the order issued, on whichever thread asks.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "collectives/stage.hpp"
+#include "job/operation.hpp"
+
+namespace rankmesh {
+
+class Collective;
+
+// What one peer sends this rank in a collective that only moves data.
+struct Share {
+  i64 chunk;          // How much of its stream it publishes per step.
+  i64 offset, bytes;  // This rank's piece of that stream.
+  i64 start, length;  // Where the piece goes along the join axis.
+  const char* direct;
+};
+
+class CollectiveQueue {
+ public:
+  explicit CollectiveQueue(Team& team) : stage(team), team_(team) {}
+
+  i64 push(Collective& collective);  // Returns its place in the team's history.
+  bool empty() const { return head_.load(std::memory_order_acquire) == nullptr; }
+  Progress advance(int spins);
+  void inspect();
+  std::vector<int> awaited();
+  void abandon(Collective& collective);
+
+  // The running collective's workspace, kept here so that a call allocates none.
+  Stage stage;
+  std::vector<Record> records;
+  std::vector<Share> shares;
+  std::vector<const char*> sources;
+
+  bool listed = false;  // Belongs to Process::activate.
+
+ private:
+  void finish_head(Failure failure);
+  void fail_all(Failure failure);
+
+  Team& team_;
+  std::mutex driver_;  // Held by the thread that runs the head.
+  std::mutex links_;   // Held briefly, so that issuing never waits for a copy.
+  std::atomic<Collective*> head_ = nullptr;
+  Collective* tail_ = nullptr;
+  i64 issued_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,74 @@
+// The shared memory through which one team runs its collectives, and the steps that order them.
+//
+// Every collective is a series of "steps". In each, a rank fills its own "slot" and "zones", stamps
+// the slot with the step's number, waits until all ranks have stamped theirs, and reads whatever it
+// needs. Each rank has two sets, used in turn: whoever has stamped step n + 1 has finished reading
+// step n, so once all have, step n's set is free for step n + 2. No step needs a closing barrier.
+#pragma once
+
+#include "collectives/record.hpp"
+
+namespace rankmesh {
+
+class Team;
+
+class Stage {
+ public:
+  // A slot holds the stamp and, in a collective's first step, the record. The odd size spreads
+  // the stamps over the cache's sets.
+  static constexpr i64 kSlotBytes = 48 * kKiB + 128;
+  static_assert(8 * (1 + Record::kMaxWords) <= kSlotBytes);
+
+  // The size of a zone: the most that a rank publishes in one step.
+  static i64 choose_chunk(int size, i64 requested, bool crowded);
+  static i64 region_bytes(int size, i64 chunk) { return slots_bytes(size) + 4 * size * chunk; }
+
+  explicit Stage(Team& team) : team_(team) {}
+  void open();  // Maps the region, the first time.
+
+  i64 chunk() const { return chunk_; }
+  i64* slot(int rank) const { return reinterpret_cast<i64*>(slot_start(rank) + 8); }
+  char* input(int rank) const { return zone(rank, step_ & 1); }
+  char* result(int rank) const { return zone(rank, 2 + (step_ & 1)); }
+  char* next_result() const { return zone(rank_, 3 - (step_ & 1)); }
+
+  void begin_step() { ++step_; }
+  void stamp() {
+    first_missing_ = 0;
+    stamp_of(rank_).store(step_, std::memory_order_release);
+  }
+  bool has_arrived(int rank) const {
+    return stamp_of(rank).load(std::memory_order_acquire) >= step_;
+  }
+  bool all_arrived(int spins) {
+    for (; first_missing_ < size_; ++first_missing_) {
+      while (first_missing_ != rank_ && !has_arrived(first_missing_)) {
+        if (spins-- <= 0) return false;
+        sys::relax();
+      }
+    }
+    return true;
+  }
+  // Each rank calls this on seeing a step complete. The last to arrive is among them, and so
+  // nobody needs a fence between stamping and polling.
+  void wake_sleepers();
+
+ private:
+  static i64 slots_bytes(int size) { return round_up(2 * size * kSlotBytes, 4 * kKiB); }
+  char* slot_start(int rank) const {
+    return mapping_.data() + (2 * rank + (step_ & 1)) * kSlotBytes;
+  }
+  std::atomic<u64>& stamp_of(int rank) const {
+    return *reinterpret_cast<std::atomic<u64>*>(slot_start(rank));
+  }
+  char* zone(int rank, int index) const { return zones_ + (4 * rank + index) * chunk_; }
+
+  Team& team_;
+  sys::Mapping mapping_;
+  char* zones_ = nullptr;
+  i64 chunk_ = 0;
+  u64 step_ = 0;
+  int rank_ = 0, size_ = 0, first_missing_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,97 @@
+// Something that a rank has started and can wait for: a collective, a send or a receive.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "arrays/array.hpp"
+
+namespace rankmesh {
+
+class Team;
+
+enum class Outcome : u8 {
+  success,
+  mismatch,   // The ranks' calls differ, or a message is not what the receive takes.
+  misfit,     // The result does not fit the `out` of the rank named.
+  lost,       // The rank named has ended or freed the communicator.
+  broken,     // An earlier collective was cut short.
+  abandoned,  // The owner gave it up.
+  no_memory,
+};
+
+struct Failure {
+  Outcome outcome = Outcome::success;
+  int rank = -1;
+  explicit operator bool() const { return outcome != Outcome::success; }
+};
+
+// Where the user's program made a call. The file name lives as long as the process.
+struct Site {
+  const char* file = "";
+  int line = 0;
+};
+
+// What a call to advance achieved. `contended` means that another thread was at it.
+struct Progress {
+  bool moved = false, contended = false;
+  void operator|=(Progress other) {
+    moved |= other.moved;
+    contended |= other.contended;
+  }
+};
+
+// Its owner keeps it and its arrays alive until it is done, or abandons it first. Any thread may
+// advance it, and must not touch it after completing it.
+class Operation {
+ public:
+  explicit Operation(std::shared_ptr<Team> team) : team_(std::move(team)) {}
+  Operation(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  virtual void start() = 0;
+  // Lets other threads advance it. A call that finishes at once spares itself that.
+  virtual void expose() {}
+  // Works on this operation and what is ahead of it, polling for a peer up to `spins` times.
+  virtual Progress advance(int spins) = 0;
+  virtual void abandon() = 0;
+  // The ranks of its team that it is waiting for.
+  virtual std::vector<int> awaited() = 0;
+
+  Team& team() const { return *team_; }
+  const std::shared_ptr<Team>& shared_team() const { return team_; }
+  bool done() const { return state_.load(std::memory_order_acquire) & kDone; }
+  Failure failure() const { return failure_; }
+  void complete(Failure failure = {});
+
+  // Both tell `complete` whom to notify, and are false if it has already run.
+  bool mark_watched() { return !(state_.fetch_or(kWatched) & kDone); }
+  bool mark_background() { return !(state_.fetch_or(kBackground) & kDone); }
+
+  // Finding the user's line costs as much as a small call, so it is set only once a call lingers.
+  void set_site(Site site) {
+    site_ = site;
+    state_.fetch_or(kHasSite);
+  }
+  bool has_site() const { return state_.load(std::memory_order_acquire) & kHasSite; }
+  Site site() const { return site_; }
+
+  // Grows whenever a part of it completes, which tells a slow operation from a stalled one.
+  i64 parts_done() const { return parts_done_.load(std::memory_order_relaxed); }
+  void count_part() { parts_done_.store(parts_done() + 1, std::memory_order_relaxed); }
+
+  Array out;    // Where the result goes. If there was none, the engine fills this in ...
+  Block block;  // ... over this memory.
+
+ private:
+  enum : u8 { kDone = 1, kWatched = 2, kBackground = 4, kHasSite = 8 };
+
+  const std::shared_ptr<Team> team_;
+  std::atomic<u8> state_ = 0;
+  Failure failure_;
+  Site site_;
+  std::atomic<i64> parts_done_ = 0;
+};
+
+}  // namespace rankmesh

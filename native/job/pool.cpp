@@ -1,0 +1,66 @@
+#include "job/pool.hpp"
+
+namespace rankmesh {
+namespace {
+
+// Below this, a copy costs less than the extra round trip that ends a direct read.
+constexpr i64 kLeastDirectBytes = 32 * kKiB;
+
+i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
+
+}  // namespace
+
+char* Pool::allocate(i64 bytes) {
+  bytes = padded(bytes);
+  std::lock_guard lock(lock_);
+  const auto gap = std::ranges::find_if(gaps_, [&](auto& each) { return each.second >= bytes; });
+  if (gap == gaps_.end()) return nullptr;
+  if (!base_) {
+    Seat& seat = segment_.seat(seat_);
+    seat.pool_offset = segment_.allocate(bytes_);
+    seat.pool_bytes = bytes_;
+    base_ = (mappings_[seat_] = segment_.map(seat.pool_offset, bytes_)).data();
+  }
+  const auto [offset, length] = *gap;
+  gaps_.erase(gap);
+  if (length > bytes) gaps_[offset + bytes] = length - bytes;
+  return base_ + offset;
+}
+
+void Pool::release(char* data, i64 bytes) {
+  std::lock_guard lock(lock_);
+  const auto join_next = [&](auto gap) {
+    const auto next = std::next(gap);
+    if (next == gaps_.end() || gap->first + gap->second != next->first) return;
+    gap->second += next->second;
+    gaps_.erase(next);
+  };
+  const auto gap = gaps_.emplace(data - base_, padded(bytes)).first;
+  join_next(gap);
+  if (gap != gaps_.begin()) join_next(std::prev(gap));
+}
+
+i64 Pool::unused_bytes() {
+  std::lock_guard lock(lock_);
+  i64 total = 0;
+  for (const auto& [offset, length] : gaps_) total += length;
+  return total;
+}
+
+i64 Pool::offer(const View& view, i64 bytes) const {
+  if (bytes < kLeastDirectBytes || !zero_copy_ || !view.contiguous()) return kOutside;
+  const auto base = reinterpret_cast<std::uintptr_t>(base_.load());
+  const u64 offset = reinterpret_cast<std::uintptr_t>(view.data()) - base;
+  return base && offset < u64(bytes_) ? i64(offset) : kOutside;
+}
+
+const char* Pool::locate(int seat, i64 offset) {
+  std::lock_guard lock(lock_);
+  sys::Mapping& mapping = mappings_[seat];
+  if (!mapping.data()) {
+    mapping = segment_.map(segment_.seat(seat).pool_offset, segment_.seat(seat).pool_bytes);
+  }
+  return mapping.data() + offset;
+}
+
+}  // namespace rankmesh

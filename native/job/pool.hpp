@@ -1,0 +1,39 @@
+// Arrays that live in shared memory, so that peers can read them where they are.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "arrays/view.hpp"
+#include "job/segment.hpp"
+
+namespace rankmesh {
+
+class Pool {
+ public:
+  static constexpr i64 kOutside = -1;
+
+  Pool(Segment& segment, int seat, i64 bytes, bool zero_copy)
+      : segment_(segment), seat_(seat), bytes_(bytes), zero_copy_(zero_copy) {}
+
+  char* allocate(i64 bytes);  // Null if no gap is large enough.
+  void release(char* data, i64 bytes);
+  i64 unused_bytes();
+
+  // Where peers find the view, or kOutside if it is to be copied to them.
+  i64 offer(const View& view, i64 bytes) const;
+  const char* locate(int seat, i64 offset);
+
+ private:
+  Segment& segment_;
+  const int seat_;
+  const i64 bytes_;
+  const bool zero_copy_;
+  std::atomic<char*> base_ = nullptr;
+  std::mutex lock_;
+  std::map<i64, i64> gaps_{{0, bytes_}};  // Offset to length.
+  std::unordered_map<int, sys::Mapping> mappings_;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,182 @@
+#include "job/process.hpp"
+
+#include <future>
+
+#include "job/team.hpp"
+
+namespace rankmesh {
+namespace {
+
+constexpr i64 kSpinTime = 20 * kMicrosecond;
+constexpr i64 kYieldTime = 2 * kMillisecond;
+constexpr i64 kInspectionGap = 2 * kMillisecond;
+// Nothing rings the bell when a peer is killed, so a sleeper looks around this often.
+constexpr i64 kLongestSleep = 50 * kMillisecond;
+constexpr i64 kContendedSleep = 200 * kMicrosecond;
+constexpr i64 kSleepAmongJobs = 5 * kMillisecond;
+constexpr int kSpinsPerPass = 16;
+
+// A process is in several jobs if it connects more than once.
+struct Jobs {
+  const int fork_depth = sys::fork_depth;
+  std::mutex lock;
+  std::vector<Process*> all;
+
+  static Jobs& instance() {
+    static Jobs* jobs = new Jobs;  // Daemon threads outlive static destructors.
+    if (jobs->fork_depth != sys::fork_depth) jobs = new Jobs;
+    return *jobs;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Process> Process::join(int fd, int seat, Options options) {
+  // A forked child has none of the threads, and maybe locks that they held: it leaves all alone.
+  std::shared_ptr<Process> process(new Process(fd, seat, options), [](Process* process) {
+    if (!process->forked()) delete process;
+  });
+  if (!process->take_seat()) return nullptr;
+  Jobs& jobs = Jobs::instance();
+  std::lock_guard lock(jobs.lock);
+  jobs.all.push_back(process.get());
+  return process;
+}
+
+bool Process::take_seat() {
+  i32 nobody = 0;
+  if (seat_index_ < 0 || seat_index_ >= segment_.seat_count() || seat().gone() ||
+      !seat().pid.compare_exchange_strong(nobody, sys::process_id())) {
+    return false;
+  }
+  // The kernel releases the lifeline when its thread ends, so it gets a thread of its own.
+  auto held = std::make_shared<std::promise<void>>();
+  lifeline_ = sys::start_thread("rankmesh-alive", [this, held] {
+    std::lock_guard lock(seat().lifeline);
+    held->set_value();
+    while (!closed_) sys::futex_wait(closed_, 0, 3'600'000 * kMillisecond);
+  });
+  held->get_future().wait();
+  seat().last_call = sys::coarse_now();
+  auto empty = SeatState::empty;
+  return seat().state.compare_exchange_strong(empty, SeatState::running);
+}
+
+void Process::close() {
+  if (forked() || closed_.exchange(1)) return;
+  {
+    Jobs& jobs = Jobs::instance();
+    std::lock_guard lock(jobs.lock);
+    std::erase(jobs.all, this);
+  }
+  streams_.stop();
+  sys::futex_wake(closed_);
+  if (lifeline_.joinable()) lifeline_.join();
+}
+
+void Process::activate(const std::shared_ptr<Team>& team) {
+  std::lock_guard lock(active_lock_);
+  if (std::exchange(team->collectives().listed, true)) return;
+  active_.push_back(team);
+  active_count_ = int(active_.size());
+}
+
+template <class Visit>
+void Process::for_each_active(Visit visit) {
+  // Backwards, so that another thread's removals can only cause a repeat, never a miss.
+  for (int index = active_count_.load() - 1; index >= 0; --index) {
+    std::shared_ptr<Team> team;
+    {
+      std::lock_guard lock(active_lock_);
+      if (index >= int(active_.size())) continue;
+      team = active_[index].lock();
+      if (!team || team->collectives().empty()) {
+        if (team) team->collectives().listed = false;
+        active_.erase(active_.begin() + index);
+        active_count_ = int(active_.size());
+        continue;
+      }
+    }
+    visit(*team);
+  }
+}
+
+Progress Process::advance(bool idle) {
+  Progress progress = mailbox_.advance(idle);
+  const int spins = idle ? 0 : kSpinsPerPass;
+  for_each_active([&](Team& team) { progress |= team.collectives().advance(spins); });
+  if (progress.moved) ++busy_passes_;
+  return progress;
+}
+
+bool Process::inspect() {
+  const i64 now = sys::now();
+  if (now - last_inspection_.load() < kInspectionGap) return false;
+  last_inspection_ = now;
+  mailbox_.inspect();
+  for_each_active([](Team& team) { team.collectives().inspect(); });
+  return true;
+}
+
+// True if there are any. Their peers cannot ring this job's bell.
+bool Process::advance_other_jobs() {
+  Jobs& jobs = Jobs::instance();
+  std::lock_guard lock(jobs.lock);
+  for (Process* other : jobs.all) {
+    if (other == this) continue;
+    other->advance(true);
+    other->inspect();
+  }
+  return jobs.all.size() > 1;
+}
+
+bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
+  if (advance_other_jobs()) timeout_ns = std::min(timeout_ns, kSleepAmongJobs);
+  // Ask to be woken first and look for news second; a peer publishes first and looks second.
+  const u32 bell = seat().bell.load();
+  seat().asleep = 1;
+  for_each_active([](Team& team) { team.entry().sleepers.add(team.rank()); });
+  sys::full_fence();
+  const Progress progress = advance(true);
+  if (progress.moved) return true;
+  if (!progress.contended) ++calm_passes_;
+  const bool inspected = inspect();
+  if (!wanted()) return true;
+  const i64 limit = progress.contended ? kContendedSleep
+                    : inspected        ? kLongestSleep
+                                       : kInspectionGap;
+  return sys::futex_wait(seat().bell, bell, std::min(timeout_ns, limit));
+}
+
+bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager) {
+  const auto any_done = [&] { return std::ranges::any_of(operations, &Operation::done); };
+  const auto watch = [&] { return std::ranges::all_of(operations, &Operation::mark_watched); };
+  const Streams::Visit visit(streams_);
+  const i64 spin_time = crowded() ? 0 : kSpinTime;
+  i64 now = sys::now();
+  const i64 deadline = now + timeout_ns;
+  i64 idle_since = eager ? now : now - kYieldTime;
+  i64 passes = busy_passes();
+  while (!any_done()) {
+    advance(timeout_ns == 0 || now - idle_since > kSpinTime);
+    if (any_done()) break;
+    now = sys::now();
+    if (now >= deadline) {
+      inspect();
+      return any_done();
+    }
+    if (const i64 latest = busy_passes(); latest != passes) {
+      passes = latest;
+      idle_since = now;
+    } else if (now - idle_since < spin_time) {
+      sys::relax();
+    } else if (now - idle_since < kYieldTime) {
+      sys::yield();
+    } else if (!sleep(deadline - now, watch)) {
+      return any_done();
+    }
+  }
+  return true;
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,84 @@
+// One process's part in a job: its seat, and the loop that advances all that it has started.
+#pragma once
+
+#include <span>
+
+#include "job/operation.hpp"
+#include "job/pool.hpp"
+#include "job/streams.hpp"
+#include "messages/mailbox.hpp"
+
+namespace rankmesh {
+
+struct Options {
+  i64 chunk_bytes = 0;  // Zero: chosen per communicator.
+  i64 unexpected_bytes = 1024 * kMiB;
+  i64 pool_bytes = 512 * kMiB;
+  int streams = 4;
+  bool zero_copy = true;
+};
+
+class Process : public std::enable_shared_from_this<Process> {
+ public:
+  // Takes the seat. Null if it is not empty.
+  static std::shared_ptr<Process> join(int fd, int seat, Options options);
+  ~Process() { close(); }
+  // Stops the threads. Unless the seat was vacated first, peers see it as vanished.
+  void close();
+
+  const Options& options() const { return options_; }
+  Segment& segment() { return segment_; }
+  int seat_index() const { return seat_index_; }
+  Seat& seat() const { return segment_.seat(seat_index_); }
+  bool crowded() const { return segment_.crowded(); }
+  bool forked() const { return fork_depth_ != sys::fork_depth; }
+  Pool& pool() { return pool_; }
+  Mailbox& mailbox() { return mailbox_; }
+  Streams& streams() { return streams_; }
+
+  // Lets any thread advance the team's collectives, until it has none left.
+  void activate(const std::shared_ptr<Team>& team);
+  int active_teams() const { return active_count_.load(std::memory_order_relaxed); }
+
+  // One pass over everything. An idle process also takes in messages that it has not asked for.
+  Progress advance(bool idle);
+  // Fails the operations whose peers are gone. False if that was done too recently to repeat.
+  bool inspect();
+  // Sleeps until a peer has news, unless `wanted` turns false. False if a signal came.
+  bool sleep(i64 timeout_ns, const std::function<bool()>& wanted);
+
+  // Returns when one of the operations is done, the time is up, or a signal comes. An `eager` wait
+  // spins and yields before it sleeps. Operations of other jobs may be among them.
+  bool wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager);
+
+  // Passes that moved something, and whole passes that found nothing to do. A process whose second
+  // count grows while its first stands still has nothing deliverable.
+  i64 busy_passes() const { return busy_passes_.load(); }
+  i64 calm_passes() const { return calm_passes_.load(); }
+
+ private:
+  Process(int fd, int seat, Options options) : options_(options), segment_(fd), seat_index_(seat) {}
+
+  bool take_seat();
+  template <class Visit>
+  void for_each_active(Visit visit);
+  bool advance_other_jobs();
+
+  const Options options_;
+  Segment segment_;
+  const int seat_index_;
+  const int fork_depth_ = sys::fork_depth;
+  Pool pool_{segment_, seat_index_, options_.pool_bytes, options_.zero_copy};
+  Mailbox mailbox_{*this};
+  Streams streams_{*this};
+
+  std::mutex active_lock_;
+  std::vector<std::weak_ptr<Team>> active_;
+  std::atomic<int> active_count_ = 0;
+  std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, last_inspection_ = 0;
+
+  std::thread lifeline_;
+  std::atomic<u32> closed_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,87 @@
+#include "job/streams.hpp"
+
+#include "job/process.hpp"
+
+namespace rankmesh {
+namespace {
+
+constexpr i64 kNap = 250 * kMicrosecond;
+constexpr i64 kStreamSpinTime = 30 * kMicrosecond;
+constexpr i64 kLongSleep = 60'000 * kMillisecond;
+
+}  // namespace
+
+void Streams::adopt(Operation& operation) {
+  ++adopted_;
+  if (!operation.mark_background()) return withdraw();
+  count_call();
+  {
+    std::lock_guard lock(threads_lock_);
+    const int index = int(threads_.size());
+    if (!stopping_ && index < std::min(useful_threads(), process_.options().streams)) {
+      threads_.push_back(sys::start_thread("rankmesh-stream", [this, index] { run(index); }));
+    }
+  }
+  unpark();
+  process_.seat().wake();
+}
+
+void Streams::stop() {
+  std::lock_guard lock(threads_lock_);
+  stopping_ = true;
+  if (threads_.empty()) return;
+  unpark();
+  process_.seat().ring();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+// A team's collectives, like all the messages together, can keep only one thread busy.
+int Streams::useful_threads() const {
+  const int adopted = adopted_;
+  return std::min({adopted, cpus_, process_.active_teams() + 1});
+}
+
+void Streams::run(int index) {
+  u32 calls = calls_;
+  while (!stopping_) try {
+      if (needed(index)) drive(index);
+      if (const u32 latest = calls_; latest != calls) {
+        calls = latest;
+        sys::futex_wait(gate_, gate_, kNap);
+      } else if (needed(index)) {
+        process_.sleep(kLongSleep, [&] { return needed(index) && calls_ == calls; });
+      } else {
+        park(index);
+      }
+    } catch (const std::exception&) {
+      // Out of memory or of mappings. The owner meets the same error when it waits.
+      sys::futex_wait(gate_, gate_, kNap);
+    }
+}
+
+void Streams::drive(int index) {
+  if (!process_.advance(true).moved) return;
+  const i64 spin_time = process_.crowded() ? 0 : kStreamSpinTime;
+  for (i64 idle_since = sys::now(); needed(index);) {
+    if (process_.advance(true).moved) {
+      idle_since = sys::now();
+    } else if (sys::now() - idle_since >= spin_time) {
+      return;
+    }
+  }
+}
+
+void Streams::park(int index) {
+  const u32 gate = gate_;
+  parked_ = true;
+  if (!stopping_ && !needed(index)) sys::futex_wait(gate_, gate, kLongSleep);
+}
+
+void Streams::unpark() {
+  if (!parked_ || !parked_.exchange(false)) return;
+  ++gate_;
+  sys::futex_wake(gate_);
+}
+
+}  // namespace rankmesh

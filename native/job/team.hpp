@@ -1,0 +1,45 @@
+// One process's side of a communicator.
+#pragma once
+
+#include <vector>
+
+#include "collectives/queue.hpp"
+#include "job/operation.hpp"
+#include "job/segment.hpp"
+
+namespace rankmesh {
+
+class Process;
+
+class Team {
+ public:
+  // Waits for nobody: members that pass the same identity find each other's entry.
+  Team(std::shared_ptr<Process> process, const Identity& identity, std::vector<int> seats);
+  Team(const Team&) = delete;
+  ~Team();
+
+  Process& process() const { return *process_; }
+  Entry& entry() const { return entry_; }
+  u64 context() const { return context_; }
+  int rank() const { return rank_; }
+  int size() const { return int(seats_.size()); }
+  int seat_index(int rank) const { return seats_[rank]; }
+  Seat& seat(int rank) const { return segment_.seat(seats_[rank]); }
+  CollectiveQueue& collectives() { return collectives_; }
+
+  // Whatever the rank published before is visible once this is true.
+  bool has_left(int rank) const { return entry_.freed.has(rank) || seat(rank).check_gone(); }
+  bool broken() const { return entry_.broken.load() != 0; }
+  void break_with(i64 reason);  // The first reason stands. See Entry::broken.
+
+ private:
+  const std::shared_ptr<Process> process_;
+  Segment& segment_;
+  const std::vector<int> seats_;
+  const int rank_;
+  Entry& entry_;
+  const u64 context_;
+  CollectiveQueue collectives_{*this};
+};
+
+}  // namespace rankmesh

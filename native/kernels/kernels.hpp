@@ -1,0 +1,75 @@
+// Copying and folding at memory speed, with the best vector instructions that the CPU has.
+#pragma once
+
+#include <cstring>
+#include <span>
+
+#include "platform/system.hpp"
+
+namespace rankmesh {
+
+// `opaque` is any other fixed-size dtype, told apart by a text. `pickle` is an object's bytes.
+enum class Dtype : u8 {
+  none,
+  boolean,
+  int8,
+  int16,
+  int32,
+  int64,
+  uint8,
+  uint16,
+  uint32,
+  uint64,
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  complex64,
+  complex128,
+  pickle,
+  opaque,
+};
+
+constexpr i64 kItemsize[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16, 1, 0};
+
+// `custom` is a Python function, which the engine agrees on but does not run.
+enum class Op : u8 { none, sum, prod, min, max, mean, bit_and, bit_or, bit_xor, custom };
+
+constexpr Dtype folded_dtype(Dtype dtype, Op op) {
+  return op == Op::mean && dtype <= Dtype::uint64 ? Dtype::float64 : dtype;
+}
+
+// out[i] = ((s0[first + i] op s1[first + i]) op s2[first + i]) ... for i below `count`.
+// `out` may be exactly one of the sources. Nothing needs to be aligned.
+using Fold = void (*)(char* out, const char* const* sources, int source_count, i64 first,
+                      i64 count);
+
+struct Kernels {
+  const char* name;
+  Fold (*find_fold)(Dtype, Op);  // Null where NumPy refuses the pair too.
+  void (*copy)(char* to, const char* from, i64 bytes);
+  void (*stream)(char* to, const char* from, i64 bytes);  // Past the cache; needs finish_stream.
+  void (*finish_stream)();
+};
+
+// Those that this CPU can run, best first.
+std::span<const Kernels* const> usable_kernels();
+extern const Kernels& kernels;
+
+// Whether a result is worth keeping in the cache, or would only push everything else out.
+enum class Store : bool { cached, streamed };
+Store store_for(i64 bytes_written_on_host);
+
+inline void copy_bytes(char* to, const char* from, i64 bytes, Store store = Store::cached) {
+  // Longer copies avoid memcpy: its `rep movsb` is 20 times slower at some relative offsets.
+  if (bytes <= 1024) {
+    std::memcpy(to, from, bytes);
+  } else if (store == Store::cached) {
+    kernels.copy(to, from, bytes);
+  } else {
+    kernels.stream(to, from, bytes);
+    kernels.finish_stream();
+  }
+}
+
+}  // namespace rankmesh

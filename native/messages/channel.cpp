@@ -1,0 +1,74 @@
+#include "messages/channel.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace rankmesh {
+namespace {
+
+constexpr i64 kRingBytesPerCell = kKiB;
+
+// Any pair of processes may come to have a channel, so in a large job each is smaller.
+i64 choose_ring(int processes) {
+  const i64 share = i64(std::bit_floor(u64(8 * kMiB / std::max(processes, 1))));
+  return std::clamp(share, Channel::kLeastRing, 512 * kKiB);
+}
+
+}  // namespace
+
+i64 Channel::region_bytes(i64 ring_bytes) {
+  return sizeof(Head) + ring_bytes / kRingBytesPerCell * sizeof(Cell) + ring_bytes;
+}
+
+// An offset of zero makes a new channel.
+Channel::Channel(Segment& segment, i64 offset, i64 ring_bytes)
+    : offset_(offset ? offset : segment.allocate(region_bytes(ring_bytes))),
+      ring_bytes_(ring_bytes),
+      cell_count_(ring_bytes / kRingBytesPerCell),
+      mapping_(segment.map(offset_, region_bytes(ring_bytes))),
+      head_(*reinterpret_cast<Head*>(mapping_.data())),
+      cells_(reinterpret_cast<Cell*>(&head_ + 1)),
+      ring_(reinterpret_cast<char*>(cells_ + cell_count_)) {}
+
+ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
+    : Channel(segment, 0, choose_ring(segment.present())) {
+  head_.writer = writer;
+  head_.ring_bytes = ring_bytes_;
+  std::atomic<i64>& newest = segment.seat(reader).newest_channel;
+  i64 older = newest.load();
+  do {
+    head_.older_channel = older;
+  } while (!newest.compare_exchange_weak(older, offset_));
+}
+
+char* ChannelWriter::reserve(i64 bytes) {
+  const auto has_room = [&] {
+    return cells_done_ - cells_read_ < cell_count_ && end_after(bytes) - bytes_read_ <= ring_bytes_;
+  };
+  if (!has_room()) {
+    cells_read_ = head_.cells_read.load(std::memory_order_acquire);
+    bytes_read_ = head_.bytes_read.load(std::memory_order_acquire);
+    if (!has_room()) return nullptr;
+  }
+  return body(bytes);
+}
+
+void ChannelWriter::commit(FrameType type, i64 bytes) {
+  Cell& filled = cell();
+  filled.type = u8(type);
+  filled.bytes = u32(bytes);
+  bytes_done_ = end_after(bytes);
+  filled.stamp.store(u32(++cells_done_), std::memory_order_release);
+}
+
+ChannelReader::ChannelReader(Segment& segment, i64 offset)
+    : Channel(segment, offset,
+              reinterpret_cast<Head*>(segment.map(offset, sizeof(Head)).data())->ring_bytes) {}
+
+void ChannelReader::pop(const Frame& frame) {
+  bytes_done_ = end_after(frame.bytes);
+  head_.bytes_read.store(bytes_done_, std::memory_order_release);
+  head_.cells_read.store(++cells_done_, std::memory_order_release);
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,94 @@
+// A one-way queue of frames between two processes, with one writer and one reader.
+//
+// Each frame takes a "cell", whose stamp says that it is ready. A small body sits in the cell; a
+// larger one in a ring of bytes, at a position that both ends work out alike. Because a channel has
+// a single writer, a process that dies in mid-frame holds up nobody else's messages.
+#pragma once
+
+#include <optional>
+
+#include "job/segment.hpp"
+
+namespace rankmesh {
+
+enum class FrameType : u8 { whole, offer, accept, data, withdraw };
+
+struct Frame {
+  FrameType type;
+  const char* body;
+  i64 bytes;
+};
+
+class Channel {
+ public:
+  static constexpr i64 kLeastRing = 64 * kKiB;
+
+  i64 ring_bytes() const { return ring_bytes_; }
+
+ protected:
+  struct Head {
+    i64 older_channel;
+    i64 ring_bytes;
+    int writer;
+    alignas(128) std::atomic<i64> cells_read, bytes_read;
+  };
+  struct alignas(128) Cell {
+    std::atomic<u32> stamp;
+    u32 type : 8, bytes : 24;
+    char body[120];
+  };
+
+  Channel(Segment& segment, i64 offset, i64 ring_bytes);
+  static i64 region_bytes(i64 ring_bytes);
+
+  Cell& cell() const { return cells_[cells_done_ & (cell_count_ - 1)]; }
+  // The position of a body in the ring, which skips the ring's end rather than wrap around it.
+  i64 place(i64 bytes) const {
+    const i64 left = ring_bytes_ - (bytes_done_ & (ring_bytes_ - 1));
+    return bytes <= left ? bytes_done_ : bytes_done_ + left;
+  }
+  char* body(i64 bytes) const {
+    return bytes <= i64(sizeof(Cell::body)) ? cell().body
+                                            : ring_ + (place(bytes) & (ring_bytes_ - 1));
+  }
+  i64 end_after(i64 bytes) const {
+    return bytes <= i64(sizeof(Cell::body)) ? bytes_done_ : place(bytes) + round_up(bytes, kLine);
+  }
+
+  const i64 offset_, ring_bytes_, cell_count_;
+  sys::Mapping mapping_;
+  Head& head_;
+  Cell* const cells_;
+  char* const ring_;
+  i64 cells_done_ = 0, bytes_done_ = 0;
+};
+
+class ChannelWriter : public Channel {
+ public:
+  ChannelWriter(Segment& segment, int writer, int reader);
+
+  // Room for a body of at most half the ring, or null while the reader is too far behind.
+  char* reserve(i64 bytes);
+  void commit(FrameType type, i64 bytes);
+
+ private:
+  i64 cells_read_ = 0, bytes_read_ = 0;  // As last seen; the reader's line is fetched rarely.
+};
+
+class ChannelReader : public Channel {
+ public:
+  ChannelReader(Segment& segment, i64 offset);
+
+  int writer() const { return head_.writer; }
+  i64 older_channel() const { return head_.older_channel; }
+  i64 capacity() const { return cell_count_; }
+
+  std::optional<Frame> peek() const {
+    const Cell& next = cell();
+    if (next.stamp.load(std::memory_order_acquire) != u32(cells_done_ + 1)) return std::nullopt;
+    return Frame{FrameType(next.type), body(next.bytes), next.bytes};
+  }
+  void pop(const Frame& frame);
+};
+
+}  // namespace rankmesh

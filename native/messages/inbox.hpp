@@ -1,0 +1,70 @@
+// The receiving half of a mailbox: it matches messages with receives, and holds the early ones.
+#pragma once
+
+#include <list>
+#include <map>
+#include <tuple>
+
+#include "messages/outbox.hpp"
+
+namespace rankmesh {
+
+class Inbox {
+ public:
+  Inbox(Process& process, Outbox& outbox);
+
+  void post(Receive& receive);
+  void on_whole(const Frame& frame);
+  void on_offer(int seat, const Frame& frame);
+  void on_data(int seat, const Frame& frame);
+  void on_withdraw(int seat, u64 id);
+
+  bool fetch();    // Copies on from senders' pools.
+  bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
+  void sweep();    // Forgets the messages of communicators that were freed.
+
+  bool is_matched(const Receive& receive) const { return receive.found_source != kAnyRank; }
+  void drop(Receive& receive, Failure failure);  // What it had received so far is kept.
+  std::vector<Receive*> pending() const;
+
+ private:
+  // It stays in its queue until it is delivered, so that an abandoned receive loses nothing.
+  struct Message {
+    Envelope envelope;
+    std::vector<i64> words;
+    u64 arrival;
+    i64 bytes, received = 0, held = 0;
+    int seat = -1;
+    Offer offer{0, -1};
+    bool accepted = false, complete = false;
+    Block buffer;  // Where its bytes go, unless they go to the claimer's `out`.
+    Receive* claimer = nullptr;
+
+    Description description() const { return Description(words.data()); }
+  };
+  using Source = std::tuple<u64, u8, int>;  // Context, lane and rank.
+  using Queue = std::list<Message>;
+
+  Message& enqueue(const Envelope& envelope, Description description);
+  void erase(Message& message);
+  Message* find_unclaimed(const Receive& receive);
+  Receive* take_posted(const Envelope& envelope, Description description);
+  bool settle_without_payload(Receive& receive, const Envelope& envelope, Description description);
+  bool match(Receive& receive);
+  void claim(Message& message, Receive& receive);
+  void accept(Message& message);
+  void store(Message& message, const char* from, i64 bytes);
+  void deliver(Message& message);
+  void hold(Message& message, i64 bytes);
+
+  Process& process_;
+  Outbox& outbox_;
+  std::vector<Receive*> posted_;
+  std::map<Source, Queue> queues_;
+  std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's seat and the offer's id.
+  std::list<Message*> unaccepted_, fetching_;
+  u64 arrivals_ = 0;
+  i64 held_ = 0;
+};
+
+}  // namespace rankmesh

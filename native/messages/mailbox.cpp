@@ -1,0 +1,125 @@
+#include "messages/mailbox.hpp"
+
+#include "job/process.hpp"
+
+namespace rankmesh {
+
+void Mailbox::post(Send& send) {
+  std::lock_guard lock(lock_);
+  outbox_.post(send);
+}
+
+void Mailbox::post(Receive& receive) {
+  std::lock_guard lock(lock_);
+  inbox_.post(receive);
+}
+
+void Mailbox::abandon(Send& send) {
+  std::lock_guard lock(lock_);
+  if (send.done()) return;
+  outbox_.drop(send, {Outcome::abandoned});
+  outbox_.advance();
+}
+
+bool Mailbox::abandon(Receive& receive, bool even_if_matched) {
+  std::lock_guard lock(lock_);
+  if (receive.done() || (inbox_.is_matched(receive) && !even_if_matched)) return false;
+  inbox_.drop(receive, {Outcome::abandoned});
+  return true;
+}
+
+void Mailbox::open_new_channels() {
+  const i64 newest = process_.seat().newest_channel.load(std::memory_order_acquire);
+  if (newest == newest_channel_) return;
+  std::vector<std::unique_ptr<ChannelReader>> opened;
+  for (i64 offset = newest; offset != newest_channel_; offset = opened.back()->older_channel()) {
+    opened.push_back(std::make_unique<ChannelReader>(process_.segment(), offset));
+  }
+  std::ranges::move(opened, std::back_inserter(channels_));
+  newest_channel_ = newest;
+}
+
+// Reads at least all that was in the channel when it was called.
+bool Mailbox::drain(ChannelReader& channel) {
+  i64 frames = 0;
+  for (; frames < channel.capacity(); ++frames) {
+    const std::optional<Frame> frame = channel.peek();
+    if (!frame) break;
+    const int seat = channel.writer();
+    switch (frame->type) {
+      case FrameType::whole:
+        inbox_.on_whole(*frame);
+        break;
+      case FrameType::offer:
+        inbox_.on_offer(seat, *frame);
+        break;
+      case FrameType::data:
+        inbox_.on_data(seat, *frame);
+        break;
+      case FrameType::accept:
+        outbox_.on_accept(seat, read_as<Notice>(frame->body));
+        break;
+      case FrameType::withdraw:
+        inbox_.on_withdraw(seat, read_as<Notice>(frame->body).id);
+        break;
+    }
+    channel.pop(*frame);
+  }
+  if (frames == 0) return false;
+  sys::full_fence();
+  process_.segment().seat(channel.writer()).wake();  // It may be waiting for room.
+  return true;
+}
+
+bool Mailbox::pump() {
+  if (sweep_.load(std::memory_order_relaxed) && sweep_.exchange(false)) inbox_.sweep();
+  open_new_channels();
+  bool moved = false;
+  for (const auto& channel : channels_) moved |= drain(*channel);
+  moved |= inbox_.fetch();
+  moved |= outbox_.advance();
+  return moved;
+}
+
+Progress Mailbox::advance(bool idle) {
+  std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return {.contended = true};
+  return {.moved = pump() || (idle && inbox_.take_in() && (outbox_.advance(), true))};
+}
+
+Progress Mailbox::advance_until(const Transfer& transfer, int spins) {
+  std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return {.contended = true};
+  Progress progress;
+  // The caller may hold the GIL, so traffic for others does not buy it more time.
+  for (progress.moved = pump(); !progress.moved && !transfer.done() && spins > 0; --spins) {
+    sys::relax();
+    progress.moved = pump();
+  }
+  return progress;
+}
+
+// Obstacles are noted first and the channels drained second, so that what a peer sent before it
+// left still arrives.
+void Mailbox::inspect() {
+  std::unique_lock lock(lock_, std::try_to_lock);
+  if (!lock) return;
+  bool any = false;
+  for (Send* send : outbox_.pending())
+    any |= bool(send->obstacle = send->find_obstacle(send->peer));
+  for (Receive* receive : inbox_.pending()) {
+    const int source = inbox_.is_matched(*receive) ? receive->found_source : receive->peer;
+    any |= bool(receive->obstacle = receive->find_obstacle(source));
+  }
+  if (!any) return;
+  pump();
+  for (Send* send : outbox_.pending()) {
+    if (send->obstacle) outbox_.drop(*send, send->obstacle);
+  }
+  for (Receive* receive : inbox_.pending()) {
+    if (receive->obstacle) inbox_.drop(*receive, receive->obstacle);
+  }
+  outbox_.advance();
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,38 @@
+// A process's point-to-point traffic, over all of its communicators, under one lock.
+#pragma once
+
+#include <mutex>
+
+#include "messages/inbox.hpp"
+
+namespace rankmesh {
+
+class Mailbox {
+ public:
+  explicit Mailbox(Process& process) : process_(process) {}
+
+  void post(Send& send);
+  void post(Receive& receive);
+  void abandon(Send& send);
+  bool abandon(Receive& receive, bool even_if_matched);
+
+  Progress advance(bool idle);
+  Progress advance_until(const Transfer& transfer, int spins);
+  void inspect();
+  void request_sweep() { sweep_ = true; }
+
+ private:
+  bool pump();
+  void open_new_channels();
+  bool drain(ChannelReader& channel);
+
+  Process& process_;
+  std::mutex lock_;
+  Outbox outbox_{process_};
+  Inbox inbox_{process_, outbox_};
+  std::vector<std::unique_ptr<ChannelReader>> channels_;
+  i64 newest_channel_ = 0;
+  std::atomic<bool> sweep_ = false;
+};
+
+}  // namespace rankmesh

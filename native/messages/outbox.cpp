@@ -1,0 +1,168 @@
+#include "messages/outbox.hpp"
+
+#include "job/process.hpp"
+#include "job/team.hpp"
+
+namespace rankmesh {
+namespace {
+
+constexpr i64 kLargestWhole = 32 * kKiB;
+
+void wake(Seat& reader) {
+  sys::full_fence();
+  reader.wake();
+}
+
+}  // namespace
+
+Outbox::Route& Outbox::route(int seat) {
+  if (seat >= int(routes_.size())) routes_.resize(seat + 1);
+  if (!routes_[seat]) {
+    routes_[seat] = std::make_unique<Route>(process_.segment(), process_.seat_index(), seat);
+  }
+  return *routes_[seat];
+}
+
+void Outbox::mark_busy(Route& route) {
+  if (!std::exchange(route.busy, true)) busy_.push_back(&route);
+}
+
+void Outbox::post(Send& send) {
+  const Team& team = send.team();
+  if (team.broken()) return send.complete({Outcome::broken});
+  if (team.seat(send.peer).gone() || team.entry().freed.has(send.peer)) {
+    return send.complete({Outcome::lost, send.peer});
+  }
+  Route& to = route(team.seat_index(send.peer));
+  if (to.unannounced.empty() && announce(to, send)) return wake(to.reader);
+  to.unannounced.push_back(&send);
+  mark_busy(to);
+}
+
+// Writes the message whole, or offers it. False if the channel has no room.
+bool Outbox::announce(Route& route, Send& send) {
+  const View view(send.x);
+  const i64 payload = send.x.bytes();
+  const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
+  const i64 pool_offset = process_.pool().offer(view, payload);
+  const bool whole = payload <= kLargestWhole && head + payload <= route.channel.ring_bytes() / 2 &&
+                     pool_offset == Pool::kOutside && !route.reader.mailbox_full.load();
+  const i64 bytes = head + (whole ? payload : i64(sizeof(Offer)));
+  char* const body = route.channel.reserve(bytes);
+  if (!body) return false;
+
+  // A body within the cell is written in one burst, since the receiver is polling that line.
+  alignas(8) char draft[120];
+  char* const to = bytes <= i64(sizeof draft) ? draft : body;
+  const Team& team = send.team();
+  const Envelope envelope{team.context(), send.tag, u16(team.rank()), u16(send.peer), send.lane};
+  std::memcpy(to, &envelope, sizeof envelope);
+  send.x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
+  if (whole) {
+    view.read(0, payload, to + head);
+  } else {
+    const Offer offer{send.id = ++offers_made_, pool_offset};
+    std::memcpy(to + head, &offer, sizeof offer);
+    route.offered[send.id] = &send;
+  }
+  if (to == draft) std::memcpy(body, draft, bytes);
+  route.channel.commit(whole ? FrameType::whole : FrameType::offer, bytes);
+  if (whole) send.complete();
+  return true;
+}
+
+void Outbox::notify(int seat, FrameType type, Notice notice) {
+  Route& to = route(seat);
+  to.notices.emplace_back(type, notice);
+  mark_busy(to);
+}
+
+void Outbox::on_accept(int seat, Notice notice) {
+  Route& to = route(seat);
+  const auto offer = to.offered.extract(notice.id);
+  if (!offer) return;
+  Send* send = offer.mapped();
+  if (notice.fetched) send->sent = send->x.bytes();
+  to.flowing.push_back(send);
+  mark_busy(to);
+}
+
+// Writes one data frame of the oldest accepted message. False if the channel has no room.
+bool Outbox::pour(Route& route) {
+  Send& send = *route.flowing.front();
+  const i64 total = send.x.bytes();
+  // Several frames per message and per ring keep both ends copying at once.
+  const i64 asked = process_.options().chunk_bytes;
+  const i64 tuned = std::max(16 * kKiB, round_up(total / 16, kLine));
+  const i64 most = route.channel.ring_bytes() / 4 - i64(sizeof(DataHead));
+  const i64 part = std::min({asked > 0 ? asked : tuned, most, total - send.sent});
+  char* const body = route.channel.reserve(sizeof(DataHead) + part);
+  if (!body) return false;
+  std::memcpy(body, &send.id, sizeof send.id);
+  View(send.x).read(send.sent, part, body + sizeof(DataHead));
+  route.channel.commit(FrameType::data, sizeof(DataHead) + part);
+  send.sent += part;
+  send.count_part();
+  if (send.sent == total) {
+    route.flowing.pop_front();
+    send.complete();
+  }
+  return true;
+}
+
+bool Outbox::advance(Route& route) {
+  constexpr int kFramesPerTurn = 16;
+  bool moved = false;
+  for (; !route.notices.empty(); route.notices.pop_front(), moved = true) {
+    char* body = route.channel.reserve(sizeof(Notice));
+    if (!body) return moved;
+    std::memcpy(body, &route.notices.front().second, sizeof(Notice));
+    route.channel.commit(route.notices.front().first, sizeof(Notice));
+  }
+  for (; !route.unannounced.empty(); route.unannounced.pop_front(), moved = true) {
+    if (!announce(route, *route.unannounced.front())) return moved;
+  }
+  for (int frames = 0; frames < kFramesPerTurn && !route.flowing.empty() && pour(route); ++frames) {
+    moved = true;
+  }
+  return moved;
+}
+
+bool Outbox::advance() {
+  bool moved = false;
+  std::erase_if(busy_, [&](Route* route) {
+    if (advance(*route)) {
+      moved = true;
+      wake(route->reader);
+    }
+    route->busy = !route->notices.empty() || !route->unannounced.empty() || !route->flowing.empty();
+    return !route->busy;
+  });
+  return moved;
+}
+
+void Outbox::drop(Send& send, Failure failure) {
+  const int seat = send.team().seat_index(send.peer);
+  Route& to = route(seat);
+  if (send.id == 0) {
+    to.unannounced.erase(std::ranges::find(to.unannounced, &send));
+  } else {
+    to.offered.erase(send.id);
+    to.flowing.remove(&send);
+    notify(seat, FrameType::withdraw, {send.id, false});
+  }
+  send.complete(failure);
+}
+
+std::vector<Send*> Outbox::pending() const {
+  std::vector<Send*> sends;
+  for (const auto& route : routes_) {
+    if (!route) continue;
+    sends.insert(sends.end(), route->unannounced.begin(), route->unannounced.end());
+    sends.insert(sends.end(), route->flowing.begin(), route->flowing.end());
+    for (const auto& [id, send] : route->offered) sends.push_back(send);
+  }
+  return sends;
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,52 @@
+// The sending half of a mailbox.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+
+#include "messages/channel.hpp"
+#include "messages/transfers.hpp"
+
+namespace rankmesh {
+
+class Process;
+
+class Outbox {
+ public:
+  explicit Outbox(Process& process) : process_(process) {}
+
+  void post(Send& send);
+  void notify(int seat, FrameType type, Notice notice);
+  void on_accept(int seat, Notice notice);
+  bool advance();
+  void drop(Send& send, Failure failure);
+  std::vector<Send*> pending() const;
+
+ private:
+  // Everything bound for one process.
+  struct Route {
+    Route(Segment& segment, int writer, int reader)
+        : channel(segment, writer, reader), reader(segment.seat(reader)) {}
+
+    ChannelWriter channel;
+    Seat& reader;
+    std::deque<std::pair<FrameType, Notice>> notices;
+    std::list<Send*> unannounced, flowing;
+    std::map<u64, Send*> offered;
+    bool busy = false;
+  };
+
+  Route& route(int seat);
+  void mark_busy(Route& route);
+  bool announce(Route& route, Send& send);
+  bool pour(Route& route);
+  bool advance(Route& route);
+
+  Process& process_;
+  std::vector<std::unique_ptr<Route>> routes_;  // By seat.
+  std::vector<Route*> busy_;                    // Those with something to write.
+  u64 offers_made_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,56 @@
+// A send and a receive, as their owner sees them.
+#pragma once
+
+#include "job/operation.hpp"
+#include "messages/wire.hpp"
+
+namespace rankmesh {
+
+class Transfer : public Operation {
+ public:
+  using Operation::Operation;
+
+  Progress advance(int spins) final;
+  std::vector<int> awaited() final;
+
+  int peer = kAnyRank;
+  i64 tag = kAnyTag;
+  u8 lane = 0;
+
+  // Why it can never complete, if nothing that is already on its way completes it.
+  Failure find_obstacle(int rank) const;
+  Failure obstacle;  // The mailbox's note of that, while it takes a last look.
+};
+
+class Send final : public Transfer {
+ public:
+  using Transfer::Transfer;
+
+  void start() override;
+  void abandon() override;
+
+  Array x;
+
+  // The outbox's.
+  u64 id = 0;
+  i64 sent = 0;
+};
+
+class Receive final : public Transfer {
+ public:
+  using Transfer::Transfer;
+
+  void start() override;
+  void abandon() override;
+  bool cancel();  // False once a message has matched.
+
+  bool peek = false;    // A probe: it describes the message and leaves it queued.
+  bool pickle = false;  // It takes an object and not an array.
+
+  // Of the message that matched, whether or not it fitted.
+  int found_source = kAnyRank;
+  i64 found_tag = kAnyTag;
+  std::vector<i64> found_description;  // Only where `out` does not give it.
+};
+
+}  // namespace rankmesh

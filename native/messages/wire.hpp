@@ -1,0 +1,48 @@
+// The bodies of the frames that carry messages.
+//
+// A small message is one `whole` frame. A large one is first an `offer`; once the receiver answers
+// `accept`, `data` frames follow, and until the last of them the sender may `withdraw` it. So a
+// message that the receiver has no room for never blocks the ones behind it.
+#pragma once
+
+#include "arrays/array.hpp"
+
+namespace rankmesh {
+
+constexpr int kAnyRank = -1;
+constexpr i64 kAnyTag = -1;
+
+// Starts a `whole` frame and an `offer`. The array's description follows, then the payload or an
+// Offer.
+struct Envelope {
+  u64 context;
+  i64 tag;
+  u16 source, dest;
+  u8 lane;  // Keeps the user's messages apart from those of generic collectives.
+};
+
+struct Offer {
+  u64 id;
+  i64 pool_offset;  // Where the receiver may fetch the payload itself, if not negative.
+};
+
+// An `accept` or a `withdraw`.
+struct Notice {
+  u64 id;
+  // The receiver has copied the payload from the pool, and needs only an empty `data` frame as
+  // proof that the sender had not withdrawn it meanwhile.
+  bool fetched;
+};
+
+struct alignas(kLine) DataHead {
+  u64 id;
+};
+
+template <class T>
+T read_as(const char* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+}  // namespace rankmesh

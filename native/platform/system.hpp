@@ -1,0 +1,113 @@
+// Every system call of the native core.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <thread>
+
+namespace rankmesh {
+
+using i8 = std::int8_t;
+using i32 = std::int32_t;
+using i64 = std::int64_t;
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+
+constexpr i64 kKiB = 1024;
+constexpr i64 kMiB = 1024 * kKiB;
+constexpr i64 kLine = 64;
+constexpr i64 kMicrosecond = 1000;
+constexpr i64 kMillisecond = 1000 * kMicrosecond;
+
+constexpr i64 round_up(i64 value, i64 unit) { return (value + unit - 1) / unit * unit; }
+constexpr i64 divide_up(i64 value, i64 unit) { return (value + unit - 1) / unit; }
+
+namespace sys {
+
+// An anonymous sparse file. Pages are taken when touched and vanish with the last holder.
+class SharedFile {
+ public:
+  explicit SharedFile(i64 bytes);
+  struct Adopt {};
+  SharedFile(Adopt, int fd);  // Works on its own duplicate of `fd`.
+  SharedFile(const SharedFile&) = delete;
+  ~SharedFile();
+
+  int fd() const { return fd_; }
+  void discard(i64 offset, i64 bytes) const;
+
+ private:
+  int fd_;
+};
+
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(const SharedFile& file, i64 offset, i64 bytes);
+  Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  char* data() const { return data_; }
+  i64 bytes() const { return bytes_; }
+
+ private:
+  char* data_ = nullptr;
+  i64 bytes_ = 0;
+};
+
+// A lock in shared memory that the kernel releases when its holder dies.
+class RobustMutex {
+ public:
+  void init();
+  void lock();
+  void unlock();
+  bool held();
+
+ private:
+  pthread_mutex_t mutex_;
+};
+
+// Sleeps while `word` is `seen`. False if a signal cut the sleep short.
+bool futex_wait(std::atomic<u32>& word, u32 seen, i64 timeout_ns);
+void futex_wake(std::atomic<u32>& word);
+
+i64 now();         // Nanoseconds on the host's monotonic clock.
+i64 coarse_now();  // The same, a few milliseconds stale and several times cheaper.
+void yield();
+int process_id();
+int usable_cpus();
+i64 last_level_cache_bytes();
+void advise_huge_pages(char* data, i64 bytes);
+
+// The thread takes no signals, so that they interrupt the waits of the user's threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+// Counts the forks between the first process and this one.
+extern int fork_depth;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb" ::: "memory");
+#endif
+}
+
+// Orders an earlier store before a later load, which is what a sleeper and its waker need.
+inline void full_fence() {
+#if defined(__SANITIZE_THREAD__)
+  static thread_local std::atomic<int> word;  // ThreadSanitizer has no fences.
+  word.fetch_add(1);
+#else
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+#endif
+}
+
+}  // namespace sys
+}  // namespace rankmesh

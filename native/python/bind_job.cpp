@@ -1,0 +1,121 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+i64 nanoseconds(double seconds) { return i64(std::clamp(seconds, 0.0, 1e6) * 1e9); }
+
+template <class Value>
+void bind_word(nb::class_<Seat>& seat, const char* name, std::atomic<Value> Seat::* word) {
+  seat.def_prop_rw(
+      name, [word](Seat& self) { return (self.*word).load(); },
+      [word](Seat& self, Value value) { self.*word = value; });
+}
+
+void bind_seat(nb::module_& module) {
+  nb::class_<Seat> seat(module, "Seat");
+  bind_word(seat, "pid", &Seat::pid);
+  bind_word(seat, "cause", &Seat::cause);
+  bind_word(seat, "board", &Seat::board);
+  bind_word(seat, "verdict", &Seat::verdict);
+  bind_word(seat, "trace", &Seat::trace);
+  bind_word(seat, "last_call", &Seat::last_call);
+  seat.def_prop_ro("state", [](Seat& self) { return self.check_gone(), self.state.load(); })
+      .def("request_status",
+           [](Seat& self) {
+             ++self.status_requests;
+             sys::futex_wake(self.status_requests);
+           })
+      .def("wait_for_status_request", [](Seat& self, u32 answered) {
+        const ReleasedGil released;
+        while (self.status_requests == answered) {
+          sys::futex_wait(self.status_requests, answered, 3'600'000 * kMillisecond);
+        }
+        return self.status_requests.load();
+      });
+}
+
+void bind_segment(nb::module_& module) {
+  nb::class_<Segment>(module, "Segment")
+      .def(nb::init<int, int>())
+      .def(nb::init<int>())
+      .def_prop_ro("fd", [](Segment& self) { return self.file().fd(); })
+      .def_prop_ro("seat_count", &Segment::seat_count)
+      .def(
+          "seat",
+          [](Segment& self, int index) -> Seat& {
+            if (index < 0 || index >= self.seat_count()) throw nb::index_error("no such seat");
+            return self.seat(index);
+          },
+          nb::rv_policy::reference_internal)
+      .def("add_seats", &Segment::add_seats)
+      .def("vacate", &Segment::vacate)
+      .def("allocate", &Segment::allocate)
+      .def_prop_ro("abort_note", [](Segment& self) { return self.abort_note().load(); })
+      .def("post_abort", [](Segment& self, i64 note) {
+        i64 none = 0;
+        self.abort_note().compare_exchange_strong(none, note);
+      });
+}
+
+nb::object allocate_in_pool(const std::shared_ptr<Process>& process, i64 bytes) {
+  struct Lease {
+    std::shared_ptr<Process> process;
+    char* data;
+    i64 bytes;
+    ~Lease() {
+      if (!process->forked()) process->pool().release(data, bytes);
+    }
+  };
+  char* data = process->pool().allocate(bytes);
+  if (!data) return nb::none();
+  return wrap_bytes(data, bytes,
+                    nb::capsule(new Lease{process, data, bytes},
+                                [](void* lease) noexcept { delete static_cast<Lease*>(lease); }));
+}
+
+bool wait_any(Process& process, const std::vector<OperationHandle*>& handles, double timeout,
+              bool eager) {
+  std::vector<Operation*> operations;
+  for (OperationHandle* handle : handles) operations.push_back(handle->operation.get());
+  note_thread();
+  const ReleasedGil released;
+  const bool done = process.wait_any(operations, nanoseconds(timeout), eager);
+  process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+  return done;
+}
+
+void bind_process(nb::module_& module) {
+  nb::class_<Process>(module, "Process")
+      .def_static("join",
+                  [](int fd, int seat, i64 chunk_bytes, i64 unexpected_bytes, i64 pool_bytes,
+                     int streams, bool zero_copy) {
+                    return Process::join(
+                        fd, seat, {chunk_bytes, unexpected_bytes, pool_bytes, streams, zero_copy});
+                  })
+      .def("close", &Process::close)
+      .def_prop_ro("segment", &Process::segment, nb::rv_policy::reference_internal)
+      .def_prop_ro("forked", &Process::forked)
+      .def_prop_ro("busy_passes", &Process::busy_passes)
+      .def_prop_ro("calm_passes", &Process::calm_passes)
+      .def(
+          "allocate_in_pool",
+          [](Process& self, i64 bytes) { return allocate_in_pool(self.shared_from_this(), bytes); })
+      .def_prop_ro("unused_pool_bytes", [](Process& self) { return self.pool().unused_bytes(); })
+      .def("wait_any", &wait_any);
+}
+
+}  // namespace
+
+void bind_job(nb::module_& module) {
+  bind_seat(module);
+  bind_segment(module);
+  bind_process(module);
+}
+
+}  // namespace rankmesh

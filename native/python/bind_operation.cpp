@@ -1,0 +1,93 @@
+#include <nanobind/stl/vector.h>
+
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+nb::bytes as_bytes(std::span<const i64> words) {
+  return nb::bytes(words.data(), words.size_bytes());
+}
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+nb::list testimonies(const OperationHandle& self) {
+  nb::list all;
+  for (const Collective::Testimony& each : self.as<Collective>().testimonies) {
+    all.append(
+        nb::make_tuple(as_bytes(each.record), as_bytes(each.file), each.line, as_bytes(each.note)));
+  }
+  return all;
+}
+
+nb::object form_of_out(const OperationHandle& self) {
+  return self.operation->out ? nb::object(form_of(self.operation->out)) : nb::none();
+}
+
+// Of the result, or of the message that a probe or a misfitting receive found.
+nb::object form(const OperationHandle& self) {
+  const auto* receive = dynamic_cast<const Receive*>(self.operation.get());
+  if (receive && !receive->found_description.empty()) {
+    return form_of(Description(receive->found_description.data()));
+  }
+  return form_of_out(self);
+}
+
+// The call's name, peer, tag and array, or None for a collective.
+nb::object address(const OperationHandle& self) {
+  if (const auto* send = dynamic_cast<const Send*>(self.operation.get())) {
+    return nb::make_tuple("send", send->peer, send->tag, form_of(send->x));
+  }
+  const auto* receive = dynamic_cast<const Receive*>(self.operation.get());
+  if (!receive) return nb::none();
+  const char* name = receive->peek ? "probe" : receive->pickle ? "recv_object" : "recv";
+  return nb::make_tuple(name, receive->peer, receive->tag, nb::none());
+}
+
+nb::object take_result(OperationHandle& self, nb::handle dtype) {
+  Operation& operation = *self.operation;
+  if (!operation.done() || !operation.block) throw nb::value_error("there is no result to take");
+  return wrap_block(operation.out, std::move(operation.block), dtype);
+}
+
+}  // namespace
+
+void bind_operation(nb::module_& module) {
+  using Self = OperationHandle;
+  nb::class_<Self>(module, "Operation")
+      .def_prop_ro("done", [](Self& self) { return self.operation->done(); })
+      .def_prop_ro("outcome", [](Self& self) { return self.operation->failure().outcome; })
+      .def_prop_ro("culprit", [](Self& self) { return self.operation->failure().rank; })
+      .def_prop_ro("parts_done", [](Self& self) { return self.operation->parts_done(); })
+      .def_prop_ro("site",
+                   [](Self& self) {
+                     const Site site = self.operation->site();
+                     return nb::make_tuple(nb::bytes(site.file), site.line);
+                   })
+      .def_prop_ro("form", &form)
+      .def_prop_ro("wanted", &form_of_out)
+      .def("take_result", &take_result)
+      .def("awaited", [](Self& self) { return self.operation->awaited(); })
+      .def("abandon", [](Self& self) { self.operation->abandon(); })
+      .def("run_in_background",
+           [](Self& self) { self.operation->team().process().streams().adopt(*self.operation); })
+      .def_prop_ro("broken",
+                   [](Self& self) { return self.operation->team().entry().broken.load(); })
+      .def("break_team", [](Self& self, i64 reason) { self.operation->team().break_with(reason); })
+      .def("has_freed",
+           [](Self& self, int rank) { return self.operation->team().entry().freed.has(rank); })
+      .def_prop_ro("record", [](Self& self) { return as_bytes(self.as<Collective>().record()); })
+      .def_prop_ro("sequence", [](Self& self) { return self.as<Collective>().sequence(); })
+      .def_prop_ro("counts", [](Self& self) { return self.as<Collective>().counts; })
+      .def_prop_ro("testimonies", &testimonies)
+      .def_prop_ro("address", &address)
+      .def_prop_ro("found",
+                   [](Self& self) {
+                     const Receive& receive = self.as<Receive>();
+                     return nb::make_tuple(receive.found_source, receive.found_tag);
+                   })
+      .def("cancel", [](Self& self) { return self.as<Receive>().cancel(); });
+}
+
+}  // namespace rankmesh

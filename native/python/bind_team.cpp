@@ -1,0 +1,83 @@
+// The general way in: Python has checked the arguments, and decides how to wait.
+#include <nanobind/stl/vector.h>
+
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+OperationHandle launch(std::unique_ptr<Operation> made, nb::handle x, nb::handle out) {
+  note_thread();
+  OperationHandle handle(std::move(made));
+  handle.x = nb::borrow(x);
+  handle.out = nb::borrow(out);
+  Operation& operation = *handle.operation;
+  operation.set_site(find_site());
+  operation.team().process().streams().count_call();
+  handle.start();
+  if (!operation.done()) {
+    operation.expose();
+    operation.advance(0);
+  }
+  return handle;
+}
+
+OperationHandle start_collective(TeamHandle& self, nb::handle call) {
+  auto collective = Collective::make(self.get(), nb::cast<Kind>(call[0]), nb::cast<Op>(call[4]));
+  read_call(call, collective->call, collective->out);
+  return launch(std::move(collective), call, nb::none());
+}
+
+template <class Derived>
+std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 lane) {
+  auto transfer = std::make_unique<Derived>(self.get());
+  const int least = std::is_same_v<Derived, Receive> ? kAnyRank : 0;
+  if (peer < least || peer >= self.team->size()) throw nb::value_error("no such rank");
+  transfer->peer = peer;
+  transfer->tag = tag;
+  transfer->lane = lane;
+  return transfer;
+}
+
+OperationHandle start_send(TeamHandle& self, nb::handle x, int dest, i64 tag, u8 lane) {
+  auto send = make_transfer<Send>(self, dest, tag, lane);
+  read_buffer(x, send->x);
+  return launch(std::move(send), x, nb::none());
+}
+
+OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 tag, u8 lane,
+                              bool pickle, bool peek) {
+  auto receive = make_transfer<Receive>(self, source, tag, lane);
+  read_buffer(out, receive->out);
+  receive->pickle = pickle;
+  receive->peek = peek;
+  return launch(std::move(receive), nb::none(), out);
+}
+
+void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> seats,
+               i64 max_message_bytes) {
+  Identity identity;
+  if (name.size() != identity.size()) throw nb::value_error("an identity has 32 bytes");
+  std::memcpy(identity.data(), name.data(), identity.size());
+  new (self)
+      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(seats)),
+                 max_message_bytes};
+}
+
+}  // namespace
+
+void bind_team(nb::module_& module) {
+  nb::class_<TeamHandle> team(module, "Team");
+  const auto arg = nb::arg();
+  team.def("__init__", &make_team)
+      .def("release", [](TeamHandle& self) { self.team.reset(); })
+      .def("break_with", [](TeamHandle& self, i64 reason) { self.get()->break_with(reason); })
+      .def("start_collective", &start_collective)
+      .def("start_send", &start_send)
+      .def("start_receive", &start_receive, nb::arg().none(), arg, arg, arg, arg, arg);
+  bind_shortcuts(team);
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,48 @@
+// Dealing with the interpreter: the GIL, the user's line, and the threads that call in.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "job/operation.hpp"
+
+namespace rankmesh {
+
+namespace nb = nanobind;
+
+// A daemon thread that asks for the GIL during shutdown is ended by unwinding its stack, which C++
+// frames do not survive. It is parked instead, as Python itself does from 3.14 on.
+[[noreturn]] void park_forever();
+
+template <class Call>
+auto guard_shutdown(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    park_forever();
+  }
+}
+
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ~ReleasedGil() {
+    guard_shutdown([this] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// The innermost frame that belongs to the user's program.
+Site find_site();
+void skip_frames_under(std::string directory);
+
+// Tells Python of a thread's first call, for the deadlock detector's census.
+void set_thread_hook(nb::callable hook);
+void announce_thread();
+inline void note_thread() {
+  static thread_local bool announced = false;
+  if (!std::exchange(announced, true)) announce_thread();
+}
+
+}  // namespace rankmesh

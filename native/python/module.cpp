@@ -1,0 +1,133 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <system_error>
+
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+void bind_enums(nb::module_& module) {
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("none", Dtype::none)
+      .value("bool", Dtype::boolean)
+      .value("int8", Dtype::int8)
+      .value("int16", Dtype::int16)
+      .value("int32", Dtype::int32)
+      .value("int64", Dtype::int64)
+      .value("uint8", Dtype::uint8)
+      .value("uint16", Dtype::uint16)
+      .value("uint32", Dtype::uint32)
+      .value("uint64", Dtype::uint64)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float32", Dtype::float32)
+      .value("float64", Dtype::float64)
+      .value("complex64", Dtype::complex64)
+      .value("complex128", Dtype::complex128)
+      .value("pickle", Dtype::pickle)
+      .value("opaque", Dtype::opaque);
+  nb::enum_<Op>(module, "Op")
+      .value("none", Op::none)
+      .value("sum", Op::sum)
+      .value("prod", Op::prod)
+      .value("min", Op::min)
+      .value("max", Op::max)
+      .value("mean", Op::mean)
+      .value("and_", Op::bit_and)
+      .value("or_", Op::bit_or)
+      .value("xor", Op::bit_xor)
+      .value("custom", Op::custom);
+  nb::enum_<Kind>(module, "Kind")
+      .value("barrier", Kind::barrier)
+      .value("broadcast", Kind::broadcast)
+      .value("all_gather", Kind::all_gather)
+      .value("gather", Kind::gather)
+      .value("scatter", Kind::scatter)
+      .value("all_to_all", Kind::all_to_all)
+      .value("all_reduce", Kind::all_reduce)
+      .value("reduce", Kind::reduce)
+      .value("scan", Kind::scan)
+      .value("exclusive_scan", Kind::exclusive_scan)
+      .value("reduce_scatter", Kind::reduce_scatter);
+  nb::enum_<Outcome>(module, "Outcome")
+      .value("success", Outcome::success)
+      .value("mismatch", Outcome::mismatch)
+      .value("misfit", Outcome::misfit)
+      .value("lost", Outcome::lost)
+      .value("broken", Outcome::broken)
+      .value("abandoned", Outcome::abandoned)
+      .value("no_memory", Outcome::no_memory);
+  nb::enum_<SeatState>(module, "SeatState")
+      .value("empty", SeatState::empty)
+      .value("running", SeatState::running)
+      .value("finished", SeatState::finished)
+      .value("failed", SeatState::failed)
+      .value("vanished", SeatState::vanished);
+}
+
+// Folds contiguous arrays of one size and dtype into `out`.
+void fold(nb::handle out, nb::list sources, Op op, size_t which_kernels) {
+  Array result, source;
+  std::vector<const char*> pointers;
+  bool valid = read_plain_out(out, result) && which_kernels < usable_kernels().size();
+  for (nb::handle each : sources) {
+    valid = valid && read_plain(each, source) && View(source).contiguous() &&
+            source.count() == result.count() && folded_dtype(source.dtype, op) == result.dtype;
+    pointers.push_back(source.data);
+  }
+  const Fold kernel =
+      valid ? usable_kernels()[which_kernels]->find_fold(source.dtype, op) : nullptr;
+  if (!kernel) throw nb::value_error("these arrays cannot be folded");
+  const ReleasedGil released;
+  kernel(result.data, pointers.data(), int(pointers.size()), 0, result.count());
+}
+
+void bind_kernels(nb::module_& module) {
+  module.def("plain_dtype", &plain_dtype);
+  module.def("folded_dtype", [](Dtype dtype, Op op) {
+    return kernels.find_fold(dtype, op) ? folded_dtype(dtype, op) : Dtype::none;
+  });
+  module.def("fold", &fold, nb::arg(), nb::arg(), nb::arg(), nb::arg("kernels") = 0);
+  module.def("kernel_names", [] {
+    nb::list names;
+    for (const Kernels* each : usable_kernels()) names.append(each->name);
+    return names;
+  });
+  module.attr("MAX_DTYPE_TEXT") = kMaxDtypeText;
+}
+
+void translate_system_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  }
+}
+
+}  // namespace
+}  // namespace rankmesh
+
+NB_MODULE(_native, module) {
+  using namespace rankmesh;
+  nb::set_leak_warnings(false);  // A program need not free its communicators before it exits.
+  nb::register_exception_translator(translate_system_error);
+  // Not at import: the launcher uses this module too, and starts faster without NumPy.
+  module.def("import_numpy", &import_numpy);
+  bind_enums(module);
+  bind_kernels(module);
+  bind_job(module);
+  bind_records(module);
+  bind_operation(module);
+  bind_team(module);
+  module.def("find_site", [] {
+    note_thread();
+    const Site site = find_site();
+    return nb::make_tuple(nb::bytes(site.file), site.line);
+  });
+  module.def("skip_frames_under", [](nb::bytes path) { skip_frames_under(path.c_str()); });
+  module.def("set_thread_hook", &set_thread_hook);
+}

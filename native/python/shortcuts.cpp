@@ -1,0 +1,197 @@
+// The short way in, for blocking calls on plain NumPy arrays.
+//
+// A shortcut accepts only what is plainly right. For anything else it returns NotImplemented before
+// starting, and the general path handles the call or words the error. If the call lingers or fails,
+// the shortcut hands the operation to the `_linger` method of its owner, the communicator.
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+// A call this small spins for a few microseconds with the GIL held, which is about what releasing
+// the GIL and finding the user's line would cost it.
+constexpr i64 kSmallBytes = 16 * kKiB;
+constexpr int kSpinsWithGil = 128;
+constexpr i64 kFirstWait = 10 * kMillisecond;
+
+nb::object decline() { return nb::borrow(Py_NotImplemented); }
+
+bool usable(const TeamHandle& self) { return self.team && !self.team->process().forked(); }
+
+// Reads a Python int within [least, beyond).
+template <class Integer>
+bool read_int(nb::handle object, i64 least, i64 beyond, Integer& value) {
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow;
+  const i64 read = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  value = Integer(read);
+  return !overflow && least <= read && read < beyond;
+}
+
+Op read_op(nb::handle name) {
+  static const auto interned = [] {
+    const char* names[] = {"sum", "prod", "min", "max", "mean", "and", "or", "xor"};
+    std::array<PyObject*, std::size(names)> all;
+    std::ranges::transform(names, all.begin(), PyUnicode_InternFromString);
+    return all;
+  }();
+  const auto found = std::ranges::find(interned, name.ptr());
+  return found == interned.end() ? Op::none : Op(int(Op::sum) + (found - interned.begin()));
+}
+
+bool read_input(const TeamHandle& self, nb::handle x, Array& array) {
+  return read_plain(x, array) && array.bytes() <= self.max_message_bytes;
+}
+
+// Whether `out` has the dtype of `x`, and its shape from `first_axis` on.
+bool is_like(const Array& out, const Array& x, int first_axis) {
+  return out.dtype == x.dtype && out.ndim == x.ndim &&
+         std::equal(x.shape + first_axis, x.shape + x.ndim, out.shape + first_axis);
+}
+
+nb::object linger(OperationHandle handle, nb::handle owner, nb::handle x, nb::handle out) {
+  static PyObject* const method = PyUnicode_InternFromString("_linger");
+  Operation& operation = *handle.operation;
+  handle.x = nb::borrow(x);
+  handle.out = nb::borrow(out);
+  const nb::object wrapped = nb::cast(std::move(handle));
+  PyObject* result = guard_shutdown([&] {
+    return PyObject_CallMethodObjArgs(owner.ptr(), method, wrapped.ptr(), x.ptr(), out.ptr(),
+                                      nullptr);
+  });
+  if (result) return nb::steal(result);
+  operation
+      .abandon();  // A traceback may keep the handle alive, but the arrays are the user's again.
+  throw nb::python_error();
+}
+
+template <class Derived>
+nb::object run(std::unique_ptr<Derived> made, i64 bytes, nb::handle owner, nb::handle x,
+               nb::handle out) {
+  Derived& operation = *made;
+  Process& process = operation.team().process();
+  note_thread();
+  process.streams().count_call();
+  OperationHandle handle(std::move(made));
+  handle.start();
+  if (bytes <= kSmallBytes && !operation.done()) {
+    operation.advance(process.crowded() ? 0 : kSpinsWithGil);
+  }
+  if (!operation.done() || operation.failure()) {
+    operation.set_site(find_site());
+    operation.expose();
+    const ReleasedGil released;
+    Operation* const waited[] = {&operation};
+    process.wait_any(waited, kFirstWait, true);
+  }
+  if (!operation.done() || operation.failure() ||
+      (operation.block && (operation.out.flavor != 0 || !has_builtin_dtype(operation.out)))) {
+    return linger(std::move(handle), owner, x, out);
+  }
+  process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+  return operation.block ? wrap_block(operation.out, std::move(operation.block), {})
+                         : nb::borrow(out);
+}
+
+nb::object barrier(TeamHandle& self, nb::handle owner) {
+  if (!usable(self)) return decline();
+  return run(Collective::make(self.team, Kind::barrier, Op::none), 0, owner, Py_None, Py_None);
+}
+
+template <Kind kind>
+nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
+                  nb::handle out) {
+  const Op op = read_op(name);
+  if (!usable(self) || op == Op::none) return decline();
+  auto call = Collective::make(self.team, kind, op);
+  Array &in = call->call.x, &result = call->out;
+  constexpr int kCutAxes = kind == Kind::reduce_scatter;
+  if (!read_input(self, x, in) || in.ndim < kCutAxes || !kernels.find_fold(in.dtype, op) ||
+      folded_dtype(in.dtype, op) != in.dtype) {
+    return decline();
+  }
+  const int rank = self.team->rank(), size = self.team->size();
+  const i64 length = kCutAxes ? call->call.bound(rank + 1, size) - call->call.bound(rank, size) : 0;
+  nb::object made;
+  if (out.is_none()) {
+    result.ndim = in.ndim;
+    std::copy_n(in.shape, in.ndim, result.shape);
+    if (kCutAxes) result.shape[0] = length;
+    out = made = make_like(x, result);
+  } else if (!read_plain_out(out, result) || !is_like(result, in, kCutAxes) ||
+             (kCutAxes && result.shape[0] != length)) {
+    return decline();
+  }
+  return run(std::move(call), in.bytes(), owner, x, out);
+}
+
+template <Kind kind>
+nb::object join(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
+  if (!usable(self)) return decline();
+  auto call = Collective::make(self.team, kind, Op::none);
+  Array& in = call->call.x;
+  if (!read_input(self, x, in) || in.ndim == 0 ||
+      !(out.is_none() || (read_plain_out(out, call->out) && is_like(call->out, in, 1)))) {
+    return decline();
+  }
+  return run(std::move(call), in.bytes(), owner, x, out);
+}
+
+nb::object broadcast(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+                     nb::handle out) {
+  if (!usable(self)) return decline();
+  auto call = Collective::make(self.team, Kind::broadcast, Op::none);
+  Array &in = call->call.x, &result = call->out;
+  if (!read_int(root, 0, self.team->size(), call->call.root) ||
+      !(out.is_none() || read_plain_out(out, result))) {
+    return decline();
+  }
+  if (call->call.root == self.team->rank()
+          ? !read_input(self, x, in) || (result && !is_like(result, in, 0))
+          : !x.is_none() && !is_ndarray(x)) {
+    return decline();
+  }
+  return run(std::move(call), (in ? in : result).bytes(), owner, x, out);
+}
+
+nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag) {
+  if (!usable(self)) return decline();
+  auto call = std::make_unique<Send>(self.team);
+  if (!read_int(dest, 0, self.team->size(), call->peer) ||
+      !read_int(tag, 0, INT64_MAX, call->tag) || !read_input(self, x, call->x)) {
+    return decline();
+  }
+  const i64 bytes = call->x.bytes();
+  return run(std::move(call), bytes, owner, x, Py_None);
+}
+
+nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handle tag,
+                nb::handle out, nb::handle any) {
+  if (!usable(self)) return decline();
+  auto call = std::make_unique<Receive>(self.team);
+  if (!(source.is(any) || read_int(source, 0, self.team->size(), call->peer)) ||
+      !(tag.is(any) || read_int(tag, 0, INT64_MAX, call->tag)) ||
+      !(out.is_none() || read_plain_out(out, call->out))) {
+    return decline();
+  }
+  const i64 bytes = call->out.bytes();
+  return run(std::move(call), bytes, owner, Py_None, out);
+}
+
+}  // namespace
+
+void bind_shortcuts(nb::class_<TeamHandle>& team) {
+  const auto arg = nb::arg().none();
+  team.def("barrier", &barrier)
+      .def("all_reduce", &reduce<Kind::all_reduce>, arg, arg, arg, arg)
+      .def("reduce_scatter", &reduce<Kind::reduce_scatter>, arg, arg, arg, arg)
+      .def("all_gather", &join<Kind::all_gather>, arg, arg, arg)
+      .def("all_to_all", &join<Kind::all_to_all>, arg, arg, arg)
+      .def("broadcast", &broadcast, arg, arg, arg, arg)
+      .def("send", &send, arg, arg, arg, arg)
+      .def("recv", &recv, arg, arg, arg, arg, arg);
+}
+
+}  // namespace rankmesh
