@@ -1,0 +1,60 @@
+"""Communicators, collectives and meshes for programs that run as many cooperating processes.
+
+Only the names listed here are public. Each is imported on first use, so that the launcher starts
+without NumPy, and a script can still set NumPy's environment variables after importing this.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankmesh.comm.arguments import ANY as ANY
+    from rankmesh.comm.communicator import Communicator as Communicator
+    from rankmesh.comm.mesh import Mesh as Mesh
+    from rankmesh.comm.request import Request as Request
+    from rankmesh.comm.request import Status as Status
+    from rankmesh.comm.request import wait_all as wait_all
+    from rankmesh.comm.request import wait_any as wait_any
+    from rankmesh.errors import DeadlockError as DeadlockError
+    from rankmesh.errors import Error as Error
+    from rankmesh.errors import MismatchError as MismatchError
+    from rankmesh.errors import PeerError as PeerError
+    from rankmesh.errors import TimeoutError as TimeoutError
+    from rankmesh.errors import UnsupportedError as UnsupportedError
+    from rankmesh.geometry import Group as Group
+    from rankmesh.geometry import Layout as Layout
+    from rankmesh.geometry import Placement as Placement
+    from rankmesh.geometry import Relation as Relation
+    from rankmesh.geometry import balanced_dims as balanced_dims
+    from rankmesh.geometry import partition as partition
+    from rankmesh.runtime.connect import connect as connect
+    from rankmesh.runtime.launch import launch as launch
+    from rankmesh.runtime.world import init as init
+    from rankmesh.runtime.world import world as world
+
+    __version__: str
+else:
+    _NAMES = {
+        "comm.arguments": "ANY",
+        "comm.communicator": "Communicator",
+        "comm.mesh": "Mesh",
+        "comm.request": "Request Status wait_all wait_any",
+        "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
+        "geometry": "Group Layout Placement Relation balanced_dims partition",
+        "runtime.connect": "connect",
+        "runtime.launch": "launch",
+        "runtime.world": "init world",
+    }
+    _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from rankmesh.cli import main
+
+main(prog_name="rankmesh")

@@ -1,0 +1,118 @@
+"""A checked array as engines take it, and the description of one that travels ahead of it."""
+
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rankmesh._native import Dtype
+from rankmesh.buffers.dtypes import Array, DType, decode_dtype, encode_dtype
+from rankmesh.buffers.flavors import USE_OBJECT_CALLS, WRITABLE, Flavor, flavor_of, view_of
+
+
+class Form(NamedTuple):
+    code: Dtype
+    text: bytes
+    flavor: int
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return decode_dtype(self.code, self.text)
+
+    def __str__(self) -> str:
+        if self.code is Dtype.none:
+            return "None"
+        return "an object" if self.code is Dtype.pickle else describe_array(self.dtype, self.shape)
+
+
+class Buffer(NamedTuple):
+    """Native code reads these fields by position."""
+
+    array: Array
+    code: Dtype
+    text: bytes
+    flavor: int
+
+    @property
+    def form(self) -> Form:
+        return Form(self.code, self.text, self.flavor, self.array.shape)
+
+    def over(self, array: Array) -> "Buffer":
+        """Another array of the same dtype."""
+        return Buffer(array, self.code, self.text, self.flavor)
+
+
+def describe_array(dtype: DType, shape: tuple[int, ...]) -> str:
+    return f"{dtype}{list(shape)}"
+
+
+def buffer_of(array: Array, flavor: int = Flavor.NUMPY) -> Buffer:
+    return Buffer(array, *encode_dtype(array.dtype), flavor)
+
+
+def allocate(form: Form) -> Buffer:
+    return Buffer(np.empty(form.shape, form.dtype), form.code, form.text, form.flavor)
+
+
+def _checked(x: object, flavor: Flavor, argument: str, max_bytes: int) -> Buffer:
+    array = view_of(x, flavor, argument)
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"{argument} has dtype {array.dtype}, which holds references and not data; "
+            + USE_OBJECT_CALLS
+        )
+    if array.nbytes > max_bytes:
+        raise ValueError(
+            f"{argument} is {describe_array(array.dtype, array.shape)}, {array.nbytes} bytes, "
+            f"and max_message_bytes allows {max_bytes}"
+        )
+    return buffer_of(array, flavor)
+
+
+def as_input(x: object, max_bytes: int, argument: str = "x") -> Buffer:
+    return _checked(x, flavor_of(x), argument, max_bytes)
+
+
+def as_output(out: object, max_bytes: int) -> Buffer:
+    flavor = flavor_of(out)
+    if flavor not in WRITABLE:
+        raise TypeError(
+            f"out must be a writable array, and a {type(out).__name__} is immutable; "
+            "leave out `out` and use the returned value"
+        )
+    buffer = _checked(out, flavor, "out", max_bytes)
+    array = buffer.array
+    if not array.flags.forc and _overlaps_itself(array):
+        raise ValueError(
+            f"out overlaps itself (shape {array.shape}, strides {array.strides}); "
+            "each of its elements needs memory of its own"
+        )
+    if not array.flags.writeable:
+        raise ValueError(f"out, a {buffer.form}, is read-only; it must be writable")
+    return buffer
+
+
+def _overlaps_itself(array: Array) -> bool:
+    # Strides are the same everywhere, so if any two elements meet, so do a pair that first differ
+    # along some axis with one of them at index 0.
+    for _ in range(array.ndim):
+        if np.shares_memory(array[:1], array[1:]):
+            return True
+        array = array[0, ...]
+    return False
+
+
+def pickled(obj: object, max_bytes: int) -> Buffer:
+    import cloudpickle
+
+    data = cloudpickle.dumps(obj)
+    if len(data) > max_bytes:
+        raise ValueError(
+            f"the object pickles to {len(data)} bytes, and max_message_bytes allows {max_bytes}"
+        )
+    return Buffer(np.frombuffer(data, np.uint8), Dtype.pickle, b"", Flavor.NUMPY)
+
+
+def unpickled(data: Array) -> Any:
+    return pickle.loads(data.data)

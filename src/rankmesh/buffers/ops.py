@@ -1,0 +1,61 @@
+"""The operations of a reduction, and the dtypes that they take and give."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rankmesh import _native
+from rankmesh._native import Dtype, Op
+from rankmesh.buffers.buffer import Buffer
+from rankmesh.buffers.dtypes import Array, DType, decode_dtype
+from rankmesh.buffers.flavors import flavor_of, restore, view_of
+
+ReduceOp: TypeAlias = str | Callable[[Any, Any], Any]
+
+_BY_NAME = {op.name.rstrip("_"): op for op in Op if op not in (Op.none, Op.custom)}
+
+
+def parse_op(op: object) -> Op:
+    if isinstance(op, str) and op in _BY_NAME:
+        return _BY_NAME[op]
+    if callable(op):
+        return Op.custom
+    raise (ValueError if isinstance(op, str) else TypeError)(
+        f"op must be one of {', '.join(map(repr, _BY_NAME))} or a function of two arrays, "
+        f"not {op!r}"
+    )
+
+
+def folded_dtype(x: Buffer, op: Op) -> DType:
+    if op is Op.custom:
+        return x.array.dtype
+    code = _native.folded_dtype(x.code, op)
+    if code is not Dtype.none:
+        return decode_dtype(code, b"")
+    bitwise = op in (Op.and_, Op.or_, Op.xor)
+    takes = (
+        "bool and integers" if bitwise else "bool, integers, floats of 16 to 64 bits and complex"
+    )
+    raise TypeError(f"op {op.name.rstrip('_')!r} takes {takes}, and x has dtype {x.array.dtype}")
+
+
+class CustomOp:
+    """A user's function as a function of NumPy arrays. It sees arrays of the caller's own kind."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], x: Buffer, like: object) -> None:
+        self._function = function
+        self._flavor = x.flavor
+        self._like = like
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        is_short = x.code in (Dtype.float16, Dtype.bfloat16)
+        self.carry: DType = np.dtype(np.float32) if is_short else x.array.dtype
+
+    def __call__(self, left: Array, right: Array) -> Array:
+        value = self._function(*(restore(each, self._flavor, self._like) for each in (left, right)))
+        result = view_of(value, flavor_of(value), f"the result of op {self.name}")
+        if result.shape != left.shape:
+            raise ValueError(
+                f"op {self.name} must keep the shape {left.shape}, and returned {result.shape}"
+            )
+        return result.astype(self.carry, casting="same_kind", copy=False)

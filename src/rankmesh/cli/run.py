@@ -1,0 +1,75 @@
+"""`rankmesh run`."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from rankmesh import settings
+from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.runtime.launcher import run_job
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # As with python, whatever follows `-m MODULE` belongs to the module.
+        takes_value = {
+            name
+            for option in self.params
+            if isinstance(option, click.Option) and not option.is_flag
+            for name in option.opts
+        }
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] != "--":
+            if args[index] == "-m":
+                args = [*args[: index + 1], "--", *args[index + 1 :]]
+                break
+            index += 2 if args[index] in takes_value else 1
+        return super().parse_args(ctx, args)
+
+
+def _setting_options(command: Any) -> Any:
+    for name, rule in reversed(settings.RULES.items()):
+        flag = name.replace("_", "-")
+        if isinstance(settings.Settings._field_defaults[name], bool):
+            option = click.option(f"--{flag}/--no-{flag}", default=None, help=rule.meaning)
+        else:
+            option = click.option(f"--{flag}", metavar="VALUE", help=rule.meaning)
+        command = option(command)
+    return command
+
+
+@click.command(
+    cls=_RunCommand,
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: rankmesh run -n 4 --label train.py --epochs 3",
+)
+@click.option("-n", "ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="How many.")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.option("--label", is_flag=True, help="Start each line of output with its rank.")
+@click.option("--bind/--no-bind", default=True, help="Give ranks cores of their own if they fit.")
+@_setting_options
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    ranks: int,
+    is_module: bool,
+    label: bool,
+    bind: bool,
+    script: str,
+    arguments: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Run SCRIPT with its ARGUMENTS in N processes, and exit with the first failure's code.
+
+    Rank 0 gets the standard input.
+    """
+    if not is_module and not os.path.exists(script):
+        raise click.UsageError(f"there is no script {script!r}; give a Python file, or -m MODULE")
+    try:
+        environment = settings.as_environment({k: v for k, v in flags.items() if v is not None})
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    target = ["module" if is_module else "script", script, *arguments]
+    sys.exit(run_job(target, ranks, environment, label=label, bind=bind))

@@ -1,0 +1,1 @@
+"""Communicators, their requests, and meshes of them."""

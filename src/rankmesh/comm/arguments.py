@@ -1,0 +1,90 @@
+"""Checks of single arguments. Each error names the argument, the value and what is allowed."""
+
+import operator
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any, Final
+
+from rankmesh.buffers.buffer import Buffer, describe_array
+from rankmesh.buffers.dtypes import DType
+from rankmesh.engines.contract import WILDCARD
+
+_TAG_LIMIT = 2**63 - 1
+_MOST_AXES = 64
+
+
+class Wildcard(Enum):
+    ANY = "ANY"
+
+    def __repr__(self) -> str:
+        return "rankmesh.ANY"
+
+
+ANY: Final = Wildcard.ANY
+"""As a source or a tag, matches any."""
+
+
+def integer(value: Any, argument: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{argument} must be an integer, not {value!r}")
+
+
+def rank_in(size: int, value: object, argument: str) -> int:
+    rank = integer(value, argument)
+    if not 0 <= rank < size:
+        raise ValueError(f"{argument} must be a rank from 0 to {size - 1}, not {rank}")
+    return rank
+
+
+def tag_of(value: object, *, wildcard: bool = False) -> int:
+    if wildcard and value is ANY:
+        return WILDCARD
+    tag = integer(value, "tag")
+    if not 0 <= tag < _TAG_LIMIT:
+        raise ValueError(f"tag must be from 0 to 2**63 - 2{', or rm.ANY' * wildcard}, not {tag}")
+    return tag
+
+
+def axis_of(array: Buffer | None, value: object, argument: str) -> int:
+    """Counted from the front, unless this rank has no array to count from the back of."""
+    axis = integer(value, argument)
+    ndim = array.array.ndim if array else _MOST_AXES
+    if ndim == 0:
+        raise ValueError(f"a 0-d array has no {argument} {axis} to cut along")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"{argument} must be from {-ndim} to {ndim - 1}, not {axis}")
+    return axis % ndim if array else axis
+
+
+def one_per_rank(values: object, size: int, argument: str) -> list[Any]:
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | dict | set):
+        raise TypeError(f"{argument} must be a sequence with an item per rank, not {values!r:.80}")
+    items = list(values)
+    if len(items) != size:
+        raise ValueError(f"{argument} has {len(items)} items, and needs one per rank: {size}")
+    return items
+
+
+def counts_of(values: object, size: int, argument: str) -> list[int]:
+    counts = [integer(each, f"each of {argument}") for each in one_per_rank(values, size, argument)]
+    if min(counts) < 0 or sum(counts) >= 2**63:
+        raise ValueError(f"{argument} must be lengths of 0 or more, not {counts}")
+    return counts
+
+
+def check_fit(out: Buffer, dtype: DType, shape: tuple[int, ...], free_axis: int = -1) -> None:
+    """The length along `free_axis` depends on the other ranks, so the engine checks that."""
+    actual = out.array.shape
+    if out.array.dtype == dtype and len(actual) == len(shape):
+        pairs = enumerate(zip(actual, shape, strict=True))
+        if all(found == wanted or axis == free_axis for axis, (found, wanted) in pairs):
+            return
+    wanted = describe_array(dtype, shape)
+    if free_axis >= 0:
+        wanted += f" apart from its length along axis {free_axis}"
+    error = ValueError if out.array.dtype == dtype else TypeError
+    raise error(f"out is {out.form}, and must be {wanted}")

@@ -1,0 +1,188 @@
+"""From a collective's arguments to its call, and from what the engine gives to its result."""
+
+import zlib
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rankmesh._native import Kind, Op
+from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
+from rankmesh.buffers.flavors import Flavor, flavor_of, restore
+from rankmesh.buffers.ops import CustomOp, folded_dtype, parse_op
+from rankmesh.comm.arguments import axis_of, check_fit, counts_of, rank_in
+from rankmesh.diagnostics.calls import Call
+from rankmesh.engines.contract import Arrival, Engine
+from rankmesh.geometry import partition
+
+Prepared: TypeAlias = tuple[Call, Callable[[Arrival], Any]]
+
+
+def no_result(_: object) -> None:
+    return None
+
+
+def deliver(arrival: Arrival, like: object, out: object) -> Any:
+    """`out` if it was given. Otherwise an array of `like`'s kind, or failing that the sender's."""
+    if out is not None or arrival.array is None or arrival.form is None:
+        return out
+    flavor = arrival.form.flavor if like is None else flavor_of(like)
+    return restore(arrival.array, flavor, like)
+
+
+def _bounds(counts: object, x: Buffer | None, axis: int, size: int) -> list[int]:
+    if counts is None:
+        return []
+    lengths = counts_of(counts, size, "counts")
+    if x and sum(lengths) != x.array.shape[axis]:
+        raise ValueError(
+            f"counts {lengths} add up to {sum(lengths)}, and must add up to "
+            f"{x.array.shape[axis]}, the length of {x.form} along axis {axis}"
+        )
+    return [0, *accumulate(lengths)]
+
+
+def _piece_shape(engine: Engine, x: Buffer, axis: int, bounds: list[int]) -> tuple[int, ...]:
+    shape, rank = x.array.shape, engine.rank
+    if bounds:
+        length = bounds[rank + 1] - bounds[rank]
+    else:
+        length = len(partition(shape[axis], engine.size)[rank])
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def barrier(engine: Engine, kind: Kind) -> Prepared:
+    return Call(kind), no_result
+
+
+def from_root(
+    engine: Engine, kind: Kind, x: object, root: object, axis: object, counts: object, out: object
+) -> Prepared:
+    """broadcast and scatter."""
+    limit = engine.settings.max_message_bytes
+    root = rank_in(engine.size, root, "root")
+    source = as_input(x, limit) if engine.rank == root else None
+    target = None if out is None else as_output(out, limit)
+    cut = kind is Kind.scatter
+    axis = axis_of(source or target, axis, "axis") if cut else 0
+    bounds = _bounds(counts, source, axis, engine.size)
+    if source and target:
+        shape = _piece_shape(engine, source, axis, bounds) if cut else source.array.shape
+        check_fit(target, source.array.dtype, shape)
+    # A placeholder such as 0 or [] on the other ranks says nothing about the kind wanted.
+    like = x if source or flavor_of(x) in (Flavor.NUMPY, Flavor.TORCH, Flavor.JAX) else None
+    call = Call(kind, x=source, out=target, root=root, axis=axis, bounds=bounds)
+    return call, lambda arrival: deliver(arrival, like, out)
+
+
+def join(
+    engine: Engine,
+    kind: Kind,
+    x: object,
+    out: Any,
+    return_counts: bool,
+    *,
+    root: object = 0,
+    split_axis: object = 0,
+    concat_axis: object = 0,
+    counts: object = None,
+    recv_counts: object = None,
+) -> Prepared:
+    """gather, all_gather and all_to_all."""
+    limit, size = engine.settings.max_message_bytes, engine.size
+    root = rank_in(size, root, "root")
+    source = as_input(x, limit)
+    axis, bounds = 0, []
+    if kind is Kind.all_to_all:
+        axis = axis_of(source, split_axis, "split_axis")
+        join_axis = axis_of(source, concat_axis, "concat_axis")
+        bounds = _bounds(counts, source, axis, size)
+        shape = _piece_shape(engine, source, axis, bounds)
+    else:
+        source = source.over(np.atleast_1d(source.array))
+        join_axis = axis_of(source, concat_axis, "axis")
+        shape = source.array.shape
+    receives = kind is not Kind.gather or engine.rank == root
+    target = as_output(out, limit) if receives and out is not None else None
+    if target:
+        check_fit(target, source.array.dtype, shape, join_axis)
+
+    def finish(arrival: Arrival) -> Any:
+        if not receives:
+            return None
+        result = deliver(arrival, x, out)
+        if not return_counts:
+            return result
+        filled = sum(arrival.counts)
+        if target and filled != target.array.shape[join_axis]:
+            prefix = (*[slice(None)] * join_axis, slice(filled))
+            result = out[prefix if join_axis else slice(filled)]
+        return result, list(arrival.counts)
+
+    call = Call(
+        kind,
+        x=source,
+        out=target,
+        root=root,
+        axis=axis,
+        join_axis=join_axis,
+        bounds=bounds,
+        expected=() if recv_counts is None else counts_of(recv_counts, size, "recv_counts"),
+        wants_counts=bool(return_counts),
+    )
+    return call, finish
+
+
+def reduction(
+    engine: Engine,
+    kind: Kind,
+    x: object,
+    op: Any,
+    out: object,
+    *,
+    root: object = 0,
+    axis: object = 0,
+    counts: object = None,
+) -> Prepared:
+    """all_reduce, reduce, scan and reduce_scatter."""
+    limit = engine.settings.max_message_bytes
+    root = rank_in(engine.size, root, "root")
+    code = parse_op(op)
+    source = as_input(int(x) if type(x) is bool and code is Op.sum else x, limit)
+    swapped = not source.array.dtype.isnative and code is not Op.custom
+    given_dtype = source.array.dtype
+    if swapped:
+        source = buffer_of(source.array.astype(given_dtype.newbyteorder("=")), source.flavor)
+    dtype = folded_dtype(source, code)
+    result_dtype = given_dtype if dtype == source.array.dtype else dtype
+
+    axis = axis_of(source, axis, "axis") if kind is Kind.reduce_scatter else 0
+    bounds = _bounds(counts, source, axis, engine.size)
+    call = Call(kind, x=source, op=code, root=root, axis=axis, bounds=bounds)
+    if code is Op.custom:
+        function = CustomOp(op, source, x)
+        name = function.name.encode(errors="replace")
+        call = call._replace(function=function, note=name, op_name=zlib.crc32(name))
+    if engine.rank != root if kind is Kind.reduce else (kind, engine.rank) == _NO_PREFIX:
+        return call, no_result
+
+    shape = source.array.shape
+    if kind is Kind.reduce_scatter:
+        shape = _piece_shape(engine, source, axis, bounds)
+    target = None if out is None else as_output(out, limit)
+    if target:
+        check_fit(target, result_dtype, shape)
+    folded = target if target and not swapped else buffer_of(np.empty(shape, dtype))
+
+    def finish(_: Arrival) -> Any:
+        if target is None:
+            return restore(folded.array.astype(result_dtype, copy=False), source.flavor, x)
+        if swapped:
+            target.array[...] = folded.array
+        return out
+
+    return call._replace(out=folded), finish
+
+
+_NO_PREFIX = (Kind.exclusive_scan, 0)

@@ -1,0 +1,169 @@
+"""The handle of an asynchronous call."""
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from rankmesh._native import Dtype
+from rankmesh.buffers.dtypes import DType
+from rankmesh.diagnostics.trace import NO_SPAN, Span
+from rankmesh.engines.background import background
+from rankmesh.engines.contract import Arrival, Transfer
+from rankmesh.engines.waiting import poll, wait_for_any
+
+T = TypeVar("T")
+
+
+class Status(NamedTuple):
+    """Describes a message. For one sent by `send_object`, the shape is () and the dtype object."""
+
+    source: int
+    tag: int
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def status_of(arrival: Arrival) -> Status:
+    assert arrival.form
+    if arrival.form.code is Dtype.pickle:
+        return Status(arrival.source, arrival.tag, (), np.dtype(object))
+    return Status(arrival.source, arrival.tag, arrival.form.shape, arrival.form.dtype)
+
+
+class Request(Generic[T]):
+    """A call under way. It advances while the caller computes, and even if it is dropped.
+
+    Until it is done, the caller neither writes the call's `x` nor touches its `out`.
+    """
+
+    __module__ = "rankmesh"
+
+    def __init__(
+        self,
+        transfer: Transfer[Any] | None,
+        finish: Callable[[Any], T],
+        read_status: Callable[[Any], Status] | None = None,
+        span: Span = NO_SPAN,
+        value: object = None,
+    ) -> None:
+        self._span = span
+        self._transfer = transfer
+        self._finish: Callable[[Any], T] | None = finish
+        self._read_status = read_status
+        self._status: Status | None = None
+        self._value: Any = value
+        self._error: BaseException | None = None
+        self._lock = threading.RLock()
+        if transfer is not None:
+            background.keep(transfer)
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Gives the result, or raises the call's error.
+
+        If `timeout` seconds pass first, raises TimeoutError and leaves the request pending.
+        """
+        _check_timeout(timeout)
+        transfer = self._transfer
+        if transfer is not None and not transfer.done():
+            wait_for_any([transfer], timeout)
+        self._settle()
+        if self._error:
+            raise self._error
+        value: T = self._value
+        return value
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        transfer = self._transfer
+        return transfer is None or poll(transfer)
+
+    def cancel(self) -> bool:
+        """Withdraws an `irecv` that no message has matched; `wait` then gives None.
+
+        Returns False, and changes nothing, for any other request.
+        """
+        with self._lock:
+            transfer = self._transfer
+            if transfer is None or not transfer.cancel():
+                return False
+            with self._span:
+                background.forget(transfer)
+            self._transfer = self._finish = None
+            return True
+
+    @property
+    def status(self) -> Status | None:
+        """What an `irecv` has received, and None until it has."""
+        if self.done():
+            self._settle()
+        return self._status
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        since = time.monotonic()
+        while not self.done():
+            yield from asyncio.sleep(min((time.monotonic() - since) / 8, 0.02)).__await__()
+        return self.wait()
+
+    def __repr__(self) -> str:
+        transfer = self._transfer
+        pending = transfer is not None and not transfer.done()
+        return f"<Request: {transfer.describe()[0] if transfer and pending else 'done'}>"
+
+    def _settle(self) -> None:
+        with self._lock:
+            transfer, finish = self._transfer, self._finish
+            if transfer is None or finish is None:
+                return
+            try:
+                with self._span:
+                    result = transfer.result()
+                self._value = finish(result)
+                self._status = self._read_status(result) if self._read_status else None
+            except Exception as error:
+                self._error = error
+            background.forget(transfer)
+            self._transfer = self._finish = None
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
+
+
+def _listed(requests: Iterable[Request[T]]) -> list[Request[T]]:
+    listed = list(requests)
+    for request in listed:
+        if not isinstance(request, Request):
+            raise TypeError(
+                f"requests must hold Request objects, not {type(request).__name__}; "
+                "a call returns one with async_op=True"
+            )
+    return listed
+
+
+def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> list[T]:
+    """The results, in order. Raises the first error, which leaves the later requests pending."""
+    _check_timeout(timeout)
+    if timeout is None:
+        return [request.wait() for request in _listed(requests)]
+    deadline = time.monotonic() + timeout
+    return [request.wait(max(deadline - time.monotonic(), 0)) for request in _listed(requests)]
+
+
+def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tuple[int, T]:
+    """The index and the result of a request that is done. Remove it before calling again."""
+    _check_timeout(timeout)
+    listed = _listed(requests)
+    if not listed:
+        raise ValueError("requests is empty, and wait_any needs at least one")
+    transfers = [request._transfer for request in listed]
+    if None in transfers:
+        index = transfers.index(None)
+    else:
+        index = wait_for_any([each for each in transfers if each is not None], timeout)
+    return index, listed[index].wait()

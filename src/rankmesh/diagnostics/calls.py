@@ -1,0 +1,155 @@
+"""The one description of a collective call, and how reports put it into words."""
+
+import os
+from collections.abc import Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+from rankmesh import _native
+from rankmesh._native import Dtype, Kind, Op, Outcome
+from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.ops import CustomOp
+from rankmesh.diagnostics.wording import name_ranks, name_site, table
+from rankmesh.errors import MismatchError
+
+ROOTED = (Kind.broadcast, Kind.gather, Kind.scatter, Kind.reduce)
+JOINED = (Kind.all_gather, Kind.gather, Kind.all_to_all)
+CUT = (Kind.scatter, Kind.all_to_all, Kind.reduce_scatter)
+
+_native.skip_frames_under(os.fsencode(os.path.dirname(os.path.dirname(__file__)) + os.sep))
+
+
+class Purpose(IntEnum):
+    """The public call that a collective serves, so that two different ones never match."""
+
+    ARRAYS = 0
+    OBJECTS = 1
+    split = 2
+
+
+class Call(NamedTuple):
+    """Native code reads these fields by position; `Call` in record.hpp explains them."""
+
+    kind: Kind
+    purpose: Purpose = Purpose.ARRAYS
+    x: Buffer | None = None
+    out: Buffer | None = None
+    op: Op = Op.none
+    root: int = 0
+    axis: int = 0
+    join_axis: int = 0
+    bounds: Sequence[int] = ()
+    expected: Sequence[int] = ()
+    wants_counts: bool = False
+    refused: bool = False
+    note: bytes = b""
+    op_name: int = 0
+    function: CustomOp | None = None
+
+
+class Record(NamedTuple):
+    """A call as the other ranks see it."""
+
+    kind: Kind
+    purpose: int
+    op: Op
+    root: int
+    axis: int
+    join_axis: int
+    refused: bool
+    form: tuple[Dtype, bytes, int, tuple[int, ...]]
+    out_length: int | None
+    bounds: list[int]
+    expected: list[int]
+
+
+class Testimony(NamedTuple):
+    """What one rank called, and where."""
+
+    record: bytes
+    file: bytes
+    line: int
+    note: bytes
+
+
+def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
+    """'all_reduce(float32[4, 768], op=sum)'."""
+    kind, purpose, op, root, axis, join_axis, refused, form, out_length, bounds, expected = Record(
+        *_native.read_record(record, size)
+    )
+    if purpose > Purpose.OBJECTS:
+        name, arguments = Purpose(purpose).name, []
+    elif purpose == Purpose.OBJECTS:
+        name, arguments = f"{kind.name}_object", [f"root={root}"] * (kind in ROOTED)
+    else:
+        name = kind.name.removeprefix("exclusive_")
+        op_name = note.decode(errors="replace") if op is Op.custom else op.name.rstrip("_")
+        counts = [high - low for low, high in pairwise(bounds)]
+        shown = {
+            str(Form(*form)): kind is not Kind.barrier,
+            f"op={op_name or 'a function'}": op is not Op.none,
+            "exclusive=True": kind is Kind.exclusive_scan,
+            f"root={root}": kind in ROOTED,
+            f"axis={axis or join_axis}": kind is not Kind.all_to_all and (axis or join_axis),
+            f"split_axis={axis}, concat_axis={join_axis}": kind is Kind.all_to_all
+            and (axis or join_axis),
+            f"counts={counts}": counts,
+            f"recv_counts={expected}": expected,
+            f"out of length {out_length}": out_length is not None,
+        }
+        arguments = [text for text, wanted in shown.items() if wanted]
+    if refused:
+        return f"{name}, refused with {note.decode(errors='replace')}"
+    return f"{name}({', '.join(arguments)})"
+
+
+def describe_message_call(name: str, peer: int, tag: int, form: Form | None) -> str:
+    """'send(float32[4], dest=1, tag=0)'."""
+    arguments = [f"{'source' if form is None else 'dest'}={'ANY' if peer < 0 else peer}"]
+    if form is not None and form.code is Dtype.pickle:
+        name += "_object"
+    elif form is not None:
+        arguments.insert(0, str(form))
+    if tag >= 0:
+        arguments.append(f"tag={tag}")
+    return f"{name}({', '.join(arguments)})"
+
+
+def name_members(ranks: Sequence[int], members: Sequence[int]) -> str:
+    """Ranks of a communicator, with their ranks in the world where those differ."""
+    in_world = [members[rank] for rank in ranks]
+    if in_world == list(ranks):
+        return name_ranks(ranks)
+    return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
+
+
+def disagreement(
+    testimonies: Sequence[Testimony], sequence: int, label: str, members: Sequence[int], rank: int
+) -> Exception:
+    """The error for `rank` when the calls of one collective do not go together."""
+    records = [each.record for each in testimonies]
+    size = len(records)
+    outcome, culprit, _, _ = _native.compare_records(records, rank)
+    groups: dict[tuple[str, str], list[int]] = {}
+    for each, (record, file, line, note) in enumerate(testimonies):
+        call = describe_call(record, size, note)
+        groups.setdefault((call, name_site(file, line)), []).append(each)
+    calls = table([(name_members(ranks, members), *key) for key, ranks in groups.items()])
+
+    headline = f"ranks disagree on collective {sequence + 1} of {label!r}"
+    decoded = [Record(*_native.read_record(record, size)) for record in records]
+    if outcome is Outcome.misfit:
+        misfit = decoded[culprit]
+        result = _native.compare_records(records, culprit)[2]
+        assert result is not None
+        problem = (
+            f"has length {misfit.out_length} along axis {misfit.join_axis}, "
+            f"and must hold {Form(*result)}"
+        )
+        if rank == culprit:
+            return ValueError(f"out {problem}\n{calls}")
+        headline += f": the out of {name_members([culprit], members)} {problem}"
+    error = MismatchError(f"{headline}\n{calls}")
+    error._follows_refusal = outcome is Outcome.misfit or any(each.refused for each in decoded)
+    return error

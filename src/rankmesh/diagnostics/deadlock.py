@@ -1,0 +1,72 @@
+"""Finding a deadlock from what each rank says about itself.
+
+A waiting rank posts a board several times a second. If it is blocked for good, the board gives the
+time since which nothing has happened to it, and the time after which it last looked at all of its
+traffic and found nothing to do. Take a set of ranks that wait only for each other, and a moment
+before which all fell quiet and after which all have looked: whatever one of them did for another
+was seen in that look, so none can ever move again. A slow or suspended rank posts no such look.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypedDict
+
+from rankmesh.diagnostics.wording import name_ranks, table
+
+# How long ago that moment is taken to be. It only has to span a few postings.
+_SETTLING_SECONDS = 1.0
+
+
+class Waiting(TypedDict):
+    call: str
+    communicator: str
+    site: str
+    since: float
+    awaited: list[int]
+
+
+class Board(TypedDict, total=False):
+    waits: list[Waiting]
+    quiet_since: float  # These three are present only while the rank is blocked for good.
+    looked_after: float
+    awaited: list[int]
+    sampled_at: float  # When the rank answered `rankmesh status`, and where it then was.
+    running_at: str
+
+
+def find_deadlock(
+    rank: int, ranks: Iterable[int], read: Callable[[int], Board], now: float
+) -> dict[int, Board]:
+    """The boards of all deadlocked ranks if `rank` is one of them, and otherwise nothing."""
+    moment = now - _SETTLING_SECONDS
+    stuck: dict[int, Board] = {}
+
+    def add_if_stuck(start: int) -> bool:
+        found: dict[int, Board] = {}
+        frontier = {start}
+        while frontier:
+            each = frontier.pop()
+            board = found[each] = read(each)
+            if not board.get("quiet_since", now) < moment < board.get("looked_after", 0):
+                return False
+            frontier |= set(board["awaited"]) - found.keys() - stuck.keys()
+        stuck.update(found)
+        return True
+
+    if add_if_stuck(rank):
+        for other in ranks:
+            if other not in stuck:
+                add_if_stuck(other)
+    return stuck
+
+
+def report_deadlock(boards: Mapping[int, Board]) -> str:
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    for rank, board in sorted(boards.items()):
+        for wait in board["waits"]:
+            call = f"{wait['call']} on {wait['communicator']!r}"
+            groups.setdefault((call, wait["site"], name_ranks(wait["awaited"])), []).append(rank)
+    rows = [
+        (name_ranks(ranks), call, site, f"waiting for {awaited}")
+        for (call, site, awaited), ranks in groups.items()
+    ]
+    return f"{name_ranks(boards)} would wait forever\n{table(rows)}"

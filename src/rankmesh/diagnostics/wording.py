@@ -1,0 +1,38 @@
+"""Pieces that every report shares. The launcher imports this, so it needs no NumPy."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 0-2, 5'."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    if not runs:
+        return "no rank"
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def name_site(file: str | bytes, line: int) -> str:
+    """'train.py:88', relative to the working directory if the file is under it."""
+    if not file:
+        return "an unknown line"
+    return f"{os.fsdecode(file).removeprefix(os.path.join(_START_DIRECTORY, ''))}:{line}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Indented lines with aligned columns. One very long cell does not widen the others."""
+    widths = [min(max(map(len, column)), 72) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def name_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+_START_DIRECTORY = os.path.abspath(os.curdir)

@@ -1,0 +1,161 @@
+"""Transfers made of other transfers: side by side, or one after another."""
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from rankmesh import _native
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.contract import Engine, Transfer
+from rankmesh.errors import MismatchError
+
+T = TypeVar("T")
+# Yields each transfer that it needs, and is sent that transfer's result.
+Steps: TypeAlias = Generator[Transfer[Any], Any, T]
+
+
+class _Composite(Transfer[T]):
+    def __init__(self, engine: Engine, describe: Callable[[], str]) -> None:
+        self.engine = engine
+        self._describe = describe
+        self._site = _native.find_site()
+
+    def describe(self) -> tuple[str, str]:
+        return self._describe(), name_site(*self._site)
+
+    def awaited(self) -> list[int]:
+        return sorted({rank for leaf in self.leaves() for rank in leaf.awaited()})
+
+
+class Together(_Composite[list[Any]]):
+    """Done when all of its parts are. If one fails for lack of a peer, the rest are given up."""
+
+    def __init__(
+        self, engine: Engine, parts: Sequence[Transfer[Any]], describe: Callable[[], str] = str
+    ) -> None:
+        super().__init__(engine, describe)
+        self._parts = parts
+        self._pending = list(parts)
+        self._error: BaseException | None = None
+
+    def done(self) -> bool:
+        pending = []
+        for part in self._pending:
+            if not part.done():
+                pending.append(part)
+                continue
+            try:
+                part.result()
+            except MismatchError:
+                pass  # The peers may still need the other parts.
+            except BaseException as error:
+                self.abandon(error)
+                return True
+        self._pending = pending
+        return not pending
+
+    def result(self) -> list[Any]:
+        if self._error:
+            raise self._error
+        return [part.result() for part in self._parts]
+
+    def abandon(self, reason: BaseException) -> None:
+        self._error = self._error or reason
+        for part in self._pending:
+            part.abandon(reason)
+        self._pending = []
+
+    def detach(self) -> None:
+        for part in self._pending:
+            part.detach()
+
+    def progress(self) -> object:
+        return [part.progress() for part in self._pending]
+
+    def leaves(self) -> list[Transfer[Any]]:
+        return [leaf for part in self._pending for leaf in part.leaves()]
+
+
+class Task(_Composite[T]):
+    """A collective written as a generator. Whichever thread asks whether it is done runs it.
+
+    Its first step starts at once, which gives it its turn. A mismatch in that step is known to all
+    ranks. Any other error leaves peers waiting, and so breaks the engine.
+    """
+
+    def __init__(self, engine: Engine, steps: Steps[T], describe: Callable[[], str]) -> None:
+        super().__init__(engine, describe)
+        self._steps = steps
+        self._lock = threading.Lock()
+        self._steps_taken = 0
+        self._detached = False
+        self._error: BaseException | None = None
+        self._current: Transfer[Any] | None = next(steps)
+
+    @property
+    def running(self) -> bool:
+        return self._lock.locked()
+
+    def done(self) -> bool:
+        if self._current and self._lock.acquire(blocking=False):
+            try:
+                self._run()
+            finally:
+                self._lock.release()
+        return self._current is None
+
+    def _run(self) -> None:
+        try:
+            while self._current and self._current.done():
+                result = self._current.result()
+                self._steps_taken += 1
+                self._current = self._steps.send(result)
+                if self._detached:
+                    self._current.detach()
+        except StopIteration as stop:
+            self._value: T = stop.value
+            self._current = None
+        except Verdict as verdict:
+            self._error = verdict.error
+            self._current = None
+        except BaseException as error:
+            self._stop(error, poison=self._steps_taken > 0 or not isinstance(error, MismatchError))
+
+    def _stop(self, reason: BaseException, poison: bool) -> None:
+        if self._current:
+            if poison:
+                self.engine.poison(reason)
+            self._current.abandon(reason)
+            self._steps.close()
+            self._error = reason
+            self._current = None
+
+    def result(self) -> T:
+        if self._error:
+            raise self._error
+        return self._value
+
+    def abandon(self, reason: BaseException) -> None:
+        with self._lock:
+            self._stop(reason, poison=True)
+
+    def detach(self) -> None:
+        with self._lock:
+            self._detached = True
+            if self._current:
+                self._current.detach()
+
+    def progress(self) -> object:
+        current = self._current
+        return self._steps_taken, current and current.progress()
+
+    def leaves(self) -> list[Transfer[Any]]:
+        current = self._current
+        return current.leaves() if current else []
+
+
+class Verdict(Exception):
+    """Ends a task with an error that every rank reaches by itself, so the engine stays usable."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

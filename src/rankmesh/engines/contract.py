@@ -1,0 +1,160 @@
+"""What an engine must provide. Everything else is written once, on top of this.
+
+An engine object serves one communicator on one rank. Its methods may be called from any thread.
+Only `wait` blocks; the others start something and return.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics.calls import Call
+from rankmesh.diagnostics.trace import Tracer
+from rankmesh.settings import Settings
+
+T = TypeVar("T")
+WILDCARD = -1
+
+
+class Lane(IntEnum):
+    """Traffic in one lane never matches a receive in another."""
+
+    USER = 0
+    COLLECTIVE = 1
+
+
+class Arrival(NamedTuple):
+    """What a receive, a probe or a collective gives."""
+
+    array: Array | None = None  # Only if the engine had to make it.
+    form: Form | None = None
+    source: int = WILDCARD
+    tag: int = WILDCARD  # For a collective, its place in the communicator's history.
+    counts: Sequence[int] = ()
+
+
+class Transfer(ABC, Generic[T]):
+    """Something under way. Its arrays belong to the engine until it is done."""
+
+    engine: "Engine"
+    # When a waiter last saw it make progress, and how far it then was.
+    last_progress: tuple[float, object] | None = None
+
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @abstractmethod
+    def result(self) -> T:
+        """The value of a transfer that is done. Raises its error."""
+
+    @abstractmethod
+    def abandon(self, reason: BaseException) -> None:
+        """Makes it done at once, failed with `reason`. For a collective, breaks the engine."""
+
+    @abstractmethod
+    def detach(self) -> None:
+        """Lets it advance while no thread waits for it."""
+
+    @abstractmethod
+    def describe(self) -> tuple[str, str]:
+        """The call, and the user's file and line."""
+
+    @abstractmethod
+    def awaited(self) -> list[int]:
+        """The ranks, in the world, that it is waiting for."""
+
+    @abstractmethod
+    def progress(self) -> object:
+        """A value that changes whenever it gets further."""
+
+    def leaves(self) -> list["Transfer[Any]"]:
+        """The engine's own transfers that it is waiting for."""
+        return [self]
+
+    def cancel(self) -> bool:
+        """Withdraws a receive that no message has matched."""
+        return False
+
+
+class Wait(NamedTuple):
+    """A thread's stay in one blocking call."""
+
+    transfers: Sequence[Transfer[Any]]
+    since: float
+    endless: bool
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+    # An object with a method for each of the commonest calls; see native/python/shortcuts.cpp.
+    shortcuts: Any = None
+    tracer: Tracer | None = None
+
+    def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:
+        self.rank = rank
+        self.members = tuple(members)  # Their ranks in the world.
+        self.size = len(self.members)
+        self.settings = settings
+        self.label = "world"
+
+    @abstractmethod
+    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+        """Messages from one rank to another match receives in the order sent."""
+
+    @abstractmethod
+    def receive(
+        self,
+        out: Buffer | None,
+        source: int,
+        tag: int,
+        lane: Lane,
+        *,
+        pickle: bool = False,
+        peek: bool = False,
+    ) -> Transfer[Arrival]:
+        """With `peek`, or if the message does not fit, it stays queued."""
+
+    @abstractmethod
+    def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
+        """Advances everything until a leaf is done or the time is up. May return early.
+
+        It is `eager` when the wait may well be short, so that spinning is worth while.
+        """
+
+    @abstractmethod
+    def derive(self, ranks: Sequence[int], identity: bytes) -> "Engine":
+        """An engine among some of the ranks, this one included. Waits for none of them."""
+
+    @abstractmethod
+    def poison(self, reason: BaseException) -> None:
+        """Makes what is pending, and every later call, fail on all members."""
+
+    @abstractmethod
+    def free(self) -> None:
+        """Lets go once what is pending has completed."""
+
+    @abstractmethod
+    def abort(self, code: int) -> NoReturn: ...
+
+    @abstractmethod
+    def collective(self, call: Call) -> Transfer[Arrival]:
+        """`GenericCollectives` provides this from the methods above."""
+
+    def empty(self, nbytes: int) -> Array:
+        """Bytes that the engine can send at the least cost."""
+        return np.empty(nbytes, np.uint8)
+
+    def watch(self, wait: Wait) -> None:  # noqa: B027
+        """Called now and then during a long wait. May raise DeadlockError."""
+
+    def unwatch(self) -> None:  # noqa: B027
+        """Called when a wait that was watched ends."""
+
+    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
+        """The transfer for what a shortcut has started and handed back."""
+        raise NotImplementedError

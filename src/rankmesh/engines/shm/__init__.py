@@ -1,0 +1,1 @@
+"""The shared-memory engine. docs/architecture.md describes its protocol."""

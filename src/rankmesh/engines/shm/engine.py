@@ -1,0 +1,104 @@
+"""The engine contract on the native core."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rankmesh._native import Op, Operation, Team
+from rankmesh.buffers.buffer import Buffer
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics.calls import Call
+from rankmesh.engines.composite import Steps, Task
+from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
+from rankmesh.engines.generic import GenericCollectives
+from rankmesh.engines.shm.job import Job
+from rankmesh.engines.shm.transfer import ShmTransfer, write_breakage
+
+
+class ShmEngine(GenericCollectives):
+    name = "shm"
+
+    def __init__(self, job: Job, members: Sequence[int], identity: bytes) -> None:
+        super().__init__(members.index(job.seat), members, job.settings)
+        self.job = job
+        self.tracer = job.tracer
+        self._team = Team(job.process, identity, members, job.settings.max_message_bytes)
+        self._tasks: weakref.WeakSet[Task[Any]] = weakref.WeakSet()
+        self.shortcuts = None if job.tracer else self._team
+
+    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+        self.job.check_process()
+        return self.resume(self._team.start_send(x, dest, tag, lane))
+
+    def receive(
+        self,
+        out: Buffer | None,
+        source: int,
+        tag: int,
+        lane: Lane,
+        *,
+        pickle: bool = False,
+        peek: bool = False,
+    ) -> Transfer[Arrival]:
+        self.job.check_process()
+        operation = self._team.start_receive(out, source, tag, lane, pickle, peek)
+        return self.resume(operation, out is None and not peek)
+
+    def collective(self, call: Call) -> Transfer[Arrival]:
+        self.job.check_process()
+        native = self.resume(self._team.start_collective(call), call.out is None)
+        if call.op is not Op.custom:
+            return native
+
+        def agreement() -> Steps[Arrival]:
+            agreed: Arrival = yield native
+            return agreed
+
+        task = self._run_generically(call, agreement())
+        self._tasks.add(task)
+        return task
+
+    def resume(self, operation: Operation, allocates: bool = False) -> Transfer[Arrival]:
+        return ShmTransfer(self, self.job, operation, allocates)
+
+    def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
+        self.job.check_process()
+        operations = [leaf.operation for leaf in leaves if isinstance(leaf, ShmTransfer)]
+        pending = [operation for operation in operations if operation is not None]
+        if len(pending) == len(operations):
+            self.job.process.wait_any(pending, seconds, eager)
+
+    def derive(self, ranks: Sequence[int], identity: bytes) -> Engine:
+        self.job.check_process()
+        return ShmEngine(self.job, [self.members[rank] for rank in ranks], identity)
+
+    def poison(self, reason: BaseException) -> None:
+        self._team.break_with(write_breakage(self.job, reason))
+
+    def free(self) -> None:
+        # A task still has messages to start. The team then goes when the task drops this engine.
+        if not any(task.leaves() or task.running for task in self._tasks):
+            self._team.release()
+
+    def abort(self, code: int) -> NoReturn:
+        self.job.check_process()
+        self.job.abort(code)
+
+    def empty(self, nbytes: int) -> Array:
+        self.job.check_process()
+        ceiling = self.settings.pool_bytes
+        block = self.job.process.allocate_in_pool(nbytes) if nbytes <= ceiling else None
+        if block is None:
+            raise MemoryError(
+                f"the shared pool has no gap of {nbytes} bytes: pool_bytes is {ceiling}, "
+                f"of which {self.job.process.unused_pool_bytes} are unused"
+            )
+        return block
+
+    def watch(self, wait: Wait) -> None:
+        # A rank of another job, whose board is out of sight, could end the wait.
+        foreign = any(getattr(each.engine, "job", None) is not self.job for each in wait.transfers)
+        self.job.watch.update(wait._replace(endless=False) if foreign else wait)
+
+    def unwatch(self) -> None:
+        self.job.watch.leave()

@@ -1,0 +1,142 @@
+"""This process's membership of one shared-memory job."""
+
+import contextlib
+import os
+import sys
+import time
+import weakref
+from typing import NoReturn
+
+from rankmesh import errors
+from rankmesh._native import Process, SeatState, Segment
+from rankmesh.diagnostics.threads import ServiceThread
+from rankmesh.engines.shm import notes, timeline
+from rankmesh.engines.shm.watch import Watch
+from rankmesh.settings import Settings
+
+# A launcher takes a moment to record which signal killed a process.
+_WAIT_FOR_CAUSE = 0.15
+
+
+class SeatTaken(Exception):
+    pass
+
+
+class Job:
+    """Leaves the job when the last of its communicators is dropped."""
+
+    def __init__(self, fd: int, seat: int, settings: Settings, *, supervised: bool = False) -> None:
+        process = Process.join(
+            fd,
+            seat,
+            settings.chunk_bytes or 0,
+            settings.unexpected_bytes,
+            settings.pool_bytes,
+            settings.streams,
+            settings.zero_copy,
+        )
+        if process is None:
+            raise SeatTaken
+        self.process = process
+        self.segment = process.segment
+        self.seat = seat
+        self.settings = settings
+        self.supervised = supervised
+        self.watch = Watch(process, seat, settings.detect_deadlock)
+        self.tracer = None
+        if settings.trace:
+            self.tracer = timeline.open_tracer(self.segment, seat, settings.trace)
+        attendant = _Attendant(self.segment, seat, self.watch)
+        attendant.start()
+        weakref.finalize(self, _drop, process, seat, supervised, attendant).atexit = False
+        joined.add(self)
+
+    def leave(self, state: SeatState, ending: notes.Ending) -> None:
+        _leave(self.process, self.seat, self.supervised, state, ending)
+
+    def abort(self, code: int) -> NoReturn:
+        ending = notes.Ending(cause=f"called abort({code})", code=code, aborts=True)
+        _flush_output()
+        self.segment.post_abort(notes.write_note(self.segment, ending))
+        for seat in range(self.segment.seat_count):
+            if seat != self.seat:
+                self.segment.seat(seat).request_status()
+        self.leave(SeatState.failed, ending)
+        os._exit(code)
+
+    def has_failed(self, seat: int) -> bool:
+        return self.segment.seat(seat).state is SeatState.failed
+
+    def fate_of(self, seat: int) -> str | None:
+        """What became of a process, or None while it runs."""
+        place = self.segment.seat(seat)
+        if place.state in (SeatState.empty, SeatState.running):
+            return None
+        deadline = time.monotonic() + _WAIT_FOR_CAUSE
+        while self.supervised and not place.cause and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return notes.read_ending(self.segment, seat).get("cause", "exited or was killed")
+
+    def check_process(self) -> None:
+        if self.process.forked:
+            raise errors.Error(
+                f"this communicator belongs to rank {self.seat}, and this process is a fork of "
+                "that rank; only the process that joined a job can communicate in it"
+            )
+
+
+joined: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+def _leave(
+    process: Process, seat: int, supervised: bool, state: SeatState, ending: notes.Ending
+) -> None:
+    if process.forked:
+        return
+    segment = process.segment
+    notes.record_ending(segment, seat, state, ending)
+    # With no launcher to do it, the last to leave writes the trace. So does one that fails, since
+    # whoever started the others may now kill them.
+    if segment.seat(seat).trace and not supervised:
+        states = {segment.seat(other).state for other in range(segment.seat_count)}
+        if state is SeatState.failed or SeatState.running not in states:
+            timeline.write_timeline(segment)
+
+
+def _drop(process: Process, seat: int, supervised: bool, attendant: "_Attendant") -> None:
+    if not process.forked:
+        _leave(process, seat, supervised, SeatState.finished, {"cause": "has left the job"})
+        attendant.dismiss()
+        process.close()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+class _Attendant(ServiceThread):
+    """Sleeps until `rankmesh status` asks where the program is, or a peer aborts the job."""
+
+    def __init__(self, segment: Segment, seat: int, watch: Watch) -> None:
+        super().__init__(name="rankmesh-attendant", daemon=True)
+        self._segment = segment
+        self._seat = segment.seat(seat)
+        self._watch = watch
+        self._dismissed = False
+
+    def run(self) -> None:
+        answered = 0
+        while True:
+            answered = self._seat.wait_for_status_request(answered)
+            if self._dismissed:
+                return
+            if ending := notes.read_note(self._segment, self._segment.abort_note):
+                _flush_output()
+                os._exit(ending["code"])
+            self._watch.post_sample()
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self._seat.request_status()

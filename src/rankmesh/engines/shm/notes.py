@@ -1,0 +1,74 @@
+"""What the processes of a job write for each other in its shared file, beside their traffic.
+
+The launcher imports this, so it needs no NumPy.
+"""
+
+import json
+import os
+import time
+import zlib
+from typing import Any, TypedDict
+
+from rankmesh._native import SeatState, Segment
+from rankmesh.diagnostics.deadlock import Board
+
+_BOARD_BYTES = 2**30  # Of a sparse file.
+
+
+class Ending(TypedDict, total=False):
+    """How a process ended."""
+
+    cause: str  # Completes "rank 3 ...".
+    time: float
+    code: int
+    traceback: str
+    pickled: str  # The exception, in hexadecimal.
+    secondary: bool  # It only reacted to what happened to another rank.
+    aborts: bool
+
+
+def _write(segment: Segment, offset: int, data: bytes) -> None:
+    head = len(data).to_bytes(8, "little") + zlib.crc32(data).to_bytes(4, "little")
+    os.pwrite(segment.fd, head + data, offset)
+
+
+def write_note(segment: Segment, content: object) -> int:
+    """Returns its offset."""
+    data = json.dumps(content).encode()
+    offset = segment.allocate(12 + len(data))
+    _write(segment, offset, data)
+    return offset
+
+
+def read_note(segment: Segment, offset: int) -> Any:
+    """Empty if there is none, or if it is just being rewritten."""
+    if offset <= 0:
+        return {}
+    head = os.pread(segment.fd, 12, offset)
+    data = os.pread(segment.fd, int.from_bytes(head[:8], "little"), offset + 12)
+    intact = data and zlib.crc32(data) == int.from_bytes(head[8:], "little")
+    return json.loads(data) if intact else {}
+
+
+def post_board(segment: Segment, seat: int, board: Board) -> None:
+    place = segment.seat(seat)
+    if not place.board:
+        place.board = segment.allocate(_BOARD_BYTES)
+    _write(segment, place.board, json.dumps(board).encode())
+
+
+def read_board(segment: Segment, seat: int) -> Board:
+    place = segment.seat(seat)
+    board: Board = read_note(segment, place.board) if place.state is SeatState.running else {}
+    return board
+
+
+def record_ending(segment: Segment, seat: int, state: SeatState, ending: Ending) -> None:
+    """The first one recorded stands."""
+    if not segment.seat(seat).cause:
+        segment.vacate(seat, state, write_note(segment, {"time": time.monotonic()} | ending))
+
+
+def read_ending(segment: Segment, seat: int) -> Ending:
+    ending: Ending = read_note(segment, segment.seat(seat).cause)
+    return ending

@@ -1,0 +1,57 @@
+"""Keeps each rank's trace events in the job's shared file, where they outlive the rank."""
+
+import fcntl
+import json
+import os
+import threading
+from collections.abc import Iterator
+
+from rankmesh._native import Segment
+from rankmesh.diagnostics.trace import Tracer, rank_events, write_trace
+from rankmesh.engines.shm import notes
+
+_LOG_BYTES = 2**40  # Of a sparse file.
+
+
+def open_tracer(segment: Segment, seat: int, path: str) -> Tracer:
+    """A rank's log is a line with the trace's path, and then a line per event."""
+    position = start = segment.allocate(_LOG_BYTES)
+    lock = threading.Lock()
+
+    def append(line: bytes) -> None:
+        nonlocal position
+        with lock:
+            position += os.pwrite(segment.fd, line + b"\n", position)
+
+    append(json.dumps(path).encode())
+    segment.seat(seat).trace = start
+    return Tracer(seat, append)
+
+
+def _read_log(segment: Segment, seat: int) -> Iterator[bytes]:
+    position, rest = segment.seat(seat).trace, b""
+    while block := os.pread(segment.fd, 2**20, position).partition(b"\0")[0]:
+        position += len(block)
+        *lines, rest = (rest + block).split(b"\n")
+        yield from lines
+
+
+def write_timeline(segment: Segment) -> None:
+    """Writes the trace file, if any rank has asked for one."""
+    seats = [seat for seat in range(segment.seat_count) if segment.seat(seat).trace]
+    if not seats:
+        return
+
+    def events() -> Iterator[bytes]:
+        for seat in seats:
+            ending = notes.read_ending(segment, seat)
+            yield from rank_events(seat, (ending["time"], ending["cause"]) if ending else None)
+            log = _read_log(segment, seat)
+            next(log)
+            yield from log
+
+    fcntl.lockf(segment.fd, fcntl.LOCK_EX, 1)  # Several ranks may fail at once.
+    try:
+        write_trace(json.loads(next(_read_log(segment, seats[0]))), events())
+    finally:
+        fcntl.lockf(segment.fd, fcntl.LOCK_UN, 1)

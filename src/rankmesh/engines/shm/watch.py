@@ -1,0 +1,129 @@
+"""Posts what this rank is waiting for, and looks at the others' posts for a deadlock."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+
+from rankmesh import errors
+from rankmesh._native import Process
+from rankmesh.diagnostics.deadlock import Board, Waiting, find_deadlock, report_deadlock
+from rankmesh.diagnostics.threads import all_blocked
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.background import background
+from rankmesh.engines.contract import Wait
+from rankmesh.engines.shm import notes
+
+_MOST_LISTED = 8  # Of the requests in one wait_any.
+
+
+class Watch:
+    def __init__(self, process: Process, seat: int, detect_deadlock: bool) -> None:
+        self._process = process
+        self._segment = process.segment
+        self._seat = seat
+        self._detect_deadlock = detect_deadlock
+        self._lock = threading.RLock()
+        self._waits: dict[int, Wait] = {}
+        self._board = Board()
+        # The state of affairs at the last posting, with its time and its count of calm passes.
+        self._last: tuple[object, float, int] = (None, 0.0, 0)
+
+    def update(self, wait: Wait) -> None:
+        with self._lock:
+            self._waits[threading.get_ident()] = wait
+            self._post()
+            if "looked_after" in self._board and not self.verdict_since(wait.since):
+                self._look_for_deadlock()
+        if error := self.verdict_since(wait.since):
+            raise error
+
+    def leave(self) -> None:
+        with self._lock:
+            self._waits.pop(threading.get_ident(), None)
+            self._post()
+
+    def verdict_since(self, since: float | None = None) -> errors.DeadlockError | None:
+        """The deadlock that this thread's wait, begun at `since`, was found to be part of."""
+        if since is None:
+            wait = self._waits.get(threading.get_ident())
+            since = wait.since if wait else time.monotonic()
+        verdict = notes.read_note(self._segment, self._segment.seat(self._seat).verdict)
+        return errors.DeadlockError(verdict["report"]) if verdict.get("time", 0) > since else None
+
+    def post_sample(self) -> None:
+        package = os.path.dirname(errors.__file__) + os.sep
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
+        stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(main)]
+        outside = [site for site in stack if not site[0].startswith((package, "<frozen"))]
+        # The program's own line says more than one deep inside a library.
+        own = [site for site in outside if not site[0].startswith((sys.prefix, sys.base_prefix))]
+        with self._lock:
+            self._board["sampled_at"] = time.monotonic()
+            self._board["running_at"] = name_site(*(own or outside or [("", 0)])[0])
+            notes.post_board(self._segment, self._seat, self._board)
+
+    def _post(self) -> None:
+        before, waits = self._board, self._waits.values()
+        board = self._board = Board(waits=[row for wait in waits for row in _rows(wait)])
+        for key in ("sampled_at", "running_at"):
+            if key in before:
+                board[key] = before[key]
+
+        # Tasks count as part of every wait: their next step may be what a peer is waiting for.
+        tasks = background.tasks
+        transfers = [transfer for wait in waits for transfer in wait.transfers] + tasks
+        blocked = (
+            self._detect_deadlock
+            and all(wait.endless for wait in waits)
+            and not any(task.running for task in tasks)
+            and all_blocked(self._waits)
+        )
+        awaited = sorted({rank for transfer in transfers for rank in transfer.awaited()})
+        calm_passes = self._process.calm_passes
+        affairs = (
+            self._process.busy_passes,
+            [wait.since for wait in waits],
+            [transfer.progress() for transfer in transfers],
+        )
+        now = time.monotonic()
+        last_affairs, last_time, last_calm_passes = self._last
+        self._last = affairs, now, self._process.calm_passes
+        if waits and blocked:
+            unchanged = affairs == last_affairs and "quiet_since" in before
+            board["awaited"] = awaited
+            board["quiet_since"] = before["quiet_since"] if unchanged else now
+            # Of two passes that ended since the last posting, one also began after it.
+            if unchanged and calm_passes >= last_calm_passes + 2:
+                board["looked_after"] = last_time
+            elif unchanged:
+                self._last = last_affairs, last_time, last_calm_passes
+                board["looked_after"] = before.get("looked_after", 0.0)
+        notes.post_board(self._segment, self._seat, board)
+
+    def _look_for_deadlock(self) -> None:
+        segment, now = self._segment, time.monotonic()
+        boards = find_deadlock(
+            self._seat, range(segment.seat_count), lambda seat: notes.read_board(segment, seat), now
+        )
+        if boards:
+            verdict = notes.write_note(segment, {"time": now, "report": report_deadlock(boards)})
+            for seat in boards:
+                segment.seat(seat).verdict = verdict
+
+
+def _rows(wait: Wait) -> list[Waiting]:
+    rows = []
+    for transfer in wait.transfers[:_MOST_LISTED]:
+        call, site = transfer.describe()
+        rows.append(
+            Waiting(
+                call=call,
+                communicator=transfer.engine.label,
+                site=site,
+                since=wait.since,
+                awaited=transfer.awaited(),
+            )
+        )
+    return rows

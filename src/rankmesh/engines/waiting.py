@@ -1,0 +1,97 @@
+"""Blocking on transfers, with timeouts, and with room for signals and for the deadlock watch."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from rankmesh import errors
+from rankmesh.diagnostics.wording import name_ranks
+from rankmesh.engines.composite import Task
+from rankmesh.engines.contract import Transfer, Wait
+
+T = TypeVar("T")
+
+_FIRST_SLICE = 0.01
+_SLICE = 0.25
+# Another thread may run a task's next step, and nothing then wakes those who wait for the task.
+_TASK_SLICE = 0.02
+
+
+def _timeout_error(transfer: Transfer[Any], seconds: float) -> errors.TimeoutError:
+    call, site = transfer.describe()
+    awaited = transfer.awaited()
+    engine = transfer.engine
+    return errors.TimeoutError(
+        f"{call} on {engine.label!r} at {site} timed out on rank {engine.members[engine.rank]} "
+        f"after {seconds:g} s, waiting for {name_ranks(awaited)} of the world",
+        awaited,
+    )
+
+
+def _time_left(transfer: Transfer[Any], now: float) -> float:
+    """Under the `timeout` setting, which counts only the time without progress."""
+    limit = transfer.engine.settings.timeout
+    if limit is None:
+        return math.inf
+    progress = transfer.progress()
+    if transfer.last_progress is None or transfer.last_progress[1] != progress:
+        transfer.last_progress = now, progress
+    left = transfer.last_progress[0] + limit - now
+    if left <= 0:
+        transfer.abandon(_timeout_error(transfer, limit))
+    return left
+
+
+def poll(transfer: Transfer[Any]) -> bool:
+    """Advances everything once, without blocking."""
+    if not transfer.done():
+        transfer.engine.wait(transfer.leaves(), 0, False)
+        if not transfer.done():
+            _time_left(transfer, time.monotonic())
+    return transfer.done()
+
+
+def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = None) -> int:
+    """The index of one that is done. If `timeout` passes first, raises and leaves them pending."""
+    since = time.monotonic()
+    deadline = math.inf if timeout is None else since + timeout
+    engine = transfers[0].engine
+    longest = _TASK_SLICE if any(isinstance(each, Task) for each in transfers) else _SLICE
+    leaves: list[Transfer[Any]] | None = None
+    watched_at = None
+    try:
+        while True:
+            for index, transfer in enumerate(transfers):
+                if transfer.done():
+                    return index
+            now = time.monotonic()
+            if leaves is not None and now >= deadline:
+                raise _timeout_error(transfers[0], deadline - since if timeout is None else timeout)
+            allowed = min(_time_left(transfer, now) for transfer in transfers)
+            if allowed <= 0:
+                continue
+            if now - since >= _FIRST_SLICE and (not watched_at or now - watched_at >= _SLICE):
+                watched_at = now
+                engine.watch(Wait(transfers, since, min(deadline, allowed) == math.inf))
+            previous, leaves = leaves, [leaf for each in transfers for leaf in each.leaves()]
+            seconds = min(longest if watched_at else _FIRST_SLICE, allowed, deadline - now)
+            engine.wait(leaves, seconds if leaves else 0.001, leaves != previous)
+    except errors.DeadlockError as error:
+        for transfer in transfers:
+            transfer.abandon(error)
+        raise
+    finally:
+        if watched_at:
+            engine.unwatch()
+
+
+def complete(transfer: Transfer[T]) -> T:
+    """The result of a blocking call, which does not outlive an interruption."""
+    try:
+        if not transfer.done():
+            wait_for_any([transfer])
+    except BaseException as error:
+        transfer.abandon(error)
+        raise
+    return transfer.result()

@@ -1,0 +1,1 @@
+"""Joining a job, and launching and watching its processes."""

@@ -1,0 +1,190 @@
+"""Forming a job out of processes that someone else started.
+
+Rank 0 makes the shared file, and puts the name of an abstract Unix socket in the store. The others
+dial it and say who they are. Once all have, each gets the file's descriptor and takes its seat.
+"""
+
+import contextlib
+import json
+import math
+import os
+import selectors
+import socket
+import struct
+import time
+from typing import Any
+
+from rankmesh import errors
+from rankmesh._native import SeatState, Segment
+from rankmesh.comm.arguments import integer, rank_in
+from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.wording import name_ranks
+from rankmesh.engines.shm import notes
+from rankmesh.runtime import cores
+from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.runtime.seating import check_engine, take_seat
+from rankmesh.runtime.stores import DirectoryStore, Store
+from rankmesh.settings import Settings, resolve
+
+_KEY = "rankmesh-address"
+# An address that nobody answers is usually an earlier job's, about to be replaced.
+_PATIENCE_WITH_FOREIGN_ADDRESS = 10.0
+_MOST_BYTES = 2**16
+
+
+def connect(
+    store: Store | str | os.PathLike[str], rank: int, size: int, **settings: Any
+) -> Communicator:
+    """Collective: a communicator among `size` processes of one host and one user.
+
+    `store` has `set` and a blocking `get`, as torch's stores do, or is a directory. It serves one
+    group of processes at a time.
+    """
+    if not 1 <= integer(size, "size") <= MAX_RANKS:
+        raise ValueError(f"size must be from 1 to {MAX_RANKS} ranks, not {size}")
+    return connect_with(store, rank_in(size, rank, "rank"), int(size), resolve(settings))
+
+
+def connect_with(
+    store: Store | str | os.PathLike[str], rank: int, size: int, settings: Settings
+) -> Communicator:
+    check_engine(settings)
+    deadline = time.monotonic() + (settings.timeout or math.inf)
+    if isinstance(store, str | os.PathLike):
+        store = DirectoryStore(store, deadline)
+    elif not (hasattr(store, "set") and hasattr(store, "get")):
+        raise TypeError(f"store must be a directory or have `set` and `get`, and is {store!r}")
+    if rank == 0:
+        return _host(store, size, settings, deadline)
+    return _visit(store, rank, size, settings, deadline)
+
+
+def _seconds_until(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 1e-3)
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def _whereabouts() -> str:
+    """Abstract sockets belong to one network namespace of one running kernel."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip() + os.readlink("/proc/self/ns/net")
+
+
+def _lost(rank: int) -> errors.PeerError:
+    return errors.PeerError(f"rank {rank} ended while connecting", rank, "ended while connecting")
+
+
+def _gather_guests(
+    listener: socket.socket, size: int, guests: dict[int, socket.socket], deadline: float
+) -> set[int]:
+    """Returns the processors that any of them may use."""
+    cpus = os.sched_getaffinity(0)
+    with selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        while missing := sorted(set(range(1, size)) - guests.keys()):
+            if time.monotonic() >= deadline:
+                raise errors.TimeoutError(
+                    f"connect timed out waiting for {name_ranks(missing)}", missing
+                )
+            for key, _ in selector.select(_seconds_until(deadline)):
+                if key.data is not None:
+                    raise _lost(key.data)
+                guest = listener.accept()[0]
+                if not _is_same_user(guest) or not (greeting := guest.recv(_MOST_BYTES)):
+                    guest.close()
+                    continue
+                rank, claimed_size, own_cpus = json.loads(greeting)
+                is_repeat = rank in guests
+                guests[-1 if is_repeat else rank] = guest
+                if is_repeat:
+                    raise errors.MismatchError(f"two processes connect as rank {rank}")
+                if claimed_size != size:
+                    raise errors.MismatchError(
+                        f"rank {rank} connects with size {claimed_size}, and rank 0 with {size}"
+                    )
+                selector.register(guest, selectors.EVENT_READ, rank)
+                cpus.update(own_cpus)
+    return cpus
+
+
+def _host(store: Store, size: int, settings: Settings, deadline: float) -> Communicator:
+    guests: dict[int, socket.socket] = {}
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            name = f"rankmesh-{os.urandom(16).hex()}"
+            listener.bind(f"\0{name}")
+            listener.listen(MAX_RANKS)
+            try:
+                store.set(_KEY, json.dumps([name, _whereabouts()]).encode())
+                cpus = _gather_guests(listener, size, guests, deadline)
+            finally:
+                if isinstance(store, DirectoryStore):
+                    store.delete(_KEY)
+        segment = Segment(size, cores.usable_cores(cpus))
+        comm = take_seat(segment.fd, 0, range(size), settings)
+        for guest in guests.values():
+            with contextlib.suppress(OSError):
+                socket.send_fds(guest, [b"{}"], [segment.fd])
+        # A guest hangs up when it has taken its seat, or when it dies; nobody else would notice.
+        for rank, guest in guests.items():
+            with contextlib.suppress(ConnectionResetError):
+                guest.recv(1)
+            if segment.seat(rank).state is SeatState.empty:
+                notes.record_ending(segment, rank, SeatState.failed, {"cause": _lost(rank).cause})
+        return comm
+    except errors.Error as error:
+        refusal = {"error": type(error).__name__, "text": str(error), "details": vars(error)}
+        for guest in guests.values():
+            with contextlib.suppress(OSError):
+                guest.send(json.dumps(refusal).encode())
+        raise
+    finally:
+        for guest in guests.values():
+            guest.close()
+
+
+def _dial(store: Store, deadline: float) -> socket.socket:
+    started = time.monotonic()
+    while True:
+        name, whereabouts = json.loads(store.get(_KEY))
+        host = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        if host.connect_ex(f"\0{name}") == 0:
+            return host
+        host.close()
+        now = time.monotonic()
+        if whereabouts != _whereabouts() and now - started > _PATIENCE_WITH_FOREIGN_ADDRESS:
+            raise errors.UnsupportedError(
+                "rank 0 is on another host or in another network namespace, "
+                "and the shm engine serves only one host"
+            )
+        if now > deadline:
+            raise errors.TimeoutError("connect timed out waiting for rank 0", [0])
+        time.sleep(0.01)
+
+
+def _visit(store: Store, rank: int, size: int, settings: Settings, deadline: float) -> Communicator:
+    with _dial(store, deadline) as host:
+        if not _is_same_user(host):
+            raise errors.Error("rank 0 belongs to another user, and a job has only one")
+        try:
+            host.send(json.dumps([rank, size, list(os.sched_getaffinity(0))]).encode())
+            # Rank 0 knows who is missing, so its timeout gets a head start.
+            host.settimeout(_seconds_until(max(deadline, time.monotonic()) + 1))
+            reply, fds, _, _ = socket.recv_fds(host, _MOST_BYTES, 1)
+        except TimeoutError:
+            raise errors.TimeoutError("connect timed out waiting for the other ranks") from None
+        except ConnectionError:
+            raise _lost(0) from None
+        if not fds:
+            if not reply:
+                raise _lost(0)
+            refusal = json.loads(reply)
+            raise getattr(errors, refusal["error"])(refusal["text"], **refusal["details"])
+        try:
+            return take_seat(fds[0], rank, range(size), settings)
+        finally:
+            os.close(fds[0])

@@ -1,0 +1,52 @@
+"""Which cores a job may use, and how its ranks divide them."""
+
+import math
+import os
+from pathlib import Path
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """How many cores' worth of time the tightest enclosing cgroup allows."""
+    cgroups = root / "sys/fs/cgroup"
+    # Version 1 keeps the quota and the period in two files, and containers mount their own.
+    limits = [" ".join(_read(cgroups / f"cpu/cpu.cfs_{x}_us") for x in ("quota", "period"))]
+    own = Path(_read(root / "proc/self/cgroup").partition("0::/")[2].strip())
+    limits += [_read(cgroups / group / "cpu.max") for group in (own, *own.parents)]
+    pairs = [limit.split() for limit in limits]
+    return min(
+        (int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()),
+        default=math.inf,
+    )
+
+
+def usable_cores(cpus: set[int]) -> int:
+    return max(int(min(len(cpus), cpu_quota())), 1)
+
+
+def divide_cpus(cpus: set[int], ranks: int) -> list[set[int]]:
+    """An equal run for each rank, keeping the hardware threads of a core together."""
+
+    def first_sibling(cpu: int) -> tuple[int, int]:
+        listed = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        return int(listed.replace("-", ",").split(",")[0] or cpu), cpu
+
+    ordered, each = sorted(cpus, key=first_sibling), len(cpus) // ranks
+    return [set(ordered[rank * each : (rank + 1) * each]) for rank in range(ranks)]
+
+
+def thread_limits(cores: int, ranks: int) -> dict[str, str]:
+    """The BLAS libraries fall back on OpenMP's variable, so a user who sets that has set all."""
+    if os.environ.get(_THREAD_VARIABLES[0]):
+        return {}
+    return {
+        name: str(max(cores // ranks, 1)) for name in _THREAD_VARIABLES if not os.environ.get(name)
+    }

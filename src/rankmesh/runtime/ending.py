@@ -1,0 +1,49 @@
+"""Telling a job how this process ends. Every rank's start imports this, so it needs no NumPy."""
+
+import os
+import signal
+import sys
+import traceback
+
+from rankmesh import errors
+from rankmesh.diagnostics.wording import name_error
+from rankmesh.engines.shm.notes import Ending
+
+_PACKAGE = os.path.dirname(errors.__file__) + os.sep
+_MOST_CAUSE = 1000
+
+
+def _is_ours(filename: str) -> bool:
+    return filename.startswith((_PACKAGE, "<frozen runpy>"))
+
+
+def format_error(error: BaseException) -> str:
+    """Its traceback, without the frames that start the rank or that raise rankmesh's errors."""
+    report = traceback.TracebackException.from_exception(error)
+    while report.stack and (_is_ours(name := report.stack[0].filename) or name == "<string>"):
+        del report.stack[0]
+    while report.stack and _is_ours(report.stack[-1].filename) and _is_deliberate(error):
+        del report.stack[-1]
+    return "".join(report.format())
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    return isinstance(error, errors.Error | KeyboardInterrupt)
+
+
+def ending_for(error: BaseException) -> Ending:
+    if isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else 1
+        return {"cause": f"exited with code {code}", "code": code % 256 or 1}
+    follows = isinstance(error, errors.PeerError) or getattr(error, "_follows_refusal", False)
+    return {
+        "cause": "raised " + name_error(error).partition("\n")[0][:_MOST_CAUSE],
+        "code": 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
+        "traceback": format_error(error),
+        "secondary": follows,
+    }
+
+
+def is_interactive() -> bool:
+    """At a prompt, an uncaught exception does not end the process."""
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)

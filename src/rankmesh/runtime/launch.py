@@ -1,0 +1,116 @@
+"""Running a function in fresh processes."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from rankmesh import errors
+from rankmesh.engines.shm import notes, timeline
+from rankmesh.runtime import worker
+from rankmesh.runtime.crew import Crew, check_rank_count, rank_command
+from rankmesh.runtime.seating import check_engine
+from rankmesh.runtime.supervisor import Supervisor
+from rankmesh.settings import as_environment, resolve
+
+T = TypeVar("T")
+
+
+def launch(fn: Callable[..., T], n: int, *, args: Iterable[Any] = (), **settings: Any) -> list[T]:
+    """Runs `fn(comm, *args)` in `n` fresh processes, and returns their results in rank order.
+
+    Closures and notebook cells work, and no `__main__` guard is needed. If a rank fails, this
+    raises that rank's own exception, with the rank and its traceback as a note.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes a communicator, not {fn!r}")
+    if worker.is_loading:
+        raise errors.Error(
+            "a rank imported the module of its function, and that module called launch again; "
+            "call launch from the main script, or from a function"
+        )
+    payload = cloudpickle.dumps((fn, tuple(args)))
+    with contextlib.closing(Workers(n, settings)) as workers:
+        return workers.call(payload, is_last=True)
+
+
+class Workers:
+    """Ranks that can run one function after another. After a failure they can only be closed."""
+
+    def __init__(self, size: int, settings: dict[str, Any]) -> None:
+        size = check_rank_count(size)
+        check_engine(resolve(settings))
+        environment = as_environment(settings)
+        self._crew = Crew(size)
+        self._connections: list[Connection] = []
+        try:
+            for seat in self._crew.seats:
+                ours, theirs = Pipe()
+                self._connections.append(ours)
+                with theirs:
+                    command = rank_command("worker", str(theirs.fileno()))
+                    # A terminal would stop a process outside its foreground group that reads it.
+                    stdin = None if seat == 0 and not os.isatty(0) else subprocess.DEVNULL
+                    self._crew.start(seat, command, environment, stdin, [theirs.fileno()])
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, payload: bytes, is_last: bool = False) -> list[Any]:
+        """`payload` is a pickled function with its arguments."""
+        crew, results = self._crew, dict[int, bytes]()
+        supervisor = Supervisor(crew, lambda seat, ending: None)
+        try:
+            for seat, connection in enumerate(self._connections):
+                with contextlib.suppress(ConnectionError):  # The supervisor will say why.
+                    connection.send((sys.path, sys.argv, os.getcwd(), is_last))
+                    connection.send_bytes(payload)
+                self._expect_result(seat, results)
+            supervisor.watch(lambda: not is_last and len(results) == len(crew.seats))
+        except KeyboardInterrupt:
+            supervisor.forward(signal.SIGINT)
+            supervisor.watch()
+            raise
+        crew.pump(0)
+        if supervisor.root is not None:
+            raise _error_of(supervisor.root, supervisor.failures[supervisor.root], supervisor)
+        return [pickle.loads(results[seat]) if seat in results else None for seat in crew.seats]
+
+    def _expect_result(self, seat: int, results: dict[int, bytes]) -> None:
+        connection = self._connections[seat]
+
+        def receive() -> None:
+            self._crew.ignore(connection)
+            with contextlib.suppress(EOFError, OSError):
+                results[seat] = connection.recv_bytes()
+
+        self._crew.listen(connection, receive)
+
+    def close(self) -> None:
+        self._crew.close()
+        for connection in self._connections:
+            connection.close()
+        timeline.write_timeline(self._crew.segment)
+
+
+def _error_of(seat: int, ending: notes.Ending, supervisor: Supervisor) -> BaseException:
+    error: BaseException
+    try:
+        error = pickle.loads(bytes.fromhex(ending["pickled"]))
+    except Exception:  # It was killed, or its exception does not survive pickling.
+        error = errors.PeerError(f"rank {seat} {ending['cause']}", seat, ending["cause"])
+    if not hasattr(error, "rank"):
+        with contextlib.suppress(AttributeError):
+            setattr(error, "rank", seat)  # noqa: B010
+    if traceback := ending.get("traceback"):
+        error.add_note(f"Raised on rank {seat}:\n{traceback.rstrip()}")
+    for line in supervisor.aftermath():
+        error.add_note(line)
+    return error

@@ -1,0 +1,92 @@
+"""What `rankmesh run` does: a crew at the command line, with its signals and its terminal."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from rankmesh.engines.shm import notes, timeline
+from rankmesh.runtime.crew import Crew, rank_command
+from rankmesh.runtime.supervisor import Supervisor
+
+_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def _relay_terminal(pipe: IO[bytes]) -> None:
+    """Rank 0 is not in the terminal's foreground group, and so cannot read it directly."""
+    # Blocked, the signal does not stop a launcher that runs in the background; the read fails.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+    with contextlib.suppress(BrokenPipeError), pipe:
+        while True:
+            try:
+                data = os.read(0, 4096)
+            except OSError:
+                time.sleep(0.2)
+                continue
+            if not data:
+                return
+            pipe.write(data)
+            pipe.flush()
+
+
+def _handle_signals(supervisor: Supervisor, received: list[int]) -> None:
+    crew = supervisor.crew
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        supervisor.forward(number)
+
+    def suspend(number: int, _: object) -> None:
+        crew.send_signal(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        crew.send_signal(signal.SIGCONT)
+
+    def relay(number: int, _: object) -> None:
+        crew.send_signal(number)
+
+    handlers = dict.fromkeys(_STOPPING_SIGNALS, stop)
+    handlers |= {signal.SIGTSTP: suspend, signal.SIGUSR1: relay, signal.SIGUSR2: relay}
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, handler)
+
+
+def run_job(
+    target: Sequence[str], size: int, environment: Mapping[str, str], *, label: bool, bind: bool
+) -> int:
+    """Returns the exit code."""
+    crew = Crew(size, label=label, bind=bind)
+
+    def say(text: str) -> None:
+        crew.screens[1].write(crew, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
+
+    def announce(seat: int, ending: notes.Ending) -> None:
+        traceback = ending.get("traceback")
+        say(f"rank {seat} " + (f"failed:\n{traceback}" if traceback else ending["cause"]))
+
+    supervisor = Supervisor(crew, announce)
+    received: list[int] = []
+    _handle_signals(supervisor, received)
+    try:
+        first = crew.start(
+            0, rank_command(*target), environment, subprocess.PIPE if os.isatty(0) else None
+        )
+        if first.stdin:
+            threading.Thread(target=_relay_terminal, args=(first.stdin,), daemon=True).start()
+        for seat in crew.seats[1:]:
+            if not received:
+                crew.start(seat, rank_command(*target), environment)
+        supervisor.watch()
+        unfinished = bool(crew.running)
+    finally:
+        crew.close()
+        timeline.write_timeline(crew.segment)
+    for line in supervisor.aftermath():
+        say(line)
+    if supervisor.root is not None:
+        return supervisor.failures[supervisor.root].get("code", 1)
+    return 128 + received[0] if received and unfinished else 0

@@ -1,0 +1,48 @@
+"""Leaving every job when the interpreter ends, and telling them of an uncaught exception."""
+
+import atexit
+import functools
+import sys
+from types import TracebackType
+
+from rankmesh._native import SeatState
+from rankmesh.engines.background import background
+from rankmesh.engines.shm.job import Job, joined
+from rankmesh.engines.shm.notes import read_ending
+from rankmesh.runtime import rank
+from rankmesh.runtime.ending import ending_for, is_interactive
+
+
+def _own_jobs() -> list[Job]:
+    return [job for job in joined if not job.process.forked]
+
+
+def _leave_at_exit() -> None:
+    jobs = _own_jobs()
+    failures = [read_ending(job.segment, job.seat) for job in jobs if job.has_failed(job.seat)]
+    try:
+        if not failures:
+            background.flush()
+    finally:
+        for job in jobs:
+            if failures:
+                job.leave(SeatState.failed, failures[0])
+            else:
+                job.leave(SeatState.finished, {"cause": "has finished"})
+
+
+@functools.cache
+def leave_when_exiting() -> None:
+    atexit.register(_leave_at_exit)
+    if rank.reports_errors:
+        return
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        jobs = [] if is_interactive() else _own_jobs()
+        if not any(job.supervised for job in jobs):  # A launcher prints it, once for all ranks.
+            previous(kind, error, trace)
+        for job in jobs:
+            job.leave(SeatState.failed, ending_for(error))
+
+    sys.excepthook = hook

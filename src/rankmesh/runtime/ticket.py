@@ -1,0 +1,38 @@
+"""How a launcher tells a process which seat of which job is its own."""
+
+import os
+from typing import NamedTuple
+
+VARIABLE = "RANKMESH_TICKET"
+
+
+class Ticket(NamedTuple):
+    launcher: int  # Its process id.
+    fd: int
+    inode: int
+    seat: int
+    first_seat: int  # Of its world.
+    size: int
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+    def open(self) -> int:
+        """A new descriptor of the job's shared file."""
+        try:
+            if os.fstat(self.fd).st_ino == self.inode:
+                os.set_inheritable(self.fd, False)
+                return os.dup(self.fd)
+        except OSError:
+            pass
+        # A wrapper between the launcher and this process has closed what it inherited.
+        fd = os.open(f"/proc/{self.launcher}/fd/{self.fd}", os.O_RDWR)
+        if os.fstat(fd).st_ino != self.inode:
+            os.close(fd)
+            raise FileNotFoundError("the launcher is gone")
+        return fd
+
+
+def read_ticket() -> Ticket | None:
+    text = os.environ.get(VARIABLE)
+    return Ticket(*map(int, text.split(","))) if text else None
