@@ -32,11 +32,21 @@ def pytest_unconfigure(config: pytest.Config) -> None:
         workers.close()
 
 
+class _Placeholder:
+    """Each rank puts its own communicator in its place."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a fixture cannot use comm.{name} in a test marked ranks: fixtures are made in "
+            "pytest's own process, so use comm in the test, or in a function that it calls"
+        )
+
+
 @pytest.fixture
-def comm(request: pytest.FixtureRequest) -> Iterator["Communicator | None"]:
+def comm(request: pytest.FixtureRequest) -> Iterator["Communicator | _Placeholder"]:
     """The communicator of a test marked `ranks`; one of a single rank for any other test."""
     if request.node.get_closest_marker("ranks"):
-        yield None  # Each rank fills in its own.
+        yield _Placeholder()
         return
     from rankmesh.runtime.world import world
 
@@ -61,6 +71,7 @@ def _run_on_rank(
     """Returns a skip or an expected failure, whose exceptions do not survive pickling."""
     own = world.dup()
     own.name = "world"
+    verdict = None
     try:
         result = test(**fixtures | ({"comm": own} if "comm" in fixtures else {}))
         if inspect.iscoroutine(result):
@@ -68,14 +79,14 @@ def _run_on_rank(
 
             asyncio.run(result)
     except pytest.skip.Exception as outcome:
-        return "skip", str(outcome.msg)
+        verdict = "skip", str(outcome.msg)
     except pytest.xfail.Exception as outcome:
-        return "xfail", str(outcome.msg)
+        verdict = "xfail", str(outcome.msg)
     except pytest.fail.Exception as outcome:
         raise AssertionError(outcome.msg).with_traceback(outcome.__traceback__) from None
     # Not after a failure: the peers should hear of that, and not that this was freed.
     own.free()
-    return None
+    return verdict
 
 
 @functools.cache
@@ -91,6 +102,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     mark = pyfuncitem.get_closest_marker("ranks")
     if mark is None:
         return None
+    __tracebackhide__ = True
     import cloudpickle
 
     from rankmesh.runtime.launch import Workers
@@ -98,17 +110,27 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     test, values = pyfuncitem.obj, pyfuncitem.funcargs
     _pickle_by_value(test.__module__)
     fixtures = {name: values[name] for name in inspect.signature(test).parameters if name in values}
-    payload = cloudpickle.dumps((_run_on_rank, (test, fixtures)))
+    if "comm" in fixtures:
+        fixtures["comm"] = None
+    try:
+        payload = cloudpickle.dumps((_run_on_rank, (test, fixtures)))
+    except Exception as error:
+        error.add_note(
+            f"The test is pickled for its ranks, with the globals that it uses and its fixtures "
+            f"({', '.join(fixtures)})."
+        )
+        raise
 
     idle = pyfuncitem.config.stash[_IDLE]
-    size = int(str(values["_rank_count"]))
+    size = int(str(pyfuncitem.callspec.params["_rank_count"]))
     key = size, repr(sorted(mark.kwargs.items()))
     workers = idle.pop(key, None) or Workers(size, dict(mark.kwargs))
     try:
         outcomes = workers.call(payload)
-    except BaseException:
+    except BaseException as error:
         workers.close()
-        raise
+        # The rank's traceback, in a note, is the one that matters.
+        raise error.with_traceback(None) from None
     idle[key] = workers
     while sum(size for size, _ in idle) > _MOST_IDLE_PROCESSES:
         idle.pop(next(iter(idle))).close()
