@@ -1,0 +1,150 @@
+import copy
+
+import numpy as np
+import pytest
+
+import rankmesh as rm
+
+
+def members(comm):
+    return comm.all_gather(rm.world().rank).tolist()
+
+
+@pytest.mark.ranks(5)
+def test_split_orders_by_key_and_then_by_rank(comm):
+    part = comm.split(comm.rank % 2, key=[1, 0, 0, 0, 0][comm.rank])
+    assert members(part) == list(part.group) == ([1, 3] if comm.rank % 2 else [2, 4, 0])
+
+
+@pytest.mark.ranks(3)
+def test_split_with_no_colour_and_then_dup(comm):
+    part = comm.split(None if comm.rank == 1 else 0)
+    assert members(comm.dup()) == [0, 1, 2]
+    assert part is None if comm.rank == 1 else members(part) == [0, 2]
+
+
+@pytest.mark.ranks(2)
+def test_communicators_with_the_same_members_have_separate_traffic(comm):
+    alike = [comm, comm.split(0), comm.split(0), comm.dup(), comm.dup(), comm.dup().dup()]
+    alike += [comm.subgroup([0, 1]), comm.mesh(a=2)["a"], comm.mesh(a=2)["a"]]
+    for index, each in enumerate(alike):
+        each.send(index, 1 - comm.rank)
+    order = list(enumerate(alike))[:: 1 if comm.rank else -1]
+    requests = [(index, each.all_reduce(index, async_op=True)) for index, each in order]
+    assert all(request.wait() == 2 * index for index, request in requests)
+    assert [each.recv() for each in reversed(alike)] == list(reversed(range(len(alike))))
+
+
+@pytest.mark.ranks(4)
+def test_subgroup_keeps_the_order_given(comm):
+    backwards = comm.subgroup([3, 2, 1, 0])
+    assert members(backwards) == [3, 2, 1, 0]
+    pair = backwards.subgroup([2, 0])
+    same = backwards.subgroup(rm.Group([1, 3]))
+    if comm.rank in (1, 3):
+        assert members(pair) == members(same) == [1, 3]
+        assert pair.broadcast(comm.rank, root=1) == 3
+    else:
+        assert pair is same is None
+
+
+@pytest.mark.ranks(3)
+def test_only_members_need_call_subgroup_and_none_waits(comm):
+    if comm.rank == 0:
+        part = comm.subgroup([0, 2])
+        part.send(7, 1)
+        comm.send(0, 2)
+    elif comm.rank == 2:
+        comm.recv(0)
+        assert comm.subgroup([0, 2]).recv(0) == 7
+    comm.barrier()
+
+
+@pytest.mark.ranks(3)
+def test_bad_subgroups(comm):
+    with pytest.raises(ValueError, match="repeated"):
+        comm.subgroup([0, 0])
+    with pytest.raises(ValueError, match="from 0 to 2, not 3"):
+        comm.subgroup([0, 3])
+    with pytest.raises(ValueError, match=r"world ranks \[5\]"):
+        comm.subgroup(rm.Group([0, 5]))
+
+
+@pytest.mark.ranks(2)
+def test_free_is_local_and_lets_pending_work_finish(comm):
+    x = np.arange(500_000)
+    with comm.dup() as part:
+        if comm.rank == 0:
+            requests = [part.all_reduce(x, op, async_op=True) for op in ("sum", np.add)]
+            requests.append(part.isend(x, 1))
+        else:
+            comm.recv()
+            assert all((part.all_reduce(x, op) == 2 * x).all() for op in ("sum", np.add))
+            assert (part.recv() == x).all()
+    if comm.rank == 0:
+        comm.send(0, 1)
+        assert (rm.wait_all(requests)[1] == 2 * x).all()
+    for use in (part.barrier, part.dup, part.recv, lambda: part.all_reduce(x)):
+        with pytest.raises(ValueError, match="'world/dup' has been freed"):
+            use()
+    part.free()
+
+
+@pytest.mark.parametrize("how", ["free", "drop"])
+@pytest.mark.parametrize("call", ["barrier", "recv"])
+@pytest.mark.ranks(2)
+def test_a_peer_that_has_let_go_is_reported(comm, how, call):
+    part = comm.dup()
+    if comm.rank == 1:
+        with pytest.raises(rm.PeerError, match="rank 0 has freed the communicator") as caught:
+            getattr(part, call)()
+        assert caught.value.rank == 0
+    elif how == "free":
+        part.free()
+    else:
+        del part
+    comm.barrier()
+
+
+@pytest.mark.ranks(3)
+def test_shift(comm):
+    assert comm.shift() == [(None, 1), (0, 2), (1, None)][comm.rank]
+    assert comm.shift(-2) == [(2, None), (None, None), (None, 0)][comm.rank]
+    assert comm.shift(4, periodic=True) == [(2, 1), (0, 2), (1, 0)][comm.rank]
+
+
+@pytest.mark.ranks(8)
+def test_mesh_axes_follow_the_layout(comm):
+    mesh = comm.mesh(pp=-1, dp=2, cp=1, tp=2)
+    ranks = np.arange(8).reshape(2, 2, 2)
+    pp, dp, tp = np.unravel_index(comm.rank, ranks.shape)
+    assert mesh.coords == {"pp": pp, "dp": dp, "cp": 0, "tp": tp}
+    for axis in ("tp", "pp")[:: (-1) ** comm.rank]:  # First use need not be in the same order.
+        assert mesh[axis].size == 2
+    assert members(mesh["tp"]) == ranks[pp, dp].tolist()
+    assert members(mesh["pp"]) == ranks[:, dp, tp].tolist()
+    assert members(mesh["cp"]) == [comm.rank]
+    assert members(mesh["tp", "pp"]) == ranks[:, dp].ravel().tolist()
+    assert mesh["pp", "tp"] is mesh["tp", "pp"]
+    assert (mesh["tp"].name, mesh.comm, mesh.layout.size) == ("world/tp", comm, 8)
+
+
+@pytest.mark.ranks(3)
+def test_bad_meshes(comm):
+    with pytest.raises(ValueError, match=r"4.*3"):
+        comm.mesh(dp=2, tp=2)
+    with pytest.raises(ValueError, match="3"):
+        comm.mesh(dp=-1, tp=2)
+    with pytest.raises(ValueError, match="has 2 ranks, and must have 3"):
+        comm.mesh(rm.Layout(dp=2))
+    with pytest.raises(ValueError, match=r"'tp'.*dp"):
+        comm.mesh(dp=3)["tp"]
+
+
+def test_a_world_of_one(comm):
+    assert (comm.rank, comm.size, comm.engine) == (0, 1, "shm")
+    x = np.arange(3)
+    assert comm.all_reduce(x) is not x
+    assert comm.all_reduce(x).tolist() == [0, 1, 2]
+    with pytest.raises(TypeError, match="dup"):
+        copy.deepcopy(comm)
