@@ -45,6 +45,7 @@ file(GLOB ENGINE CONFIGURE_DEPENDS native/platform/*.cpp native/arrays/*.cpp nat
 if(RANKMESH_STRESS)
   add_executable(stress tests/native/stress.cpp ${ENGINE} ${KERNELS})
   target_link_libraries(stress PRIVATE flags)
+  target_link_options(stress PRIVATE -Wl,--wrap=mmap,--wrap=munmap)
   return()
 endif()
 

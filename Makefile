@@ -1,0 +1,73 @@
+# Each target sets up what it needs in .venv, so any of them can be the first command.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+PIP := $(BIN)/python -m pip install --quiet
+CPP := $(shell find native tests/native -name '*.?pp')
+
+.PHONY: demo test lint format bench soak tsan asan clean
+
+demo: $(VENV)/built
+	$(BIN)/rankmesh run -n 4 examples/digits.py
+
+test: $(VENV)/tools
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/tools
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP)
+
+bench: $(VENV)/tools
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+soak: $(VENV)/tools
+	for ranks in 2 3 8; do $(BIN)/rankmesh run -n $$ranks tests/soak.py 1000000 || exit; done
+	$(BIN)/python tests/soak_kills.py 200
+
+tsan: $(VENV)/builder
+	cmake -S . -B build/tsan -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DRANKMESH_STRESS=ON \
+		-DRANKMESH_SANITIZE=thread -DRANKMESH_WERROR=ON
+	cmake --build build/tsan
+	for ranks in 2 3 5; do TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/stress $$ranks || exit; done
+
+# A second environment holds the instrumented build and borrows everything else from the first.
+# Python itself is not instrumented, so the sanitizer has to be loaded ahead of it.
+ASAN := build/asan/venv
+asan: $(VENV)/tools
+	$(BIN)/python -m venv $(ASAN)
+	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(ASAN)/lib/python*/site-packages)/dev.pth
+	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
+		-Cbuild-dir=build/asan/cmake -Ccmake.define.RANKMESH_SANITIZE=address,undefined
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(ASAN)/bin/python -m pytest -m "not measures_memory" --timeout 600 $(ARGS)
+
+clean:
+	rm -rf $(VENV) build
+
+$(VENV)/builder:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) scikit-build-core nanobind numpy cmake ninja
+	touch $@
+
+# Warnings are errors only in CI, so that a newer compiler's cannot stop a newcomer.
+$(VENV)/built: $(VENV)/builder pyproject.toml CMakeLists.txt $(filter native/%,$(CPP))
+	$(PIP) --no-build-isolation --editable '.[examples]' -Cbuild-dir=build/dev \
+		-Ccmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
+	touch $@
+
+$(VENV)/requirements: $(VENV)/builder requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/tools: $(VENV)/built $(VENV)/requirements
+	touch $@
