@@ -8,13 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rankmesh.buffers.packing import pack as pack
+    from rankmesh.buffers.packing import pack_into as pack_into
+    from rankmesh.buffers.packing import pack_size as pack_size
+    from rankmesh.buffers.packing import unpack_into as unpack_into
     from rankmesh.comm.arguments import ANY as ANY
     from rankmesh.comm.communicator import Communicator as Communicator
+    from rankmesh.comm.intercomm import Intercommunicator as Intercommunicator
     from rankmesh.comm.mesh import Mesh as Mesh
     from rankmesh.comm.request import Request as Request
     from rankmesh.comm.request import Status as Status
     from rankmesh.comm.request import wait_all as wait_all
     from rankmesh.comm.request import wait_any as wait_any
+    from rankmesh.comm.topologies import CartesianCommunicator as CartesianCommunicator
+    from rankmesh.comm.topologies import DistGraphCommunicator as DistGraphCommunicator
+    from rankmesh.comm.topologies import GraphCommunicator as GraphCommunicator
     from rankmesh.errors import DeadlockError as DeadlockError
     from rankmesh.errors import Error as Error
     from rankmesh.errors import MismatchError as MismatchError
@@ -39,6 +47,9 @@ else:
         "comm.communicator": "Communicator",
         "comm.mesh": "Mesh",
         "comm.request": "Request Status wait_all wait_any",
+        "comm.topologies": "CartesianCommunicator DistGraphCommunicator GraphCommunicator",
+        "comm.intercomm": "Intercommunicator",
+        "buffers.packing": "pack pack_into pack_size unpack_into",
         "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
         "geometry": "Group Layout Placement Relation balanced_dims partition",
         "runtime.connect": "connect",

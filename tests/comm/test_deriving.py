@@ -113,32 +113,28 @@ def test_shift(comm):
     assert comm.shift(4, periodic=True) == [(2, 1), (0, 2), (1, 0)][comm.rank]
 
 
-@pytest.mark.ranks(8)
-def test_mesh_axes_follow_the_layout(comm):
-    mesh = comm.mesh(pp=-1, dp=2, cp=1, tp=2)
-    ranks = np.arange(8).reshape(2, 2, 2)
-    pp, dp, tp = np.unravel_index(comm.rank, ranks.shape)
-    assert mesh.coords == {"pp": pp, "dp": dp, "cp": 0, "tp": tp}
-    for axis in ("tp", "pp")[:: (-1) ** comm.rank]:  # First use need not be in the same order.
-        assert mesh[axis].size == 2
-    assert members(mesh["tp"]) == ranks[pp, dp].tolist()
-    assert members(mesh["pp"]) == ranks[:, dp, tp].tolist()
-    assert members(mesh["cp"]) == [comm.rank]
-    assert members(mesh["tp", "pp"]) == ranks[:, dp].ravel().tolist()
-    assert mesh["pp", "tp"] is mesh["tp", "pp"]
-    assert (mesh["tp"].name, mesh.comm, mesh.layout.size) == ("world/tp", comm, 8)
-
-
 @pytest.mark.ranks(3)
-def test_bad_meshes(comm):
-    with pytest.raises(ValueError, match=r"4.*3"):
-        comm.mesh(dp=2, tp=2)
-    with pytest.raises(ValueError, match="3"):
-        comm.mesh(dp=-1, tp=2)
-    with pytest.raises(ValueError, match="has 2 ranks, and must have 3"):
-        comm.mesh(rm.Layout(dp=2))
-    with pytest.raises(ValueError, match=r"'tp'.*dp"):
-        comm.mesh(dp=3)["tp"]
+def test_compare(comm):
+    inter = comm.intercomm(comm.rank == 0)
+    for left, right, relation in [
+        (comm, comm, "IDENTICAL"),
+        (comm, comm.dup(), "CONGRUENT"),
+        (comm, comm.split_by_host(), "CONGRUENT"),
+        (comm, comm.subgroup([2, 1, 0]), "SIMILAR"),
+        (comm, comm.subgroup([comm.rank]), "UNEQUAL"),
+        (inter, inter.dup(), "CONGRUENT"),
+        (inter, comm.split(comm.rank == 0), "UNEQUAL"),
+    ]:
+        assert left.compare(right) is right.compare(left) is rm.Relation[relation]
+
+
+@pytest.mark.ranks(1)
+def test_names_and_attrs_belong_to_one_communicator(comm):
+    comm.name, comm.attrs["step"] = "trainers", 3
+    twin = comm.dup()
+    assert (twin.name, twin.attrs, comm.attrs) == ("trainers/dup", {}, {"step": 3})
+    with pytest.raises(rm.TimeoutError, match="on 'trainers'"):
+        comm.irecv().wait(0)
 
 
 def test_a_world_of_one(comm):

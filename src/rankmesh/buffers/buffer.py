@@ -55,8 +55,10 @@ def allocate(form: Form) -> Buffer:
     return Buffer(np.empty(form.shape, form.dtype), form.code, form.text, form.flavor)
 
 
-def _checked(x: object, flavor: Flavor, argument: str, max_bytes: int) -> Buffer:
-    array = view_of(x, flavor, argument)
+def _checked(
+    x: object, flavor: Flavor, argument: str, max_bytes: int, writing: bool = False
+) -> Buffer:
+    array = view_of(x, flavor, argument, writing)
     if array.dtype.hasobject:
         raise TypeError(
             f"{argument} has dtype {array.dtype}, which holds references and not data; "
@@ -74,22 +76,21 @@ def as_input(x: object, max_bytes: int, argument: str = "x") -> Buffer:
     return _checked(x, flavor_of(x), argument, max_bytes)
 
 
-def as_output(out: object, max_bytes: int) -> Buffer:
+def as_output(out: object, max_bytes: int, argument: str = "out") -> Buffer:
     flavor = flavor_of(out)
     if flavor not in WRITABLE:
         raise TypeError(
-            f"out must be a writable array, and a {type(out).__name__} is immutable; "
-            "leave out `out` and use the returned value"
+            f"{argument} must be a writable array, and the type {type(out).__name__} is immutable"
         )
-    buffer = _checked(out, flavor, "out", max_bytes)
+    buffer = _checked(out, flavor, argument, max_bytes, writing=True)
     array = buffer.array
     if not array.flags.forc and _overlaps_itself(array):
         raise ValueError(
-            f"out overlaps itself (shape {array.shape}, strides {array.strides}); "
+            f"{argument} overlaps itself (shape {array.shape}, strides {array.strides}); "
             "each of its elements needs memory of its own"
         )
     if not array.flags.writeable:
-        raise ValueError(f"out, a {buffer.form}, is read-only; it must be writable")
+        raise ValueError(f"{argument}, a {buffer.form}, is read-only; it must be writable")
     return buffer
 
 

@@ -58,12 +58,12 @@ def flavor_of(x: object) -> Flavor:
     return next((flavor for base, flavor in _BY_TYPE.items() if isinstance(x, base)), Flavor.OTHER)
 
 
-def view_of(x: Any, flavor: Flavor, argument: str) -> Array:
+def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Array:
     """A NumPy array over `x`'s own memory, where it has any."""
     if type(x) is np.ndarray:
         return x
     if flavor is Flavor.TORCH:
-        return _view_of_tensor(x, argument)
+        return _view_of_tensor(x, argument, writing)
     if flavor is Flavor.NUMBER:
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
             raise ValueError(f"{argument} does not fit in 64 bits; {USE_OBJECT_CALLS}")
@@ -74,7 +74,7 @@ def view_of(x: Any, flavor: Flavor, argument: str) -> Array:
         return np.asarray(x)
     if hasattr(x, "__dlpack__"):
         return np.from_dlpack(x)
-    if isinstance(x, list | tuple | range) and argument != "out":
+    if isinstance(x, list | tuple | range) and not writing:
         return np.asarray(x)
     try:
         return np.asarray(memoryview(x))
@@ -84,7 +84,7 @@ def view_of(x: Any, flavor: Flavor, argument: str) -> Array:
         ) from None
 
 
-def _view_of_tensor(tensor: Any, argument: str) -> Array:
+def _view_of_tensor(tensor: Any, argument: str, writing: bool) -> Array:
     import torch
 
     if not tensor.is_cpu:
@@ -99,8 +99,8 @@ def _view_of_tensor(tensor: Any, argument: str) -> Array:
         )
     tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():
-        if argument == "out":
-            raise ValueError("out is a lazily conjugated or negated view, which cannot be written")
+        if writing:
+            raise ValueError(f"{argument} is a lazily conjugated or negated view, and not writable")
         tensor = tensor.resolve_conj().resolve_neg()
     # DLPack, because `numpy()` would leave the tensor's storage unable to be resized.
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))

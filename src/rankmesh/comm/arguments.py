@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import Any, Final
 
+import numpy as np
+
 from rankmesh.buffers.buffer import Buffer, describe_array
 from rankmesh.buffers.dtypes import DType
 from rankmesh.engines.contract import WILDCARD
@@ -60,17 +62,29 @@ def axis_of(array: Buffer | None, value: object, argument: str) -> int:
     return axis % ndim if array else axis
 
 
-def one_per_rank(values: object, size: int, argument: str) -> list[Any]:
+def flag(value: object, argument: str) -> bool:
+    if not isinstance(value, int | np.bool | np.integer) or value not in (0, 1):
+        raise TypeError(f"{argument} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def listed(
+    values: object, argument: str, length: int | None = None, per: str = "rank"
+) -> list[Any]:
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | dict | set):
-        raise TypeError(f"{argument} must be a sequence with an item per rank, not {values!r:.80}")
+        raise TypeError(f"{argument} must be a sequence, not {values!r:.80}")
     items = list(values)
-    if len(items) != size:
-        raise ValueError(f"{argument} has {len(items)} items, and needs one per rank: {size}")
+    if length not in (None, len(items)):
+        raise ValueError(f"{argument} has {len(items)} items, and needs one per {per}: {length}")
     return items
 
 
+def ranks_in(size: int, values: object, argument: str) -> list[int]:
+    return [rank_in(size, each, f"each of {argument}") for each in listed(values, argument)]
+
+
 def counts_of(values: object, size: int, argument: str) -> list[int]:
-    counts = [integer(each, f"each of {argument}") for each in one_per_rank(values, size, argument)]
+    counts = [integer(each, f"each of {argument}") for each in listed(values, argument, size)]
     if min(counts) < 0 or sum(counts) >= 2**63:
         raise ValueError(f"{argument} must be lengths of 0 or more, not {counts}")
     return counts

@@ -4,7 +4,8 @@ import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -25,6 +26,9 @@ class _NoShortcuts:
         return lambda *arguments: NotImplemented
 
 
+NO_SHORTCUTS: Any = _NoShortcuts()
+
+
 def digest(*parts: object) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=32).digest()
 
@@ -42,7 +46,7 @@ class Base:
         self.attrs: dict[Any, Any] = {}
         self._engine = engine
         self._identity = identity
-        self._shortcuts = engine.shortcuts or _NoShortcuts()
+        self._shortcuts = engine.shortcuts or NO_SHORTCUTS
         self._freed = False
         self._made: Counter[bytes] = Counter()
         self._made_lock = threading.Lock()
@@ -68,7 +72,7 @@ class Base:
         """Lets go of it, and waits for nobody. Pending requests and sent messages complete."""
         if not self._freed:
             self._freed = True
-            self._shortcuts = _NoShortcuts()
+            self._shortcuts = NO_SHORTCUTS
             self._engine.free()
 
     def abort(self, code: int = 1) -> NoReturn:
@@ -160,6 +164,16 @@ class Base:
         """Takes this rank's turn in the background, so that its peers hear why and stay in step."""
         note = name_error(error).encode(errors="replace")
         background.keep(self._engine.collective(Call(kind, purpose, refused=True, note=note)))
+
+    @contextmanager
+    def _refusing(self, kind: Kind, purpose: Purpose) -> Iterator[None]:
+        """Around the checks of a collective's arguments."""
+        self._live()
+        try:
+            yield
+        except Exception as error:
+            self._refuse(kind, purpose, error)
+            raise
 
     def _linger(self, operation: object, x: Any, out: object) -> Any:
         """A shortcut hands over a call that it could not finish quickly."""

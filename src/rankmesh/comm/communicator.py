@@ -1,22 +1,33 @@
 """The communicator, and the ways to derive one from another."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rankmesh._native import Kind
+from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
-from rankmesh.comm.arguments import integer, rank_in
+from rankmesh.comm.arguments import flag, integer, ranks_in
 from rankmesh.comm.collectives import Collectives
 from rankmesh.comm.mesh import Mesh
 from rankmesh.comm.messages import Messages
 from rankmesh.comm.objects import ObjectCollectives
-from rankmesh.diagnostics.calls import Purpose
-from rankmesh.geometry import Group, Layout, fit_layout
+from rankmesh.diagnostics.calls import Purpose, table_of_calls
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.errors import MismatchError
+from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout
+
+# These derive from Communicator, so each is imported by the method that makes it.
+if TYPE_CHECKING:
+    from rankmesh.comm.intercomm import Intercommunicator
+    from rankmesh.comm.topologies import (
+        CartesianCommunicator,
+        DistGraphCommunicator,
+        GraphCommunicator,
+    )
 
 
 class Communicator(Collectives, ObjectCollectives, Messages):
@@ -63,18 +74,20 @@ class Communicator(Collectives, ObjectCollectives, Messages):
 
         A colour of None gives None.
         """
-
-        def wish() -> tuple[int | str | None, int]:
+        with self._refusing(Kind.all_gather, Purpose.split):
             plain = color if color is None or isinstance(color, str) else _as_number(color, "color")
-            return plain, self.rank if key is None else _as_number(key, "key")
-
-        wishes = self._exchange(Purpose.split, wish)
+            wish = plain, self.rank if key is None else _as_number(key, "key")
+        wishes, _ = self._exchange(Purpose.split, wish)
         own_color = wishes[self.rank][0]
         if own_color is None:
             return None
         alike = [rank for rank, (other, _) in enumerate(wishes) if other == own_color]
         alike.sort(key=lambda rank: wishes[rank][1])
         return Communicator(*self._derive(f"split({own_color})", alike))
+
+    def split_by_host(self) -> "Communicator":
+        """The ranks that share this one's host. Every rank calls it."""
+        return Communicator(*self._derive("host", self._live().ranks_on_host()))
 
     def subgroup(self, group_or_ranks: Group | Iterable[int]) -> "Communicator | None":
         """The given ranks in the given order, or None on a rank that is not among them.
@@ -89,8 +102,75 @@ class Communicator(Collectives, ObjectCollectives, Messages):
                     f"the group has world ranks {list(outside)} that are not in {self.name!r}"
                 )
             group_or_ranks = map(self.group.index, group_or_ranks)
-        ranks = Group(rank_in(self.size, each, "each rank") for each in group_or_ranks).ranks
+        ranks = Group(ranks_in(self.size, group_or_ranks, "the ranks")).ranks
         return Communicator(*self._derive("subgroup", ranks)) if self.rank in ranks else None
+
+    def compare(self, other: "Communicator") -> Relation:
+        """IDENTICAL for itself, CONGRUENT for the same ranks in order, SIMILAR in another order."""
+        if not isinstance(other, Communicator):
+            raise TypeError(f"other must be a Communicator, not {other!r}")
+        if self._live() is other._live():
+            return Relation.IDENTICAL
+        ours, theirs = self._groups(), other._groups()
+        if self._engine.origin is not other._engine.origin:  # Their ranks are of different worlds.
+            return Relation.UNEQUAL
+        if ours == theirs:
+            return Relation.CONGRUENT
+        alike = [set(each) for each in ours] == [set(each) for each in theirs]
+        return Relation.SIMILAR if alike else Relation.UNEQUAL
+
+    def cartesian(
+        self, dims: Iterable[int], periodic: bool | Iterable[bool] = False
+    ) -> "CartesianCommunicator | None":
+        """Collective: the first ranks as a row-major grid. Ranks beyond it get None."""
+        from rankmesh.comm.topologies import CartesianCommunicator
+
+        with self._refusing(Kind.all_gather, Purpose.cartesian):
+            grid = Grid(dims, periodic)
+            self._check_room(f"a grid of dims {grid.dims}", grid.size)
+        self._insist(Purpose.cartesian, f"dims={grid.dims}, periodic={grid.periodic}")
+        if self.rank >= grid.size:
+            return None
+        return CartesianCommunicator(*self._derive("grid", range(grid.size)), grid)
+
+    def graph(self, neighbors: Iterable[Iterable[int]]) -> "GraphCommunicator | None":
+        """Collective: the first ranks as a graph, from a list of neighbours for each node.
+
+        Both ends list each edge. Ranks beyond the graph get None.
+        """
+        from rankmesh.comm.topologies import GraphCommunicator
+
+        with self._refusing(Kind.all_gather, Purpose.graph):
+            graph = Graph(neighbors)
+            self._check_room("the graph", graph.num_nodes)
+        self._insist(Purpose.graph, str(list(map(list, graph.neighbors))))
+        if self.rank >= graph.num_nodes:
+            return None
+        return GraphCommunicator(*self._derive("graph", range(graph.num_nodes)), graph)
+
+    def dist_graph(
+        self, sources: Iterable[int], destinations: Iterable[int]
+    ) -> "DistGraphCommunicator":
+        """Collective: a directed graph, of which each rank names its own edges."""
+        from rankmesh.comm.topologies import DistGraphCommunicator, join_edges
+
+        with self._refusing(Kind.all_gather, Purpose.dist_graph):
+            incoming = ranks_in(self.size, sources, "sources")
+            outgoing = ranks_in(self.size, destinations, "destinations")
+        neighborhood = join_edges(*self._exchange(Purpose.dist_graph, (incoming, outgoing)))
+        return DistGraphCommunicator(*self._derive("graph", range(self.size)), neighborhood)
+
+    def intercomm(self, first: bool) -> "Intercommunicator":
+        """Collective: the ranks that pass True face those that pass False."""
+        from rankmesh.comm.intercomm import Intercommunicator
+
+        with self._refusing(Kind.all_gather, Purpose.intercomm):
+            first = flag(first, "first")
+        wishes, _ = self._exchange(Purpose.intercomm, first)
+        if len(set(wishes)) == 1:
+            raise ValueError(f"every rank passed first={first}, and each side needs at least one")
+        ranks = sorted(range(self.size), key=lambda rank: not wishes[rank])
+        return Intercommunicator(*self._derive("inter", ranks), sum(wishes))
 
     def mesh(self, layout: Layout | None = None, /, **sizes: int) -> Mesh:
         """Lays named axes over the ranks, outermost first: `comm.mesh(dp=-1, tp=2)`.
@@ -109,16 +189,30 @@ class Communicator(Collectives, ObjectCollectives, Messages):
     def _part(self, how: str, ranks: Iterable[int], identity: bytes) -> "Communicator":
         return Communicator(*self._derive(how, list(ranks), identity))
 
-    def _exchange(self, purpose: Purpose, checked_wish: Any) -> list[Any]:
-        """Every rank's wish. One whose arguments are bad still takes its turn."""
-        self._live()
-        try:
-            wish = checked_wish()
-        except Exception as error:
-            self._refuse(Kind.all_gather, purpose, error)
-            raise
-        wishes: list[Any] = self._objects(Kind.all_gather, wish, purpose=purpose)
-        return wishes
+    def _groups(self) -> tuple[Group, ...]:
+        return (self.group,)
+
+    def _check_room(self, what: str, needed: int) -> None:
+        if needed > self.size:
+            raise ValueError(f"{what} needs {needed} ranks, and {self.name!r} has {self.size}")
+
+    def _exchange(self, purpose: Purpose, wish: object) -> tuple[Sequence[Any], Sequence[str]]:
+        """Every rank's wish, and the line at which it made it."""
+        gathered = self._objects(Kind.all_gather, (wish, name_site(*find_site())), purpose=purpose)
+        wishes, sites = zip(*gathered, strict=True)
+        return wishes, sites
+
+    def _insist(self, purpose: Purpose, arguments: str) -> None:
+        """That every rank has passed the same arguments."""
+        wishes, sites = self._exchange(purpose, arguments)
+        if len(set(wishes)) > 1:
+            calls = {rank: f"{purpose.name}({wish})" for rank, wish in enumerate(wishes)}
+            raise self._discord("ranks", calls, sites)
+
+    def _discord(self, who: str, calls: Mapping[int, str], sites: Sequence[str]) -> MismatchError:
+        rows = {rank: (call, sites[rank]) for rank, call in calls.items()}
+        listing = table_of_calls(rows, self._engine.members)
+        return MismatchError(f"{who} disagree on a call of {self.name!r}\n{listing}")
 
 
 def _as_number(value: object, argument: str) -> int:

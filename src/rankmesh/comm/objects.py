@@ -8,7 +8,7 @@ import numpy as np
 
 from rankmesh._native import Kind
 from rankmesh.buffers.buffer import pickled, unpickled
-from rankmesh.comm.arguments import one_per_rank, rank_in
+from rankmesh.comm.arguments import listed, rank_in
 from rankmesh.comm.base import Base
 from rankmesh.comm.preparation import Prepared
 from rankmesh.diagnostics.calls import CUT, JOINED, Call, Purpose
@@ -20,7 +20,7 @@ def _prepare(engine: Engine, kind: Kind, content: Any, root: object) -> Prepared
     call = Call(kind, root=rank_in(engine.size, root, "root"), wants_counts=kind in JOINED)
     sends = kind in JOINED or engine.rank == call.root
     if sends and kind in CUT:
-        parts = [pickled(each, limit) for each in one_per_rank(content, engine.size, "objects")]
+        parts = [pickled(each, limit) for each in listed(content, "objects", engine.size)]
         call = call._replace(
             x=parts[0].over(np.concatenate([part.array for part in parts])),
             bounds=[0, *accumulate(part.array.size for part in parts)],

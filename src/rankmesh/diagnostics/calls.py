@@ -1,7 +1,7 @@
 """The one description of a collective call, and how reports put it into words."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,6 +26,15 @@ class Purpose(IntEnum):
     ARRAYS = 0
     OBJECTS = 1
     split = 2
+    cartesian = 3
+    sub = 4
+    graph = 5
+    dist_graph = 6
+    neighbor_all_gather = 7
+    neighbor_all_to_all = 8
+    intercomm = 9
+    merge = 10
+    spawn = 11
 
 
 class Call(NamedTuple):
@@ -124,6 +133,14 @@ def name_members(ranks: Sequence[int], members: Sequence[int]) -> str:
     return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
 
 
+def table_of_calls(calls: Mapping[int, tuple[str, str]], members: Sequence[int]) -> str:
+    """A line for each distinct call and site among those of the ranks."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for rank, call in calls.items():
+        groups.setdefault(call, []).append(rank)
+    return table([(name_members(ranks, members), *call) for call, ranks in groups.items()])
+
+
 def disagreement(
     testimonies: Sequence[Testimony], sequence: int, label: str, members: Sequence[int], rank: int
 ) -> Exception:
@@ -131,12 +148,13 @@ def disagreement(
     records = [each.record for each in testimonies]
     size = len(records)
     outcome, culprit, _, _ = _native.compare_records(records, rank)
-    groups: dict[tuple[str, str], list[int]] = {}
-    for each, (record, file, line, note) in enumerate(testimonies):
-        call = describe_call(record, size, note)
-        groups.setdefault((call, name_site(file, line)), []).append(each)
-    calls = table([(name_members(ranks, members), *key) for key, ranks in groups.items()])
-
+    calls = table_of_calls(
+        {
+            each: (describe_call(record, size, note), name_site(file, line))
+            for each, (record, file, line, note) in enumerate(testimonies)
+        },
+        members,
+    )
     headline = f"ranks disagree on collective {sequence + 1} of {label!r}"
     decoded = [Record(*_native.read_record(record, size)) for record in records]
     if outcome is Outcome.misfit:

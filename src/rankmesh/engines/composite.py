@@ -91,6 +91,7 @@ class Task(_Composite[T]):
         self._detached = False
         self._error: BaseException | None = None
         self._current: Transfer[Any] | None = next(steps)
+        engine.tasks.add(self)
 
     @property
     def running(self) -> bool:
@@ -102,6 +103,8 @@ class Task(_Composite[T]):
                 self._run()
             finally:
                 self._lock.release()
+        if self._current is None:
+            self.engine.tasks.discard(self)
         return self._current is None
 
     def _run(self) -> None:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -94,6 +95,7 @@ class Engine(ABC):
     # An object with a method for each of the commonest calls; see native/python/shortcuts.cpp.
     shortcuts: Any = None
     tracer: Tracer | None = None
+    origin: object = None  # The same for all engines whose members are ranks of one world.
 
     def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:
         self.rank = rank
@@ -101,6 +103,8 @@ class Engine(ABC):
         self.size = len(self.members)
         self.settings = settings
         self.label = "world"
+        self.first_peer = 0  # Reports count peers from here, for an intercommunicator's sake.
+        self.tasks: WeakSet[Transfer[Any]] = WeakSet()  # Those that may yet start more.
 
     @abstractmethod
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
@@ -144,6 +148,10 @@ class Engine(ABC):
     @abstractmethod
     def collective(self, call: Call) -> Transfer[Arrival]:
         """`GenericCollectives` provides this from the methods above."""
+
+    def ranks_on_host(self) -> Sequence[int]:
+        """The ranks known to share this one's host."""
+        return [self.rank]
 
     def empty(self, nbytes: int) -> Array:
         """Bytes that the engine can send at the least cost."""

@@ -1,6 +1,5 @@
 """The engine contract on the native core."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,7 +7,7 @@ from rankmesh._native import Op, Operation, Team
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
-from rankmesh.engines.composite import Steps, Task
+from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
 from rankmesh.engines.generic import GenericCollectives
 from rankmesh.engines.shm.job import Job
@@ -20,10 +19,9 @@ class ShmEngine(GenericCollectives):
 
     def __init__(self, job: Job, members: Sequence[int], identity: bytes) -> None:
         super().__init__(members.index(job.seat), members, job.settings)
-        self.job = job
+        self.origin = self.job = job
         self.tracer = job.tracer
         self._team = Team(job.process, identity, members, job.settings.max_message_bytes)
-        self._tasks: weakref.WeakSet[Task[Any]] = weakref.WeakSet()
         self.shortcuts = None if job.tracer else self._team
 
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
@@ -54,9 +52,7 @@ class ShmEngine(GenericCollectives):
             agreed: Arrival = yield native
             return agreed
 
-        task = self._run_generically(call, agreement())
-        self._tasks.add(task)
-        return task
+        return self._run_generically(call, agreement())
 
     def resume(self, operation: Operation, allocates: bool = False) -> Transfer[Arrival]:
         return ShmTransfer(self, self.job, operation, allocates)
@@ -77,12 +73,15 @@ class ShmEngine(GenericCollectives):
 
     def free(self) -> None:
         # A task still has messages to start. The team then goes when the task drops this engine.
-        if not any(task.leaves() or task.running for task in self._tasks):
+        if not self.tasks:
             self._team.release()
 
     def abort(self, code: int) -> NoReturn:
         self.job.check_process()
         self.job.abort(code)
+
+    def ranks_on_host(self) -> Sequence[int]:
+        return range(self.size)
 
     def empty(self, nbytes: int) -> Array:
         self.job.check_process()
@@ -97,7 +96,7 @@ class ShmEngine(GenericCollectives):
 
     def watch(self, wait: Wait) -> None:
         # A rank of another job, whose board is out of sight, could end the wait.
-        foreign = any(getattr(each.engine, "job", None) is not self.job for each in wait.transfers)
+        foreign = any(each.engine.origin is not self.job for each in wait.transfers)
         self.job.watch.update(wait._replace(endless=False) if foreign else wait)
 
     def unwatch(self) -> None:

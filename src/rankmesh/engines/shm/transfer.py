@@ -85,6 +85,7 @@ class ShmTransfer(Transfer[Arrival]):
     def _describe(self, operation: Operation) -> tuple[str, str]:
         if address := operation.address:
             name, peer, tag, form = address
+            peer -= self.engine.first_peer
             call = describe_message_call(name, peer, tag, Form(*form) if form else None)
         else:
             call = describe_call(operation.record, self.engine.size)
@@ -136,7 +137,8 @@ class ShmTransfer(Transfer[Arrival]):
             problem = f"and out is {Form(*wanted)}"
         else:
             problem = "which needs recv"
-        sender = name_members([source], self.engine.members)
+        first = self.engine.first_peer
+        sender = name_members([source - first], self.engine.members[first:])
         return f"the message from {sender} with tag {tag} is {message}, {problem}; it stays queued"
 
 

@@ -1,0 +1,49 @@
+"""Several arrays in one buffer of bytes: their elements in index order, and nothing else."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from rankmesh.buffers.buffer import as_input, as_output
+from rankmesh.buffers.dtypes import Array
+
+_NO_LIMIT = 2**63
+
+
+def _slot(buffer: Array, position: int, like: Array, verb: str) -> Array:
+    """The part of the buffer from `position` on, with the dtype and shape of `like`."""
+    if not buffer.flags.c_contiguous:
+        raise ValueError(f"buffer must be contiguous, and has strides {buffer.strides}")
+    if not 0 <= operator.index(position) <= buffer.nbytes:
+        raise ValueError(f"position must be from 0 to {buffer.nbytes}, not {position}")
+    if position + like.nbytes > buffer.nbytes:
+        raise ValueError(
+            f"buffer is too short to {verb} {like.nbytes} bytes at position {position}: "
+            f"it has {buffer.nbytes}, and needs {position + like.nbytes}"
+        )
+    return np.ndarray(like.shape, like.dtype, buffer.reshape(-1).view(np.uint8)[position:])
+
+
+def pack_size(*arrays: Any) -> int:
+    """How many bytes `pack` makes of the arrays."""
+    return sum(as_input(x, _NO_LIMIT).array.nbytes for x in arrays)
+
+
+def pack(*arrays: Any) -> bytes:
+    """The arrays' bytes, one after another. Shapes and dtypes are not included."""
+    return b"".join(as_input(x, _NO_LIMIT).array.tobytes() for x in arrays)
+
+
+def pack_into(buffer: Any, position: int, x: Any) -> int:
+    """Writes `x` into the buffer at byte `position`, and returns the position after it."""
+    source = as_input(x, _NO_LIMIT).array
+    _slot(as_output(buffer, _NO_LIMIT, "buffer").array, position, source, "pack")[...] = source
+    return int(position) + source.nbytes
+
+
+def unpack_into(buffer: Any, position: int, out: Any) -> int:
+    """Fills `out` from the buffer at byte `position`, and returns the position after it."""
+    target = as_output(out, _NO_LIMIT).array
+    target[...] = _slot(as_input(buffer, _NO_LIMIT, "buffer").array, position, target, "unpack")
+    return int(position) + target.nbytes

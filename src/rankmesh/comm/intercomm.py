@@ -1,0 +1,100 @@
+"""Two groups of ranks that face each other."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from rankmesh._native import Kind
+from rankmesh.comm.arguments import flag, rank_in
+from rankmesh.comm.base import NO_SHORTCUTS
+from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.preparation import Prepared
+from rankmesh.comm.request import Status
+from rankmesh.diagnostics.calls import Purpose
+from rankmesh.engines.contract import Arrival, Engine
+from rankmesh.errors import UnsupportedError
+from rankmesh.geometry import Group
+
+
+class Intercommunicator(Communicator):
+    """`rank`, `size` and `group` are this side's. Every `source` and `dest` is a remote rank.
+
+    It has messages, `barrier`, `dup` and `merge`. Other collectives need the merged communicator.
+
+    Attributes:
+        remote_size: How many ranks the other side has.
+    """
+
+    __module__ = "rankmesh"
+
+    def __init__(self, engine: Engine, identity: bytes, first_size: int) -> None:
+        """The engine has the first side's ranks, and then the second's."""
+        super().__init__(engine, identity)
+        self._sides = range(first_size), range(first_size, engine.size)
+        self._local, self._remote = self._sides[:: 1 if engine.rank < first_size else -1]
+        self.rank = self._local.index(engine.rank)
+        self.size = len(self._local)
+        self.remote_size: int = len(self._remote)
+        self._shortcuts = NO_SHORTCUTS
+        engine.first_peer = self._remote.start
+
+    @cached_property
+    def group(self) -> Group:
+        """This side's ranks in the world."""
+        return Group(self._engine.members[rank] for rank in self._local)
+
+    @cached_property
+    def remote_group(self) -> Group:
+        """The other side's ranks in the world."""
+        return Group(self._engine.members[rank] for rank in self._remote)
+
+    def dup(self) -> "Intercommunicator":
+        everyone = range(self._engine.size)
+        return Intercommunicator(*super()._derive("dup", everyone), len(self._sides[0]))
+
+    def merge(self, high: bool = False) -> Communicator:
+        """Collective: one communicator of both sides, the side that passes `high` coming last.
+
+        On a tie the first side, or the parents, lead.
+        """
+        with self._refusing(Kind.all_gather, Purpose.merge):
+            high = flag(high, "high")
+        wishes, sites = self._exchange(Purpose.merge, high)
+        for side in self._sides:
+            if len({wishes[rank] for rank in side}) > 1:
+                calls = {rank: f"merge(high={wishes[rank]})" for rank in side}
+                raise self._discord("the ranks of one side", calls, sites)
+        leading, trailing = sorted(self._sides, key=lambda side: wishes[side.start])
+        return Communicator(*super()._derive("merged", [*leading, *trailing]))
+
+    def _groups(self) -> tuple[Group, ...]:
+        return self.group, self.remote_group
+
+    def _peer(self, rank: object, argument: str) -> int:
+        return self._remote[rank_in(self.remote_size, rank, argument)]
+
+    def _status(self, arrival: Arrival) -> Status:
+        return super()._status(arrival)._replace(source=arrival.source - self._remote.start)
+
+    def _collective(
+        self,
+        prepare: Callable[..., Prepared],
+        kind: Kind,
+        async_op: bool,
+        *args: Any,
+        purpose: Purpose = Purpose.ARRAYS,
+        **keywords: Any,
+    ) -> Any:
+        if kind is not Kind.barrier and purpose is not Purpose.merge:
+            with self._refusing(kind, purpose):
+                self._unsupported(purpose.name if purpose > Purpose.OBJECTS else kind.name)
+        return super()._collective(prepare, kind, async_op, *args, purpose=purpose, **keywords)
+
+    def _derive(self, how: str, ranks: Sequence[int], identity: bytes | None = None) -> NoReturn:
+        self._unsupported(f"deriving {how!r}")
+
+    def _unsupported(self, what: str) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.name!r} is an intercommunicator, which has only messages, barrier, dup and "
+            f"merge; {what} works on the communicator that merge() gives"
+        )
