@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test lint format bench soak tsan asan clean
+.PHONY: demo test lint format bench mistakes soak tsan asan clean
 
 demo: $(VENV)/built
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -28,6 +28,9 @@ format: $(VENV)/tools
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+mistakes: $(VENV)/tools
+	$(BIN)/python benchmarks/mistakes.py $(ARGS)
 
 soak: $(VENV)/tools
 	for ranks in 2 3 8; do $(BIN)/rankmesh run -n $$ranks tests/soak.py 1000000 || exit; done
