@@ -103,9 +103,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if mark is None:
         return None
     __tracebackhide__ = True
-    import cloudpickle
-
     from rankmesh.runtime.launch import Workers
+    from rankmesh.runtime.pickling import dumps
 
     test, values = pyfuncitem.obj, pyfuncitem.funcargs
     _pickle_by_value(test.__module__)
@@ -113,7 +112,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if "comm" in fixtures:
         fixtures["comm"] = None
     try:
-        payload = cloudpickle.dumps((_run_on_rank, (test, fixtures)))
+        payload = dumps((_run_on_rank, (test, fixtures)))
     except Exception as error:
         error.add_note(
             f"The test is pickled for its ranks, with the globals that it uses and its fixtures "

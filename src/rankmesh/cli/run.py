@@ -9,6 +9,7 @@ import click
 from rankmesh import settings
 from rankmesh.runtime.crew import MAX_RANKS
 from rankmesh.runtime.launcher import run_job
+from rankmesh.runtime.supervisor import GRACE_SECONDS
 
 
 class _RunCommand(click.Command):
@@ -45,10 +46,18 @@ def _setting_options(command: Any) -> Any:
     context_settings={"allow_interspersed_args": False},
     epilog="Example: rankmesh run -n 4 --label train.py --epochs 3",
 )
-@click.option("-n", "ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="How many.")
+@click.option("-n", "ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="Ranks.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--label", is_flag=True, help="Start each line of output with its rank.")
 @click.option("--bind/--no-bind", default=True, help="Give ranks cores of their own if they fit.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(min=0),
+    default=GRACE_SECONDS,
+    metavar="SECONDS",
+    show_default=True,
+    help="How long ranks may go on after a failure, and after a signal to stop.",
+)
 @_setting_options
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -57,6 +66,7 @@ def run(
     is_module: bool,
     label: bool,
     bind: bool,
+    grace: float,
     script: str,
     arguments: tuple[str, ...],
     **flags: Any,
@@ -72,4 +82,4 @@ def run(
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     target = ["module" if is_module else "script", script, *arguments]
-    sys.exit(run_job(target, ranks, environment, label=label, bind=bind))
+    sys.exit(run_job(target, ranks, environment, label=label, bind=bind, grace=grace))

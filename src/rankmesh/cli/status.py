@@ -38,6 +38,8 @@ def status(pid: int | None, as_json: bool) -> None:
     """
     try:
         jobs = inspect_jobs(pid)
+    except FileNotFoundError:
+        raise click.ClickException(f"there is no process {pid}") from None
     except (OSError, RuntimeError) as error:
         raise click.ClickException(f"cannot inspect process {pid}: {error}") from None
     if not jobs:

@@ -9,7 +9,8 @@ from types import FrameType
 from rankmesh import _native
 
 _local = threading.local()
-_callers: "weakref.WeakValueDictionary[int, _Token]" = weakref.WeakValueDictionary()
+# A plain set, which unlike a weak one can be copied while another thread adds to it.
+_callers: set[int] = set()
 
 
 class _Token:
@@ -22,7 +23,9 @@ class ServiceThread(threading.Thread):
 
 def _note_caller() -> None:
     if not isinstance(threading.current_thread(), ServiceThread):
-        _local.token = _callers[threading.get_ident()] = _Token()
+        _local.token = _Token()
+        _callers.add(threading.get_ident())
+        weakref.finalize(_local.token, _callers.discard, threading.get_ident()).atexit = False
 
 
 _native.set_thread_hook(_note_caller)
@@ -42,7 +45,7 @@ def _only_joins(frame: FrameType | None, others: Collection[int]) -> bool:
 
 def all_blocked(waiting: Collection[int]) -> bool:
     """Whether all non-daemon threads, and all that have called rankmesh, are in `waiting`."""
-    able = {thread.ident for thread in threading.enumerate() if not thread.daemon} | set(_callers)
+    able = {thread.ident for thread in threading.enumerate() if not thread.daemon} | _callers
     others = able - set(waiting)
     if not others:
         return True

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from rankmesh._native import SeatState, Segment
-from rankmesh.engines.shm import notes
+from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores
 from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.ticket import VARIABLE, Ticket
@@ -22,7 +22,7 @@ MAX_RANKS = 256
 
 def rank_command(*target: str) -> list[str]:
     """Python, set to run `target` as runtime/rank.py describes."""
-    start = "from rankmesh.runtime.rank import main; main()"
+    start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
     return [sys.executable, "-P", "-c", start, *target]
 
 
@@ -45,6 +45,13 @@ def _tether(reader: int, group: int) -> None:
     fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def _fill_standard_descriptors() -> None:
+    """If one is closed, the job's own file would take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 def _describe_exit(status: os.waitid_result) -> notes.Ending:
     number = status.si_status
     if status.si_code == os.CLD_EXITED:
@@ -58,6 +65,7 @@ class Crew:
     """Each rank leads a process group, which is how signals reach its children too."""
 
     def __init__(self, size: int, *, label: bool = False, bind: bool = True) -> None:
+        _fill_standard_descriptors()
         cpus = os.sched_getaffinity(0)
         usable = cores.usable_cores(cpus)
         self.segment = Segment(size, usable)
@@ -154,7 +162,7 @@ class Crew:
                 os.killpg(process.pid, number)
 
     def close(self) -> None:
-        """Kills what is left, and passes on the last output."""
+        """Kills what is left, passes on the last output, and writes the trace."""
         self.send_signal(signal.SIGKILL)
         for process in (*self.running.values(), *self._ended):
             process.wait()
@@ -167,3 +175,7 @@ class Crew:
         for tether in self._tethers:
             tether.close()
         self._selector.close()
+        try:
+            timeline.write_timeline(self.segment)
+        finally:
+            del self.segment  # A traceback may keep this object, and must not keep the memory.

@@ -33,8 +33,9 @@ def _is_deliberate(error: BaseException) -> bool:
 
 def ending_for(error: BaseException) -> Ending:
     if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else 1
-        return {"cause": f"exited with code {code}", "code": code % 256 or 1}
+        if isinstance(error.code, int):
+            return {"cause": f"exited with code {error.code}", "code": error.code % 256 or 1}
+        return {"cause": f"exited with code 1: {error.code}", "code": 1}
     follows = isinstance(error, errors.PeerError) or getattr(error, "_follows_refusal", False)
     return {
         "cause": "raised " + name_error(error).partition("\n")[0][:_MOST_CAUSE],

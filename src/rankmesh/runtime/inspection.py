@@ -46,7 +46,7 @@ def _describe(segment: Segment, rank: int) -> list[RankStatus]:
     if seat.state is not SeatState.running:
         ending = notes.read_ending(segment, rank)
         since = now - ending["time"] if ending else None
-        return [RankStatus(rank, seat.pid, ending.get("cause", "is gone"), since)]
+        return [RankStatus(rank, seat.pid, ending.get("cause", notes.VANISHED), since)]
     board = notes.read_board(segment, rank)
     suspended = _is_stopped(seat.pid)
     waits = [

@@ -10,11 +10,9 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from rankmesh import errors
-from rankmesh.engines.shm import notes, timeline
-from rankmesh.runtime import worker
+from rankmesh.engines.shm import notes
+from rankmesh.runtime import pickling, worker
 from rankmesh.runtime.crew import Crew, check_rank_count, rank_command
 from rankmesh.runtime.seating import check_engine
 from rankmesh.runtime.supervisor import Supervisor
@@ -36,7 +34,7 @@ def launch(fn: Callable[..., T], n: int, *, args: Iterable[Any] = (), **settings
             "a rank imported the module of its function, and that module called launch again; "
             "call launch from the main script, or from a function"
         )
-    payload = cloudpickle.dumps((fn, tuple(args)))
+    payload = pickling.dumps((fn, tuple(args)))
     with contextlib.closing(Workers(n, settings)) as workers:
         return workers.call(payload, is_last=True)
 
@@ -73,7 +71,7 @@ class Workers:
                     connection.send((sys.path, sys.argv, os.getcwd(), is_last))
                     connection.send_bytes(payload)
                 self._expect_result(seat, results)
-            supervisor.watch(lambda: not is_last and len(results) == len(crew.seats))
+            supervisor.watch(lambda: not is_last and crew.running.keys() <= results.keys())
         except KeyboardInterrupt:
             supervisor.forward(signal.SIGINT)
             supervisor.watch()
@@ -81,6 +79,8 @@ class Workers:
         crew.pump(0)
         if supervisor.root is not None:
             raise _error_of(supervisor.root, supervisor.failures[supervisor.root], supervisor)
+        if not is_last and crew.exits:
+            raise _error_of(min(crew.exits), {"cause": "exited with code 0"}, supervisor)
         return [pickle.loads(results[seat]) if seat in results else None for seat in crew.seats]
 
     def _expect_result(self, seat: int, results: dict[int, bytes]) -> None:
@@ -94,10 +94,11 @@ class Workers:
         self._crew.listen(connection, receive)
 
     def close(self) -> None:
-        self._crew.close()
-        for connection in self._connections:
-            connection.close()
-        timeline.write_timeline(self._crew.segment)
+        try:
+            self._crew.close()
+        finally:
+            for connection in self._connections:
+                connection.close()
 
 
 def _error_of(seat: int, ending: notes.Ending, supervisor: Supervisor) -> BaseException:

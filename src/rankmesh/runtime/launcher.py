@@ -9,11 +9,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-from rankmesh.engines.shm import notes, timeline
+from rankmesh.engines.shm import notes
 from rankmesh.runtime.crew import Crew, rank_command
-from rankmesh.runtime.supervisor import Supervisor
+from rankmesh.runtime.supervisor import GRACE_SECONDS, Supervisor
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_CUT_OFF = ("raised BrokenPipeError: [Errno 32] Broken pipe", "was killed by SIGPIPE")
 
 
 def _relay_terminal(pipe: IO[bytes]) -> None:
@@ -56,19 +57,31 @@ def _handle_signals(supervisor: Supervisor, received: list[int]) -> None:
 
 
 def run_job(
-    target: Sequence[str], size: int, environment: Mapping[str, str], *, label: bool, bind: bool
+    target: Sequence[str],
+    size: int,
+    environment: Mapping[str, str],
+    *,
+    label: bool,
+    bind: bool,
+    grace: float = GRACE_SECONDS,
 ) -> int:
     """Returns the exit code."""
     crew = Crew(size, label=label, bind=bind)
 
+    def is_cut_off() -> bool:
+        """As by `| head`, which is no news to the user."""
+        cause = supervisor.root is not None and supervisor.failures[supervisor.root]["cause"]
+        return crew.screens[0].is_closed and cause in _CUT_OFF
+
     def say(text: str) -> None:
-        crew.screens[1].write(crew, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
+        if not is_cut_off():
+            crew.screens[1].write(crew, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
 
     def announce(seat: int, ending: notes.Ending) -> None:
         traceback = ending.get("traceback")
         say(f"rank {seat} " + (f"failed:\n{traceback}" if traceback else ending["cause"]))
 
-    supervisor = Supervisor(crew, announce)
+    supervisor = Supervisor(crew, announce, grace)
     received: list[int] = []
     _handle_signals(supervisor, received)
     try:
@@ -81,12 +94,16 @@ def run_job(
             if not received:
                 crew.start(seat, rank_command(*target), environment)
         supervisor.watch()
-        unfinished = bool(crew.running)
+        unfinished = bool(crew.running) or len(crew.exits) < size
     finally:
         crew.close()
-        timeline.write_timeline(crew.segment)
     for line in supervisor.aftermath():
         say(line)
+    for fd, screen in enumerate(crew.screens, 1):
+        if screen.is_closed:  # Python would otherwise fail once more, flushing it at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    if is_cut_off():
+        return 128 + signal.SIGPIPE
     if supervisor.root is not None:
-        return supervisor.failures[supervisor.root].get("code", 1)
+        return (supervisor.abort or supervisor.failures[supervisor.root]).get("code", 1)
     return 128 + received[0] if received and unfinished else 0

@@ -8,7 +8,7 @@ from types import TracebackType
 from rankmesh._native import SeatState
 from rankmesh.engines.background import background
 from rankmesh.engines.shm.job import Job, joined
-from rankmesh.engines.shm.notes import read_ending
+from rankmesh.engines.shm.notes import Ending, read_ending
 from rankmesh.runtime import rank
 from rankmesh.runtime.ending import ending_for, is_interactive
 
@@ -31,18 +31,24 @@ def _leave_at_exit() -> None:
                 job.leave(SeatState.finished, {"cause": "has finished"})
 
 
+def _fail(ending: Ending) -> None:
+    for job in _own_jobs():
+        job.leave(SeatState.failed, ending)
+
+
 @functools.cache
 def leave_when_exiting() -> None:
-    atexit.register(_leave_at_exit)
-    if rank.reports_errors:
+    if rank.hooks:
+        rank.hooks.on_failure, rank.hooks.on_exit = _fail, _leave_at_exit
         return
+    atexit.register(_leave_at_exit)
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         jobs = [] if is_interactive() else _own_jobs()
         if not any(job.supervised for job in jobs):  # A launcher prints it, once for all ranks.
             previous(kind, error, trace)
-        for job in jobs:
-            job.leave(SeatState.failed, ending_for(error))
+        if jobs:
+            _fail(ending_for(error))
 
     sys.excepthook = hook

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import os
 import sys
 import time
@@ -16,14 +17,14 @@ class Screen:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self.is_terminal = self._stream.isatty()
+        self.is_terminal = self._stream is not None and self._stream.isatty()
         self.is_closed = False
         self._unfinished_by: object = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     @property
-    def _stream(self) -> TextIO:
-        stream: TextIO = getattr(sys, self._name)  # Test runners swap it as they go.
+    def _stream(self) -> TextIO | None:
+        stream: TextIO | None = getattr(sys, self._name)  # Test runners swap it as they go.
         return stream
 
     def write(self, writer: object, data: bytes, label: bytes = b"") -> None:
@@ -32,14 +33,19 @@ class Screen:
         elif not data:
             return
         self._unfinished_by = None if data.endswith(b"\n") else writer
+        if (stream := self._stream) is None:
+            return
         try:
-            self._stream.flush()
-            if hasattr(self._stream, "buffer"):
-                self._stream.buffer.write(data)
+            stream.flush()
+            if hasattr(stream, "buffer"):
+                stream.buffer.write(data)
             else:  # A notebook's.
-                self._stream.write(self._decoder.decode(data))
-            self._stream.flush()
-        except BrokenPipeError:
+                stream.write(self._decoder.decode(data))
+            stream.flush()
+        except OSError as error:
+            # Its reader has left, or its terminal has hung up.
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
             self.is_closed = True
 
 

@@ -1,31 +1,49 @@
 """What a launcher runs in each process: the program, and then a report of how it failed.
 
-The arguments are `script PATH ...`, `module NAME ...` or `worker FD`.
+The arguments are `script PATH ...`, `module NAME ...` or `worker FD`. A program runs in the real
+`__main__`, unlike with runpy's public calls, so its threads and exit handlers still find it there.
 """
 
+import atexit
 import os
+import pkgutil
 import runpy
+import signal
 import sys
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes
 from rankmesh.runtime.ending import ending_for
 from rankmesh.runtime.ticket import read_ticket
 
-# Whether `main` is in charge of this process, so that no exception hook is needed.
-reports_errors = False
+
+class Hooks:
+    """Set once the program joins a job, whose modules are too heavy to import before."""
+
+    def __init__(self) -> None:
+        self.on_failure: Callable[[notes.Ending], None] = lambda ending: None
+        self.on_exit: Callable[[], None] = lambda: None
+
+
+hooks: Hooks | None = None  # None unless `main` is in charge of this process.
 
 
 def _run_script(path: str) -> None:
-    if not os.path.isdir(path):
-        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    runpy.run_path(os.path.abspath(path), run_name="__main__")
+    path = os.path.abspath(path)
+    if pkgutil.get_importer(path):  # A directory or an archive.
+        _run_module("__main__", path)
+        return
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    loader, namespace = SourceFileLoader("__main__", path), vars(sys.modules["__main__"])
+    namespace.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(compile(loader.get_data(path), path, "exec"), namespace)
 
 
-def _run_module(name: str) -> None:
-    sys.path.insert(0, os.getcwd())
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+def _run_module(name: str, home: str = "") -> None:
+    sys.path.insert(0, home or os.getcwd())
+    runpy._run_module_as_main(name, alter_argv=not home)  # type: ignore[attr-defined]
 
 
 def _serve(fd: str) -> None:
@@ -41,35 +59,39 @@ _RUNNERS: dict[str, Callable[[str], None]] = {
 }
 
 
-def _pickle_in_hex(error: BaseException) -> str:
-    import cloudpickle
-
-    try:
-        return bytes(cloudpickle.dumps(error)).hex()
-    except Exception:
-        return ""
+def _succeeds(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
 
 
 def main() -> None:
-    global reports_errors
-    reports_errors = True
+    global hooks
     ticket, pid = read_ticket(), os.getpid()
-    assert ticket
+    if not ticket or os.getppid() != ticket.launcher:
+        sys.exit(1)  # The launcher died before it could tie this process to itself.
     segment = Segment(ticket.fd)
+    own = hooks = Hooks()
+    atexit.register(lambda: own.on_exit())  # First, so that it runs after the program's own.
     _, mode, *sys.argv = sys.argv
     try:
-        _RUNNERS[mode](sys.argv[0])
+        try:
+            _RUNNERS[mode](sys.argv[0])
+        except BaseException as error:
+            # A peer's reaction to Ctrl-C can get here just ahead of this rank's own signal.
+            if not _succeeds(error):
+                signal.signal(signal.SIGINT, lambda *_: None)
+            raise
     except BaseException as error:
-        exits = isinstance(error, SystemExit)
-        if os.getpid() != pid or (isinstance(error, SystemExit) and not error.code):
+        if os.getpid() != pid or _succeeds(error):
             raise
-        ending = ending_for(error)
+        exits, ending = isinstance(error, SystemExit), ending_for(error)
         if mode == "worker" and not exits:
-            ending["pickled"] = _pickle_in_hex(error)
-        notes.record_ending(segment, ticket.seat, SeatState.failed, ending)
-        if exits:
-            raise
+            from rankmesh.runtime.pickling import pickle_error
+
+            ending["pickled"] = pickle_error(error).hex()
+        if not notes.record_ending(segment, ticket.seat, SeatState.failed, ending):
+            raise  # A subprocess has had the seat, so the launcher will not hear of this.
+        own.on_failure(ending)
         # The launcher prints the traceback, once for all ranks. A program's own hook still runs.
-        if sys.excepthook is not sys.__excepthook__:
+        if not exits and sys.excepthook is not sys.__excepthook__:
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(ending["code"])

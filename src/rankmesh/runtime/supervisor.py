@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from rankmesh._native import SeatState
@@ -12,16 +13,23 @@ from rankmesh.runtime.crew import Crew
 
 # How long survivors get to handle a failure, and then to react to SIGTERM.
 GRACE_SECONDS = 3.0
-_TERMINATION_SECONDS = 2.0
+_MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, announce: Callable[[int, notes.Ending], None]) -> None:
+    def __init__(
+        self,
+        crew: Crew,
+        announce: Callable[[int, notes.Ending], None],
+        grace: float = GRACE_SECONDS,
+    ) -> None:
         """`announce` is called once, with the root cause."""
         self.crew = crew
         self.failures: dict[int, notes.Ending] = {}
         self.root: int | None = None
+        self.abort: notes.Ending = {}
         self._announce = announce
+        self._grace = grace
         self._terminate_at = self._kill_at = math.inf
         self._terminated: list[int] = []
 
@@ -29,7 +37,7 @@ class Supervisor:
         """Passes on a signal that asks the job to stop. Asked twice, it does not wait."""
         self.crew.send_signal(number)
         self.crew.send_signal(signal.SIGCONT)
-        self._kill_at = 0 if self._kill_at < math.inf else time.monotonic() + GRACE_SECONDS
+        self._kill_at = 0 if self._kill_at < math.inf else time.monotonic() + self._grace
 
     def watch(self, satisfied: Callable[[], bool] = lambda: False) -> None:
         """Returns when all ranks have ended, or while none has failed, when `satisfied`."""
@@ -56,10 +64,12 @@ class Supervisor:
             elif self.crew.exits.get(seat, {}).get("code"):  # It failed while exiting.
                 self.failures[seat] = self.crew.exits[seat] | {"time": time.monotonic()}
         if self.failures:
-            self._terminate_at = min(self._terminate_at, time.monotonic() + GRACE_SECONDS)
+            self._terminate_at = min(self._terminate_at, time.monotonic() + self._grace)
             self._choose_root([s for s, each in self.failures.items() if not each.get("secondary")])
-        if any(ending.get("aborts") for ending in self.failures.values()):
-            self._kill_at = min(self._kill_at, time.monotonic() + 0.2)
+        for ending in self.failures.values():
+            if ending.get("aborts") and not self.abort:
+                self.abort = ending
+                self._kill_at = min(self._kill_at, time.monotonic() + 0.2)
 
     def _choose_root(self, candidates: list[int]) -> None:
         if self.root is None and candidates:
@@ -72,18 +82,21 @@ class Supervisor:
         if self.root is None or self.failures[self.root].get("aborts"):
             return []
         root_cause = self.failures[self.root]["cause"]
+        others = {seat: each for seat, each in sorted(self.failures.items()) if seat != self.root}
+        causes = {ending["cause"] for ending in others.values()}
+        wordings = Counter(cause.partition(":")[0] for cause in causes)
         groups: dict[str, list[int]] = {}
-        for seat, ending in self.failures.items():
-            if seat != self.root:
-                # A secondary error only repeats the root cause, in each rank's own words.
-                cause = ending["cause"]
-                if ending.get("secondary") and cause != root_cause:
-                    cause = f"then {cause.partition(':')[0]}"
-                groups.setdefault(cause, []).append(seat)
+        for seat, ending in others.items():
+            cause = ending["cause"]
+            kind = cause.partition(":")[0]
+            # A secondary error only repeats the root cause, in each rank's own words.
+            if cause != root_cause and (ending.get("secondary") or wordings[kind] > _MOST_QUOTED):
+                cause = f"then {kind}"
+            groups.setdefault(cause, []).append(seat)
         lines = [
             f"{name_ranks(seats)} {'failed in the same way' if cause == root_cause else cause}"
             for cause, seats in groups.items()
         ]
         if stopped := set(self._terminated) - self.failures.keys():
-            lines.append(f"{name_ranks(stopped)} had not ended {GRACE_SECONDS:g} s later: stopped")
+            lines.append(f"stopped {name_ranks(stopped)}, still running {self._grace:g} s later")
         return lines

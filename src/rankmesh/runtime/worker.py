@@ -5,8 +5,7 @@ import pickle
 import sys
 from multiprocessing.connection import Connection
 
-import cloudpickle
-
+from rankmesh.runtime.pickling import dumps
 from rankmesh.runtime.world import world
 
 is_loading = False  # While a function is unpickled, which imports its module.
@@ -23,4 +22,12 @@ def serve(fd: int) -> None:
         is_loading = True
         function, args = pickle.loads(launcher.recv_bytes())
         is_loading = False
-        launcher.send_bytes(cloudpickle.dumps(function(comm, *args)))
+        launcher.send_bytes(_pickle_result(function(comm, *args)))
+
+
+def _pickle_result(result: object) -> bytes:
+    try:
+        return dumps(result)
+    except Exception as error:
+        error.add_note("The function's result is pickled, to reach the caller of launch.")
+        raise

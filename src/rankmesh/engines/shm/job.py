@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import time
 import weakref
@@ -15,7 +16,7 @@ from rankmesh.engines.shm.watch import Watch
 from rankmesh.settings import Settings
 
 # A launcher takes a moment to record which signal killed a process.
-_WAIT_FOR_CAUSE = 0.15
+_WAIT_FOR_CAUSE = 0.5
 
 
 class SeatTaken(Exception):
@@ -43,6 +44,7 @@ class Job:
         self.settings = settings
         self.supervised = supervised
         self.watch = Watch(process, seat, settings.detect_deadlock)
+        self._causes_due: dict[int, float] = {}
         self.tracer = None
         if settings.trace:
             self.tracer = timeline.open_tracer(self.segment, seat, settings.trace)
@@ -58,11 +60,13 @@ class Job:
         ending = notes.Ending(cause=f"called abort({code})", code=code, aborts=True)
         _flush_output()
         self.segment.post_abort(notes.write_note(self.segment, ending))
-        for seat in range(self.segment.seat_count):
-            if seat != self.seat:
-                self.segment.seat(seat).request_status()
-        self.leave(SeatState.failed, ending)
-        os._exit(code)
+        try:
+            self.leave(SeatState.failed, ending)  # First, so that no peer's exit seems the cause.
+        finally:
+            for seat in range(self.segment.seat_count):
+                if seat != self.seat:
+                    self.segment.seat(seat).request_status()
+            os._exit(code)
 
     def has_failed(self, seat: int) -> bool:
         return self.segment.seat(seat).state is SeatState.failed
@@ -72,10 +76,11 @@ class Job:
         place = self.segment.seat(seat)
         if place.state in (SeatState.empty, SeatState.running):
             return None
-        deadline = time.monotonic() + _WAIT_FOR_CAUSE
+        _follow_abort(self.segment)
+        deadline = self._causes_due.setdefault(seat, time.monotonic() + _WAIT_FOR_CAUSE)
         while self.supervised and not place.cause and time.monotonic() < deadline:
             time.sleep(0.002)
-        return notes.read_ending(self.segment, seat).get("cause", "exited or was killed")
+        return notes.read_ending(self.segment, seat).get("cause", notes.VANISHED)
 
     def check_process(self) -> None:
         if self.process.forked:
@@ -116,6 +121,12 @@ def _flush_output() -> None:
             stream.flush()
 
 
+def _follow_abort(segment: Segment) -> None:
+    if ending := notes.read_note(segment, segment.abort_note):
+        _flush_output()
+        os._exit(ending["code"])
+
+
 class _Attendant(ServiceThread):
     """Sleeps until `rankmesh status` asks where the program is, or a peer aborts the job."""
 
@@ -127,14 +138,14 @@ class _Attendant(ServiceThread):
         self._dismissed = False
 
     def run(self) -> None:
+        # A signal that came to this thread would not wake the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         answered = 0
         while True:
             answered = self._seat.wait_for_status_request(answered)
             if self._dismissed:
                 return
-            if ending := notes.read_note(self._segment, self._segment.abort_note):
-                _flush_output()
-                os._exit(ending["code"])
+            _follow_abort(self._segment)
             self._watch.post_sample()
 
     def dismiss(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from rankmesh._native import SeatState, Segment
 from rankmesh.diagnostics.deadlock import Board
 
+VANISHED = "exited or was killed"  # All that is known of a process that nobody has spoken for.
 _BOARD_BYTES = 2**30  # Of a sparse file.
 
 
@@ -63,10 +64,12 @@ def read_board(segment: Segment, seat: int) -> Board:
     return board
 
 
-def record_ending(segment: Segment, seat: int, state: SeatState, ending: Ending) -> None:
-    """The first one recorded stands."""
-    if not segment.seat(seat).cause:
-        segment.vacate(seat, state, write_note(segment, {"time": time.monotonic()} | ending))
+def record_ending(segment: Segment, seat: int, state: SeatState, ending: Ending) -> bool:
+    """The first one recorded stands. False if there already was one."""
+    if segment.seat(seat).cause:
+        return False
+    segment.vacate(seat, state, write_note(segment, {"time": time.monotonic()} | ending))
+    return True
 
 
 def read_ending(segment: Segment, seat: int) -> Ending:

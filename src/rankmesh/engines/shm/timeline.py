@@ -4,9 +4,10 @@ import fcntl
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 
-from rankmesh._native import Segment
+from rankmesh._native import SeatState, Segment
 from rankmesh.diagnostics.trace import Tracer, rank_events, write_trace
 from rankmesh.engines.shm import notes
 
@@ -45,6 +46,8 @@ def write_timeline(segment: Segment) -> None:
     def events() -> Iterator[bytes]:
         for seat in seats:
             ending = notes.read_ending(segment, seat)
+            if not ending and segment.seat(seat).state is SeatState.vanished:
+                ending = {"time": time.monotonic(), "cause": notes.VANISHED}
             yield from rank_events(seat, (ending["time"], ending["cause"]) if ending else None)
             log = _read_log(segment, seat)
             next(log)
