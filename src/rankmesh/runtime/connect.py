@@ -12,6 +12,7 @@ import selectors
 import socket
 import struct
 import time
+from collections.abc import Callable
 from typing import Any
 
 from rankmesh import errors
@@ -23,13 +24,14 @@ from rankmesh.engines.shm import notes
 from rankmesh.runtime import cores
 from rankmesh.runtime.crew import MAX_RANKS
 from rankmesh.runtime.seating import check_engine, take_seat
-from rankmesh.runtime.stores import DirectoryStore, Store
+from rankmesh.runtime.stores import DirectoryStore, Store, look_up
 from rankmesh.settings import Settings, resolve
 
 _KEY = "rankmesh-address"
 # An address that nobody answers is usually an earlier job's, about to be replaced.
 _PATIENCE_WITH_FOREIGN_ADDRESS = 10.0
 _MOST_BYTES = 2**16
+_LOOK_FOR_RIVAL_SECONDS = 0.25
 
 
 def connect(
@@ -51,7 +53,7 @@ def connect_with(
     check_engine(settings)
     deadline = time.monotonic() + (settings.timeout or math.inf)
     if isinstance(store, str | os.PathLike):
-        store = DirectoryStore(store, deadline)
+        store = DirectoryStore(store)
     elif not (hasattr(store, "set") and hasattr(store, "get")):
         raise TypeError(f"store must be a directory or have `set` and `get`, and is {store!r}")
     if rank == 0:
@@ -68,18 +70,42 @@ def _is_same_user(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
-def _whereabouts() -> str:
+def _whereabouts() -> bytes:
     """Abstract sockets belong to one network namespace of one running kernel."""
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip() + os.readlink("/proc/self/ns/net")
+    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return file.read().strip() + os.readlink(b"/proc/self/ns/net")
 
 
 def _lost(rank: int) -> errors.PeerError:
     return errors.PeerError(f"rank {rank} ended while connecting", rank, "ended while connecting")
 
 
+def _repeated(rank: int) -> errors.MismatchError:
+    return errors.MismatchError(
+        f"two processes connect as rank {rank}; a store serves one group of processes at a time"
+    )
+
+
+def _knock(address: bytes) -> socket.socket | None:
+    """A connection, if anybody listens there. What a killed job has left may be anything."""
+    host = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    name = address.partition(b" ")[0]
+    if name.startswith(b"rankmesh-") and host.connect_ex(b"\0" + name) == 0:
+        return host
+    host.close()
+    return None
+
+
+def _greet(host: socket.socket, rank: int, size: int) -> None:
+    host.send(json.dumps([rank, size, list(os.sched_getaffinity(0))]).encode())
+
+
 def _gather_guests(
-    listener: socket.socket, size: int, guests: dict[int, socket.socket], deadline: float
+    listener: socket.socket,
+    size: int,
+    guests: dict[int, socket.socket],
+    deadline: float,
+    when_idle: Callable[[], None],
 ) -> set[int]:
     """Returns the processors that any of them may use."""
     cpus = os.sched_getaffinity(0)
@@ -90,7 +116,9 @@ def _gather_guests(
                 raise errors.TimeoutError(
                     f"connect timed out waiting for {name_ranks(missing)}", missing
                 )
-            for key, _ in selector.select(_seconds_until(deadline)):
+            if not (events := selector.select(_LOOK_FOR_RIVAL_SECONDS)):
+                when_idle()
+            for key, _ in events:
                 if key.data is not None:
                     raise _lost(key.data)
                 guest = listener.accept()[0]
@@ -98,10 +126,10 @@ def _gather_guests(
                     guest.close()
                     continue
                 rank, claimed_size, own_cpus = json.loads(greeting)
-                is_repeat = rank in guests
+                is_repeat = rank == 0 or rank in guests
                 guests[-1 if is_repeat else rank] = guest
                 if is_repeat:
-                    raise errors.MismatchError(f"two processes connect as rank {rank}")
+                    raise _repeated(rank)
                 if claimed_size != size:
                     raise errors.MismatchError(
                         f"rank {rank} connects with size {claimed_size}, and rank 0 with {size}"
@@ -113,14 +141,25 @@ def _gather_guests(
 
 def _host(store: Store, size: int, settings: Settings, deadline: float) -> Communicator:
     guests: dict[int, socket.socket] = {}
+    name = f"rankmesh-{os.urandom(16).hex()}".encode()
+    address = name + b" " + _whereabouts()
+
+    def look_for_rival() -> None:
+        if (listed := look_up(store, _KEY)) and listed != address:
+            if rival := _knock(listed):
+                with rival, contextlib.suppress(OSError):
+                    _greet(rival, 0, size)
+            raise _repeated(0)
+        if not listed:
+            store.set(_KEY, address)
+
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            name = f"rankmesh-{os.urandom(16).hex()}"
-            listener.bind(f"\0{name}")
+            listener.bind(b"\0" + name)
             listener.listen(MAX_RANKS)
             try:
-                store.set(_KEY, json.dumps([name, _whereabouts()]).encode())
-                cpus = _gather_guests(listener, size, guests, deadline)
+                store.set(_KEY, address)
+                cpus = _gather_guests(listener, size, guests, deadline, look_for_rival)
             finally:
                 if isinstance(store, DirectoryStore):
                     store.delete(_KEY)
@@ -150,13 +189,12 @@ def _host(store: Store, size: int, settings: Settings, deadline: float) -> Commu
 def _dial(store: Store, deadline: float) -> socket.socket:
     started = time.monotonic()
     while True:
-        name, whereabouts = json.loads(store.get(_KEY))
-        host = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        if host.connect_ex(f"\0{name}") == 0:
+        address = look_up(store, _KEY)
+        if host := _knock(address):
             return host
-        host.close()
         now = time.monotonic()
-        if whereabouts != _whereabouts() and now - started > _PATIENCE_WITH_FOREIGN_ADDRESS:
+        is_foreign = address.startswith(b"rankmesh-") and not address.endswith(_whereabouts())
+        if is_foreign and now - started > _PATIENCE_WITH_FOREIGN_ADDRESS:
             raise errors.UnsupportedError(
                 "rank 0 is on another host or in another network namespace, "
                 "and the shm engine serves only one host"
@@ -171,7 +209,7 @@ def _visit(store: Store, rank: int, size: int, settings: Settings, deadline: flo
         if not _is_same_user(host):
             raise errors.Error("rank 0 belongs to another user, and a job has only one")
         try:
-            host.send(json.dumps([rank, size, list(os.sched_getaffinity(0))]).encode())
+            _greet(host, rank, size)
             # Rank 0 knows who is missing, so its timeout gets a head start.
             host.settimeout(_seconds_until(max(deadline, time.monotonic()) + 1))
             reply, fds, _, _ = socket.recv_fds(host, _MOST_BYTES, 1)

@@ -54,7 +54,7 @@ class _BroadcastStore:
         self._value = b""
 
     def set(self, key: str, value: bytes) -> None:
-        self._comm.bcast(value)
+        self._value = self._comm.bcast(value)
 
     def get(self, key: str) -> bytes:
         self._value = self._value or self._comm.bcast(None)
@@ -71,6 +71,11 @@ def open_store(launch: Launch) -> Store:
         distributed = _require("torch.distributed", "torch", launch)
         if distributed.is_initialized():
             store: Store = distributed.distributed_c10d._get_default_store()
+        elif not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            raise Error(
+                f"RANK and WORLD_SIZE say that this is one of {launch.size} ranks, which need "
+                "MASTER_ADDR and MASTER_PORT to find each other: set those, or use `rankmesh run`"
+            )
         else:
             store, _, _ = next(distributed.rendezvous("env://"))
         return store

@@ -1,11 +1,8 @@
 """Where processes that someone else started leave word for each other."""
 
 import os
-import time
 from pathlib import Path
 from typing import Protocol
-
-from rankmesh import errors
 
 
 class Store(Protocol):
@@ -15,27 +12,32 @@ class Store(Protocol):
         """Blocks until the key is set."""
 
 
+def look_up(store: Store, key: str) -> bytes:
+    """Empty if the key is not set yet, where a store can tell.
+
+    Torch's can, and their `get` would be deaf to Ctrl-C and to the `timeout` setting.
+    """
+    if hasattr(store, "check") and not store.check([key]):
+        return b""
+    return bytes(store.get(key))
+
+
 class DirectoryStore:
-    def __init__(self, directory: str | os.PathLike[str], deadline: float) -> None:
-        self._directory = Path(directory)
-        self._deadline = deadline
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self._directory = Path(directory).absolute()
         self._directory.mkdir(parents=True, exist_ok=True)
 
     def set(self, key: str, value: bytes) -> None:
-        draft = self._directory / f".{key}.{os.getpid()}"
+        draft = self._directory / f".{key}.{os.urandom(8).hex()}"
         draft.write_bytes(value)
         draft.replace(self._directory / key)
 
     def get(self, key: str) -> bytes:
-        while True:
-            try:
-                return (self._directory / key).read_bytes()
-            except FileNotFoundError:
-                if time.monotonic() > self._deadline:
-                    raise errors.TimeoutError(
-                        f"connect timed out waiting for rank 0 in {self._directory}", [0]
-                    ) from None
-                time.sleep(0.01)
+        """Empty if the key is not set yet."""
+        try:
+            return (self._directory / key).read_bytes()
+        except FileNotFoundError:
+            return b""
 
     def delete(self, key: str) -> None:
         (self._directory / key).unlink(missing_ok=True)
