@@ -35,6 +35,8 @@ def _engine(value: Any) -> str:
 
 
 def _seconds(value: Any) -> float:
+    if isinstance(value, str) and (match := re.fullmatch(r"(.*\d) *(ms|s|m|min|h)", value.strip())):
+        value = float(match[1]) * {"ms": 1e-3, "s": 1, "h": 3600}.get(match[2], 60)
     if isinstance(value, bool) or not float(value) > 0:
         raise ValueError
     return float(value)
@@ -48,11 +50,13 @@ def _switch(value: Any) -> bool:
 def _whole(least: int, most: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         if isinstance(value, str):
-            match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?b?)|b)?", value.strip().lower())
-            if not match or ("." in match[1] and not match[2]):
+            match = re.fullmatch(r"([\d._e]+) *(?:([kmgt])(i?b?)|b)?", value.strip().lower())
+            if not match or not (match[2] or float(match[1]).is_integer()):
                 raise ValueError
             base = 1000 if match[3] == "b" else 1024
             value = round(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, SupportsIndex):
             raise TypeError
         if not least <= int(value) <= most:
@@ -92,7 +96,7 @@ def variable_of(name: str) -> str:
 
 
 def _parse(name: str, value: Any, origin: str) -> Any:
-    if Settings._field_defaults[name] is None and value in (None, "none"):
+    if Settings._field_defaults[name] is None and str(value).strip().lower() == "none":
         return None
     try:
         return RULES[name].parse(value)
