@@ -120,6 +120,28 @@ def test_pending_calls_that_nobody_answers_do_not_hold_up_the_exit(tmp_path):
     assert jobs.run(tmp_path, 2, source, "--unexpected-bytes=0").lines == []
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_child_of_multiprocessing_leaves_properly(tmp_path, method):
+    source = f"""
+        import multiprocessing
+        def child(fails):
+            comm = rm.connect("store", 1, 2)
+            1 / 0 if fails else comm.isend(bytes(2**24), 0)
+        if __name__ == "__main__":
+            for fails in (False, True):
+                context = multiprocessing.get_context("{method}")
+                context.Process(target=child, args=[fails]).start()
+                comm = rm.connect("store", 0, 2)
+                time.sleep(0.1)
+                try:
+                    print(len(comm.recv()))
+                except rm.PeerError as error:
+                    print(error.cause)
+    """
+    result = jobs.python(tmp_path, source, env=QUIET)
+    assert result.out == f"{2**24}\nraised ZeroDivisionError: division by zero\n"
+
+
 def test_exit_handler_registered_before_joining_can_communicate(tmp_path):
     source = """
         import atexit

@@ -31,6 +31,10 @@ def _is_deliberate(error: BaseException) -> bool:
     return isinstance(error, errors.Error | KeyboardInterrupt)
 
 
+def is_success(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
 def ending_for(error: BaseException) -> Ending:
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):

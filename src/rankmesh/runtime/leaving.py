@@ -2,7 +2,9 @@
 
 import atexit
 import functools
+import os
 import sys
+import threading
 from types import TracebackType
 
 from rankmesh._native import SeatState
@@ -10,7 +12,7 @@ from rankmesh.engines.background import background
 from rankmesh.engines.shm.job import Job, joined
 from rankmesh.engines.shm.notes import Ending, read_ending
 from rankmesh.runtime import rank
-from rankmesh.runtime.ending import ending_for, is_interactive
+from rankmesh.runtime.ending import ending_for, is_interactive, is_success
 
 
 def _own_jobs() -> list[Job]:
@@ -36,8 +38,24 @@ def _fail(ending: Ending) -> None:
         job.leave(SeatState.failed, ending)
 
 
-@functools.cache
+def _leave_as_child() -> None:
+    """Runs as the target of a `multiprocessing.Process` ends, before its threads are joined."""
+    error = sys.exc_info()[1]
+    if error and not is_success(error):
+        _fail(ending_for(error))
+    elif sum(not thread.daemon for thread in threading.enumerate()) == 1:
+        _leave_at_exit()
+
+
 def leave_when_exiting() -> None:
+    _install_hooks(os.getpid())
+
+
+@functools.cache
+def _install_hooks(pid: int) -> None:
+    # The children of multiprocessing may end with neither exit handlers nor the exception hook.
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _leave_as_child, exitpriority=-1000)
     if rank.hooks:
         rank.hooks.on_failure, rank.hooks.on_exit = _fail, _leave_at_exit
         return

@@ -15,7 +15,7 @@ from importlib.machinery import SourceFileLoader
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes
-from rankmesh.runtime.ending import ending_for
+from rankmesh.runtime.ending import ending_for, is_success
 from rankmesh.runtime.ticket import read_ticket
 
 
@@ -59,10 +59,6 @@ _RUNNERS: dict[str, Callable[[str], None]] = {
 }
 
 
-def _succeeds(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and error.code in (None, 0)
-
-
 def main() -> None:
     global hooks
     ticket, pid = read_ticket(), os.getpid()
@@ -77,11 +73,11 @@ def main() -> None:
             _RUNNERS[mode](sys.argv[0])
         except BaseException as error:
             # A peer's reaction to Ctrl-C can get here just ahead of this rank's own signal.
-            if not _succeeds(error):
+            if not is_success(error):
                 signal.signal(signal.SIGINT, lambda *_: None)
             raise
     except BaseException as error:
-        if os.getpid() != pid or _succeeds(error):
+        if os.getpid() != pid or is_success(error):
             raise
         exits, ending = isinstance(error, SystemExit), ending_for(error)
         if mode == "worker" and not exits:
