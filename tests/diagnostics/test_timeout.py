@@ -39,6 +39,12 @@ def test_receive_that_times_out_breaks_nothing(comm):
 
 
 def test_launcher_shows_it_once(tmp_path):
+    source = "comm = rm.world(); time.sleep(1000) if comm.rank == 3 else comm.barrier()"
+    with jobs.start(tmp_path, 4, source, "--timeout=0.2", "--grace=2") as job:
+        assert job.finish().err.count("timed out") == 1
+
+
+def test_launcher_stops_the_late_rank(tmp_path):
     source = """
         comm = rm.world()
         time.sleep(1000) if comm.rank == 1 else comm.barrier()

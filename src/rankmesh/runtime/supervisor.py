@@ -82,6 +82,7 @@ class Supervisor:
         if self.root is None or self.failures[self.root].get("aborts"):
             return []
         root_cause = self.failures[self.root]["cause"]
+        root_kind = root_cause.partition(":")[0]
         others = {seat: each for seat, each in sorted(self.failures.items()) if seat != self.root}
         causes = {ending["cause"] for ending in others.values()}
         wordings = Counter(cause.partition(":")[0] for cause in causes)
@@ -90,7 +91,8 @@ class Supervisor:
             cause = ending["cause"]
             kind = cause.partition(":")[0]
             # A secondary error only repeats the root cause, in each rank's own words.
-            if cause != root_cause and (ending.get("secondary") or wordings[kind] > _MOST_QUOTED):
+            repeats = ending.get("secondary") or kind == root_kind == "raised TimeoutError"
+            if cause != root_cause and (repeats or wordings[kind] > _MOST_QUOTED):
                 cause = f"then {kind}"
             groups.setdefault(cause, []).append(seat)
         lines = [
