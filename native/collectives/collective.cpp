@@ -85,7 +85,9 @@ Collective::Turn Collective::take_turn(int spins) {
     // An owner that gave up may have changed its array under this rank's reads.
     return finish(reads_directly_ && team().broken() ? Failure{Outcome::broken} : Failure{});
   }
+  stage_.note_zones_used();
   stage_.begin_step();
+  stage_.note_zones_used();
   publish(step_, stage_.input(rank_));
   stage_.stamp();
   return Turn::stepped;
@@ -95,6 +97,7 @@ Collective::Turn Collective::settle_first_step() {
   std::vector<Record>& records = queue_.records;
   for (int rank = 0; rank < size_; ++rank) {
     records[rank] = Record(rank == rank_ ? words_ : stage_.slot(rank), size_);
+    if (records[rank].has_array() && !records[rank].has(Record::kPayload)) stage_.note_zones_used();
   }
   verdict_ = agree(records);
   if (verdict_) {

@@ -56,30 +56,36 @@ i64 Reduction::prepare() {
   if (overlapping && !safe_in_place() && !detach_input()) throw std::bad_alloc();
   if (out && !overlapping) store_ = choose_store(out.bytes());
 
-  const View whole(x);
-  const bool read_by_others = sliced_                         ? size_ > 1
-                              : call.kind == Kind::reduce     ? rank_ != call.root
-                              : call.kind == Kind::all_reduce ? size_ > 1
-                                                              : rank_ < size_ - 1;
-  if (read_by_others) pool_offset_ = team().process().pool().offer(whole, count_ * in_size_);
-  if (pool_offset_ != Pool::kOutside) {
-    // In place, a slice is overwritten only after its owner has folded it; a whole window at once.
-    if (!x.is_outermost(call.axis) || (overlapping && !sliced_)) pool_offset_ = Pool::kOutside;
+  const bool is_scan = call.kind == Kind::scan || call.kind == Kind::exclusive_scan;
+  const bool read_by_others =
+      is_scan ? rank_ < size_ - 1 : size_ > 1 && (sliced_ || !out || call.kind != Kind::reduce);
+  // In place, a slice is overwritten only after its owner has folded it; a whole window at once.
+  if (read_by_others && x.is_outermost(call.axis) && (sliced_ || !overlapping)) {
+    pool_offset_ = team().process().pool().offer(View(x), count_ * in_size_);
   }
-  // A strided window is packed even if only this rank reads it.
-  const bool packs_own = sliced_ ? !slice(rank_).view.contiguous() : !whole.contiguous();
-  publishes_ = pool_offset_ == Pool::kOutside && (read_by_others || packs_own);
+  publishes_ = read_by_others && pool_offset_ == Pool::kOutside;
   return publishes_ ? windows * window_ * in_size_ : 0;
 }
 
+void Reduction::pack(i64 step, const Slice& part, char* to) const {
+  if (const i64 count = in_window(step, part.count); count > 0) {
+    part.view.read((part.first + step * window_) * in_size_, count * in_size_, to);
+  }
+}
+
 void Reduction::publish(i64 step, char* to) {
-  for (int owner = 0; publishes_ && owner < (sliced_ ? size_ : 1); ++owner) {
-    const Slice part = slice(owner);
-    if (sliced_ && owner == rank_ && part.view.contiguous()) continue;
-    if (const i64 count = in_window(step, part.count); count > 0) {
-      part.view.read((part.first + step * window_) * in_size_, count * in_size_,
-                     to + owner * window_ * in_size_);
+  if (step == published_step_) return;
+  const Slice own = slice(rank_);
+  if (!own.view.contiguous()) pack(step, own, stage_.scratch());
+  if (!publishes_) return;
+  if (sliced_) {
+    for (int owner = 0; owner < size_; ++owner) {
+      if (owner != rank_) pack(step, slice(owner), to + owner * window_ * in_size_);
     }
+  } else if (own.view.contiguous()) {
+    pack(step, own, to);
+  } else {
+    copy_bytes(to, stage_.scratch(), in_window(step, count_) * in_size_);
   }
 }
 
@@ -108,32 +114,44 @@ void Reduction::fold_window(i64 step) {
                                              : position;
   for (int rank = 0; rank < folded_ranks(); ++rank) {
     const char* direct = queue_.shares[rank].direct;
-    queue_.sources[rank] = rank == rank_ && own.view.contiguous()
-                               ? own.view.data() + position * in_size_
-                           : direct ? direct + in_array * in_size_
-                                    : published_by(rank) + sliced_ * rank_ * window_ * in_size_;
+    queue_.sources[rank] = direct ? direct + in_array * in_size_
+                                  : published_by(rank) + sliced_ * rank_ * window_ * in_size_;
   }
+  queue_.sources[rank_] =
+      own.view.contiguous() ? own.view.data() + position * in_size_ : stage_.scratch();
   const View to(out);
   if (collects_ || !to.contiguous()) {
     fold_(stage_.next_result(), queue_.sources.data(), folded_ranks(), 0, count);
     if (out) to.write(position * out_size_, count * out_size_, stage_.next_result(), store_);
-  } else if (store_ == Store::streamed) {
-    fold_past_cache(to.data() + position * out_size_, count);
-  } else {
-    fold_(to.data() + position * out_size_, queue_.sources.data(), folded_ranks(), 0, count);
+    return;
   }
+  char* const result = to.data() + position * out_size_;
+  const i64 ahead =
+      publishes_ && !sliced_ && own.view.contiguous() ? in_window(step + 1, count_) : 0;
+  if (ahead == 0 && store_ == Store::cached) {
+    return fold_(result, queue_.sources.data(), folded_ranks(), 0, count);
+  }
+  fold_in_blocks(result, count, queue_.sources[rank_] + window_ * in_size_, ahead);
+  if (ahead > 0) published_step_ = step + 1;
 }
 
-// Goes through a block in the first-level cache, so that the same kernel gives the same bits.
-void Reduction::fold_past_cache(char* to, i64 count) const {
+// Publishes the next window block by block as it goes, so that reading memory overlaps with writing
+// it. A streamed result passes through the first-level cache, to get its bits from the same kernel.
+void Reduction::fold_in_blocks(char* to, i64 count, const char* next, i64 next_count) const {
   alignas(kLine) char block[kKiB];
+  const bool streamed = store_ == Store::streamed;
   const i64 per_block = sizeof block / out_size_;
+  const int ranks = folded_ranks();
+  char* const zone = stage_.next_input();
   for (i64 first = 0; first < count; first += per_block) {
     const i64 part = std::min(per_block, count - first);
-    fold_(block, queue_.sources.data(), folded_ranks(), first, part);
-    kernels.stream(to + first * out_size_, block, part * out_size_);
+    fold_(streamed ? block : to + first * out_size_, queue_.sources.data(), ranks, first, part);
+    if (streamed) kernels.stream(to + first * out_size_, block, part * out_size_);
+    if (const i64 ahead = std::min(part, next_count - first); ahead > 0) {
+      kernels.copy(zone + first * in_size_, next + first * in_size_, ahead * in_size_);
+    }
   }
-  kernels.finish_stream();
+  if (streamed) kernels.finish_stream();
 }
 
 void Reduction::collect(i64 step) {

@@ -33,13 +33,15 @@ class Reduction final : public Collective {
   }
   int folded_ranks() const;
   bool safe_in_place() const;
+  void pack(i64 step, const Slice& part, char* to) const;
   void fold_window(i64 step);
-  void fold_past_cache(char* to, i64 count) const;
+  void fold_in_blocks(char* to, i64 count, const char* next, i64 next_count) const;
   void collect(i64 step);
 
   Fold fold_ = nullptr;
   bool sliced_ = false, collects_ = false, publishes_ = false;
   i64 count_ = 0, longest_ = 0, window_ = 0, in_size_ = 0, out_size_ = 0;
+  i64 published_step_ = -1;
   Store store_ = Store::cached;
 };
 

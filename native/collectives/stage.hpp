@@ -21,18 +21,27 @@ class Stage {
 
   // The size of a zone: the most that a rank publishes in one step.
   static i64 choose_chunk(int size, i64 requested, bool crowded);
-  static i64 region_bytes(int size, i64 chunk) { return slots_bytes(size) + 4 * size * chunk; }
+  static i64 region_bytes(int size, i64 chunk) { return slots_bytes(size) + kZones * size * chunk; }
 
   explicit Stage(Team& team) : team_(team) {}
   void open();  // Maps the region, the first time.
 
   i64 chunk() const { return chunk_; }
   i64* slot(int rank) const { return reinterpret_cast<i64*>(slot_start(rank) + 8); }
-  char* input(int rank) const { return zone(rank, step_ & 1); }
+  // Two ranks trade zones instead, each writing where it has just read. Those lines are already in
+  // its cache, which about halves the traffic between the cores. So a rank never reads back its own
+  // input zone, and the zones change hands only after a step that used them.
+  char* input(int rank) const { return input(rank, uses_ & 1); }
+  char* next_input() const { return input(rank_, ~uses_ & 1); }
   char* result(int rank) const { return zone(rank, 2 + (step_ & 1)); }
   char* next_result() const { return zone(rank_, 3 - (step_ & 1)); }
+  char* scratch() const { return zone(rank_, 4); }  // No other rank reads it.
 
-  void begin_step() { ++step_; }
+  void begin_step() {
+    ++step_;
+    uses_ += std::exchange(zones_used_, false);
+  }
+  void note_zones_used() { zones_used_ = true; }  // All ranks do, or none.
   void stamp() {
     first_missing_ = 0;
     stamp_of(rank_).store(step_, std::memory_order_release);
@@ -54,6 +63,8 @@ class Stage {
   void wake_sleepers();
 
  private:
+  static constexpr int kZones = 5;
+
   static i64 slots_bytes(int size) { return round_up(2 * size * kSlotBytes, 4 * kKiB); }
   char* slot_start(int rank) const {
     return mapping_.data() + (2 * rank + (step_ & 1)) * kSlotBytes;
@@ -61,13 +72,17 @@ class Stage {
   std::atomic<u64>& stamp_of(int rank) const {
     return *reinterpret_cast<std::atomic<u64>*>(slot_start(rank));
   }
-  char* zone(int rank, int index) const { return zones_ + (4 * rank + index) * chunk_; }
+  char* input(int rank, int set) const {
+    return size_ == 2 ? zone(rank ^ set, 0) : zone(rank, set);
+  }
+  char* zone(int rank, int index) const { return zones_ + (kZones * rank + index) * chunk_; }
 
   Team& team_;
   sys::Mapping mapping_;
   char* zones_ = nullptr;
   i64 chunk_ = 0;
-  u64 step_ = 0;
+  u64 step_ = 0, uses_ = 0;
+  bool zones_used_ = false;
   int rank_ = 0, size_ = 0, first_missing_ = 0;
 };
 

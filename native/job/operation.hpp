@@ -50,6 +50,10 @@ class Operation {
   Operation(const Operation&) = delete;
   virtual ~Operation() = default;
 
+  // One spare block serves a run of blocking calls: malloc is slow at this size.
+  static void* operator new(size_t bytes);
+  static void operator delete(void* block);
+
   virtual void start() = 0;
   // Lets other threads advance it. A call that finishes at once spares itself that.
   virtual void expose() {}

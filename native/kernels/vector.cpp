@@ -226,7 +226,7 @@ void copy(char* to, const char* from, i64 bytes) {
   constexpr i64 kStep = 4 * kVectorBytes;
   i64 done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
   if (done > bytes) done = bytes;
-  __builtin_memcpy(to, from, done);
+  if (done > 0) __builtin_memcpy(to, from, done);
   for (; done + kStep <= bytes; done += kStep) {
     for (i64 i = done; i < done + kStep; i += kVectorBytes) {
       Vector<u8> part;
@@ -235,7 +235,7 @@ void copy(char* to, const char* from, i64 bytes) {
       __builtin_memcpy(to + i, &part, sizeof part);
     }
   }
-  __builtin_memcpy(to + done, from + done, bytes - done);
+  if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
 }
 
 // Stores of 16 bytes, the alignment of NumPy's arrays, let consecutive calls share a cache line.

@@ -12,7 +12,7 @@ namespace {
 
 // A call this small spins for a few microseconds with the GIL held, which is about what releasing
 // the GIL and finding the user's line would cost it.
-constexpr i64 kSmallBytes = 16 * kKiB;
+constexpr i64 kSmallBytes = 128 * kKiB;
 constexpr int kSpinsWithGil = 128;
 constexpr i64 kFirstWait = 10 * kMillisecond;
 

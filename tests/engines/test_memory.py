@@ -143,5 +143,5 @@ def test_pool_pages_are_taken_when_used_and_read_without_staging(zero_copy):
 
     untouched, staged = rm.launch(main, 2, zero_copy=zero_copy)[0]
     assert untouched < MIB
-    # Staging takes two chunks a rank, each of 128 KiB or more.
-    assert staged < 64 * 1024 if zero_copy else staged >= 512 * 1024
+    # Staging takes a chunk of 128 KiB or more for each rank.
+    assert staged < 64 * 1024 if zero_copy else staged >= 256 * 1024
