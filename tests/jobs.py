@@ -11,6 +11,7 @@ import sys
 import tempfile
 import textwrap
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ import pytest
 PRELUDE = "import os, signal, subprocess, sys, threading, time, rankmesh as rm"
 RANKMESH = (sys.executable, "-m", "rankmesh")
 PATIENCE = 60
+LOOPBACK = Path(__file__).parents[1] / "benchmarks/loopback.py"
 
 
 class Result(NamedTuple):
@@ -139,6 +141,22 @@ class Started(subprocess.Popen):
 def execute(command, cwd, **options):
     with Started(command, cwd, **options) as process:
         return process.finish()
+
+
+def on_loopback(directory, module, *command, **options):
+    """Launchers listen on every interface, so they get a network of their own."""
+    if not find_spec(module):
+        pytest.skip(f"needs {module}")
+    require_namespaces("--net")
+    return execute([sys.executable, LOOPBACK, *command], directory, **options)
+
+
+def mpiexec(directory, n, *python_arguments, **options):
+    program = Path(sys.executable).with_name("mpiexec")
+    if not program.exists():
+        pytest.skip("needs the mpich wheel")
+    command = [program, "-hosts", "127.0.0.1", "-launcher", "fork", "-n", n, sys.executable]
+    return on_loopback(directory, "mpi4py", *command, *python_arguments, **options)
 
 
 def start(directory, n, source, *flags, args=(), **options):

@@ -1,15 +1,12 @@
 """How a process finds its job."""
 
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import jobs
 import pytest
 
 REPORT = "comm = rm.world(); print(comm.rank, comm.size, comm.all_reduce(comm.rank + 1))"
 CHILD = "[sys.executable, '-c', 'import rankmesh as rm; print(\"child\", rm.world().size)']"
-LOOPBACK = Path(__file__).parents[2] / "benchmarks/loopback.py"
 
 
 def test_import_starts_nothing(tmp_path):
@@ -109,21 +106,8 @@ def test_launcher_that_says_n_never_gives_one_rank(tmp_path, variables, explanat
     assert explanation in result.err
 
 
-def on_loopback(directory, module, *command, **options):
-    """Launchers listen on every interface, so they get a network of their own."""
-    if not find_spec(module):
-        pytest.skip(f"needs {module}")
-    jobs.require_namespaces("--net")
-    return jobs.execute([sys.executable, LOOPBACK, *command], directory, **options)
-
-
 def mpiexec(directory, source):
-    program = Path(sys.executable).with_name("mpiexec")
-    if not program.exists():
-        pytest.skip("needs the mpich wheel")
-    script = jobs.write(directory, source)
-    command = [program, "-hosts", "127.0.0.1", "-launcher", "fork", "-n", 2, sys.executable, script]
-    return on_loopback(directory, "mpi4py", *command)
+    return jobs.mpiexec(directory, 2, jobs.write(directory, source))
 
 
 def test_mpiexec(tmp_path):
@@ -140,7 +124,7 @@ def test_exception_under_mpiexec_ends_the_job(tmp_path):
 def test_launcher_of_another_mpi_library_is_refused(tmp_path):
     script = jobs.write(tmp_path, REPORT)
     env = {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2}
-    result = on_loopback(tmp_path, "mpi4py", sys.executable, script, env=env)
+    result = jobs.on_loopback(tmp_path, "mpi4py", sys.executable, script, env=env)
     assert "use the launcher that came with that library" in result.err
 
 
@@ -155,7 +139,7 @@ def test_torchrun_beside_a_process_group(tmp_path):
     """
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--redirects=1", "--log-dir=logs"]
     command = [sys.executable, "-m", "torch.distributed.run", *flags, jobs.write(tmp_path, source)]
-    result = on_loopback(tmp_path, "torch", *command, env={"GLOO_SOCKET_IFNAME": "lo"})
+    result = jobs.on_loopback(tmp_path, "torch", *command, env={"GLOO_SOCKET_IFNAME": "lo"})
     assert result.code == 0, result.err
     logs = [log.read_text().splitlines()[:2] for log in sorted(tmp_path.rglob("stdout.log"))]
     assert logs == [["0 2 3", "child 1"], ["1 2 3", "child 1"]]
