@@ -13,12 +13,12 @@ from rankmesh.cli.benchmark import report
 from rankmesh.cli.benchmark.cases import comma_separated, grid, grid_options, one_of
 from rankmesh.cli.benchmark.rounds import RANK_SCRIPT, Job, measure
 
-# Gloo takes longer to start than the others take to run, and no ratio depends on it.
+# Gloo is far slower than the others, and no ratio depends on it.
 GLOO_ROUNDS = 3
 
 
 @click.command()
-@grid_options(sizes="8B,4KiB,64KiB,1MiB,16MiB,128MiB", rounds=5)
+@grid_options(sizes="8B,4KiB,64KiB,1MiB,16MiB,128MiB", rounds=9)
 @click.option(
     "--libraries",
     default=",".join(LIBRARIES),
@@ -68,7 +68,7 @@ def compare(
         ) from None
 
     jobs = [job(name, ranks, rounds, prefix) for name in installed(libraries)]
-    times = measure(jobs, cases)
+    times = measure(jobs, cases, ranks)
     if json_file:
         results = {
             name: {"version": LIBRARIES[name].version(), "results": report.records(times[name])}

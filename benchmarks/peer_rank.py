@@ -1,4 +1,4 @@
-"""The script that each rank runs to time another library: `peer_rank.py mpi|gloo CASE...`."""
+"""The script that each rank runs to time another library: `peer_rank.py mpi|gloo DIRECTORY`."""
 
 import runpy
 import sys
@@ -29,23 +29,25 @@ GLOO_CALLS = {
 }
 
 
-def time_mpi(cases: list[str]) -> None:
+def time_mpi(directory: str) -> None:
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
-    loop["run"](loop["Library"](comm, comm.rank, comm.size, MPI_CALLS), cases)
+    loop["run"](loop["Library"](comm, comm.rank, comm.size, MPI_CALLS), directory)
 
 
-def time_gloo(cases: list[str]) -> None:
+def time_gloo(directory: str) -> None:
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
     in_place = ("broadcast", "all_reduce")  # torch has no all_reduce into another tensor.
-    loop["run"](loop["Library"](dist, rank, size, GLOO_CALLS, in_place, torch.from_numpy), cases)
+    loop["run"](
+        loop["Library"](dist, rank, size, GLOO_CALLS, in_place, torch.from_numpy), directory
+    )
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    {"mpi": time_mpi, "gloo": time_gloo}[sys.argv[1]](sys.argv[2:])
+    {"mpi": time_mpi, "gloo": time_gloo}[sys.argv[1]](sys.argv[2])

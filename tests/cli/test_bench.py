@@ -75,7 +75,7 @@ def test_the_loop_checks_results(monkeypatch, op, call, right):
 )
 def test_a_failed_job_gives_no_times(code, message):
     with pytest.raises(click.ClickException, match=message):
-        measure([Job("toy", [sys.executable, "-c", code], 1)], [Case("all_reduce", 4096)])
+        measure([Job("toy", [sys.executable, "-c", code], 1)], [Case("all_reduce", 4096)], 1)
 
 
 def run_bench(arguments):

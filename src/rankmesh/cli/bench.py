@@ -12,7 +12,7 @@ from rankmesh.cli.benchmark.rounds import RANK_SCRIPT, Job, measure
 
 
 @click.command()
-@grid_options(sizes="8B,4KiB,64KiB,1MiB,16MiB", rounds=3)
+@grid_options(sizes="8B,4KiB,64KiB,1MiB,16MiB", rounds=5)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def bench(ranks: int, ops: list[str], sizes: list[int], rounds: int, as_json: bool) -> None:
     """Time collectives and messages on this machine.
@@ -25,7 +25,7 @@ def bench(ranks: int, ops: list[str], sizes: list[int], rounds: int, as_json: bo
       rankmesh bench -n 4 --ops all_reduce,broadcast --sizes 8B,4KiB,1MiB
     """
     command = [sys.executable, "-m", "rankmesh", "run", "-n", str(ranks), str(RANK_SCRIPT)]
-    times = measure([Job("rankmesh", command, rounds)], grid(ranks, ops, sizes))["rankmesh"]
+    times = measure([Job("rankmesh", command, rounds)], grid(ranks, ops, sizes), ranks)["rankmesh"]
     if as_json:
         results = {"ranks": ranks, "machine": report.machine(), "results": report.records(times)}
         click.echo(json.dumps(results, indent=2))

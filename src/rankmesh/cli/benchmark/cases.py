@@ -111,7 +111,7 @@ def grid_options(*, sizes: str, rounds: int) -> Callable[[Command], Command]:
             default=rounds,
             show_default=True,
             metavar="N",
-            help="How often to measure each case, in fresh processes.",
+            help="How often to measure each case.",
         ),
     ]
 

@@ -10,7 +10,7 @@ The other libraries' environments load this file by path, so it imports nothing 
 
 import json
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 
 RESULT_PREFIX = "result: "
 LARGE_BYTES = 32 * 1024
-CASE_SECONDS = 0.1
+CASE_SECONDS = 0.03
 SAMPLE_SECONDS = 0.003
 MIN_CALLS = 10
 MIN_SAMPLES = 5
@@ -174,11 +174,15 @@ def _input(rank: int, first: int, count: int) -> Floats:
     return np.tile(period, count // PERIOD + 1)[:count]
 
 
-def run(library: Library, cases: Iterable[str]) -> None:
-    """Measure cases such as "all_reduce:4096". Rank 0 prints a line for each."""
+def run(library: Library, directory: str) -> None:
+    """Measure each case, such as "all_reduce:4096", that comes down this rank's pipe there.
+
+    Rank 0 prints a line for each.
+    """
     timer = Timer(library)
-    for case in cases:
-        op, nbytes = case.split(":")
-        seconds, right = timer.measure(op, int(nbytes))
-        if library.rank == 0:
-            print(RESULT_PREFIX + json.dumps([seconds, right]), flush=True)
+    with open(f"{directory}/{library.rank}") as orders:
+        for case in orders:
+            op, nbytes = case.split(":")
+            seconds, right = timer.measure(op, int(nbytes))
+            if library.rank == 0:
+                print(RESULT_PREFIX + json.dumps([seconds, right]), flush=True)

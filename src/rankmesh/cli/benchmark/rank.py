@@ -18,4 +18,4 @@ CALLS = {
 
 if __name__ == "__main__":
     comm = rm.world()
-    loop.run(loop.Library(comm, comm.rank, comm.size, CALLS), sys.argv[1:])
+    loop.run(loop.Library(comm, comm.rank, comm.size, CALLS), sys.argv[1])
