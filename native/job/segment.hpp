@@ -27,6 +27,7 @@ struct alignas(128) Seat {
   // Offsets of texts that Python writes: why the process ended, what it is waiting for, a
   // peer's finding that it is deadlocked, and its trace.
   std::atomic<i64> cause, board, verdict, trace;
+  std::atomic<i64> recipe;  // On the first seat of a spawned world, the offset of how to start it.
 
   alignas(kLine) std::atomic<u32> bell;  // All of the process's threads sleep on this futex.
   std::atomic<u32> asleep;

@@ -24,6 +24,7 @@ void bind_seat(nb::module_& module) {
   bind_word(seat, "board", &Seat::board);
   bind_word(seat, "verdict", &Seat::verdict);
   bind_word(seat, "trace", &Seat::trace);
+  bind_word(seat, "recipe", &Seat::recipe);
   bind_word(seat, "last_call", &Seat::last_call);
   seat.def_prop_ro("state", [](Seat& self) { return self.check_gone(), self.state.load(); })
       .def("request_status",

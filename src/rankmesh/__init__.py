@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from rankmesh.geometry import partition as partition
     from rankmesh.runtime.connect import connect as connect
     from rankmesh.runtime.launch import launch as launch
+    from rankmesh.runtime.spawn import parent as parent
+    from rankmesh.runtime.spawn import spawn as spawn
     from rankmesh.runtime.world import init as init
     from rankmesh.runtime.world import world as world
 
@@ -54,6 +56,7 @@ else:
         "geometry": "Group Layout Placement Relation balanced_dims partition",
         "runtime.connect": "connect",
         "runtime.launch": "launch",
+        "runtime.spawn": "parent spawn",
         "runtime.world": "init world",
     }
     _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}

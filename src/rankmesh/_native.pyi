@@ -77,6 +77,7 @@ class Seat:
     board: int
     verdict: int
     trace: int
+    recipe: int
     last_call: int
     @property
     def state(self) -> SeatState: ...

@@ -50,5 +50,7 @@ def all_blocked(waiting: Collection[int]) -> bool:
     if not others:
         return True
     frames = sys._current_frames()
-    del frames[threading.get_ident()]  # This frame would hold itself, and its callers' communicators.
+    del frames[
+        threading.get_ident()
+    ]  # This frame would hold itself, and its callers' communicators.
     return all(ident and _only_joins(frames.get(ident), waiting) for ident in others)

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes, timeline
@@ -18,6 +18,18 @@ from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.ticket import VARIABLE, Ticket
 
 MAX_RANKS = 256
+
+
+class Recipe(TypedDict):
+    """How to start a spawned world."""
+
+    parents: list[int]
+    size: int
+    identity: str  # Of the intercommunicator, in hexadecimal.
+    command: list[str]
+    directory: str
+    environment: dict[str, str]
+    function: int  # The offset of a note.
 
 
 def rank_command(*target: str) -> list[str]:
@@ -52,6 +64,12 @@ def _fill_standard_descriptors() -> None:
     os.close(fd)
 
 
+def _allow_descriptors(ranks: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < 256 + 4 * ranks:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 4 * ranks, hard), hard))
+
+
 def _describe_exit(status: os.waitid_result) -> notes.Ending:
     number = status.si_status
     if status.si_code == os.CLD_EXITED:
@@ -64,27 +82,27 @@ def _describe_exit(status: os.waitid_result) -> notes.Ending:
 class Crew:
     """Each rank leads a process group, which is how signals reach its children too."""
 
-    def __init__(self, size: int, *, label: bool = False, bind: bool = True) -> None:
+    def __init__(
+        self, size: int, *, label: bool = False, bind: bool = True, segment: Segment | None = None
+    ) -> None:
+        """With a `segment`, it has no world of its own, and only enlists spawned ones."""
         _fill_standard_descriptors()
         cpus = os.sched_getaffinity(0)
         usable = cores.usable_cores(cpus)
-        self.segment = Segment(size, usable)
+        self.segment = segment or Segment(size, usable)
         self.seats = range(size)
         self.running: dict[int, subprocess.Popen[bytes]] = {}
         self.exits: dict[int, notes.Ending] = {}
         self._ended: list[subprocess.Popen[bytes]] = []
         self._label = label
-        self._cpus = cores.divide_cpus(cpus, size) if bind and size <= usable else [cpus] * size
-        self._environment = cores.thread_limits(usable, size) | {"PYTHONUNBUFFERED": "1"}
+        self._cpus = cores.divide_cpus(cpus, size) if bind and 0 < size <= usable else []
+        self._environment = cores.thread_limits(usable, size or usable) | {"PYTHONUNBUFFERED": "1"}
         self._tethers: list[IO[bytes]] = []
         self._relays: set[Relay] = set()
         self._selector = selectors.DefaultSelector()
         self._about_to_end: dict[int, float] = {}
         self.screens = Screen("stdout"), Screen("stderr")
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft < 256 + 4 * size:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 4 * size, hard), hard))
+        _allow_descriptors(size)
 
     def start(
         self,
@@ -93,17 +111,21 @@ class Crew:
         environment: Mapping[str, str],
         stdin: int | None = subprocess.DEVNULL,
         pass_fds: Sequence[int] = (),
+        world: range | None = None,
+        directory: str | None = None,
     ) -> "subprocess.Popen[bytes]":
-        fd, seats = self.segment.fd, self.seats
+        fd, seats = self.segment.fd, world or self.seats
         ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
         reader, writer = os.pipe()
         self._tethers.append(open(writer, "wb"))  # noqa: SIM115
         own_cpus = os.sched_getaffinity(0)
         try:
-            os.sched_setaffinity(0, self._cpus[seats.index(seat)])  # Of this thread, to inherit.
+            if seat < len(self._cpus):
+                os.sched_setaffinity(0, self._cpus[seat])  # Of this thread, to inherit.
             process = self.running[seat] = subprocess.Popen(
                 command,
                 env=os.environ | self._environment | dict(environment) | {VARIABLE: str(ticket)},
+                cwd=directory,
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -118,6 +140,38 @@ class Crew:
             assert pipe
             self._relay(seat, Relay(pipe, self.screens[stream], f"[{seat}] " * self._label))
         return process
+
+    def enlist(self, first_seat: int) -> None:
+        """Starts the spawned world whose recipe is at that seat."""
+        recipe: Recipe = notes.read_note(self.segment, self.segment.seat(first_seat).recipe)
+        world = range(first_seat, first_seat + recipe["size"])
+        _allow_descriptors(world.stop)
+        for seat in world:
+            try:
+                self.start(
+                    seat,
+                    recipe["command"],
+                    recipe["environment"],
+                    world=world,
+                    directory=recipe["directory"],
+                )
+            except (OSError, ValueError) as error:
+                self._record_exit(seat, {"cause": f"could not be started: {error}", "code": 1})
+
+    def _enlist_for_own_ranks(self) -> None:
+        known = self.running.keys() | self.exits.keys()
+        for seat in range(len(self.seats), self.segment.seat_count):
+            if seat not in known and (offset := self.segment.seat(seat).recipe):  # noqa: SIM102
+                if notes.read_note(self.segment, offset)["parents"][0] in known:
+                    self.enlist(seat)
+
+    def _record_exit(self, seat: int, ending: notes.Ending) -> None:
+        self.exits[seat] = ending
+        state = SeatState.failed if ending["code"] else SeatState.finished
+        notes.record_ending(self.segment, seat, state, ending)
+
+    def say(self, text: str) -> None:
+        self.screens[1].write(self, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
 
     def _relay(self, seat: int, relay: Relay) -> None:
         def pump() -> None:
@@ -152,9 +206,8 @@ class Crew:
             # It stays a zombie for now, so that nothing else can take its process group's id.
             if status := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self._ended.append(self.running.pop(seat))
-                ending = self.exits[seat] = _describe_exit(status)
-                state = SeatState.failed if ending["code"] else SeatState.finished
-                notes.record_ending(self.segment, seat, state, ending)
+                self._record_exit(seat, _describe_exit(status))
+        self._enlist_for_own_ranks()  # Last, since a rank may spawn and then exit at once.
 
     def send_signal(self, number: int) -> None:
         for process in (*self.running.values(), *self._ended):

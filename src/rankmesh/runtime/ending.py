@@ -49,6 +49,11 @@ def ending_for(error: BaseException) -> Ending:
     }
 
 
+def describe_failure(seat: int, ending: Ending) -> str:
+    text = ending.get("traceback")
+    return f"rank {seat} " + (f"failed:\n{text}" if text else ending["cause"])
+
+
 def is_interactive() -> bool:
     """At a prompt, an uncaught exception does not end the process."""
     return hasattr(sys, "ps1") or bool(sys.flags.inspect)

@@ -29,11 +29,7 @@ def launch(fn: Callable[..., T], n: int, *, args: Iterable[Any] = (), **settings
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes a communicator, not {fn!r}")
-    if worker.is_loading:
-        raise errors.Error(
-            "a rank imported the module of its function, and that module called launch again; "
-            "call launch from the main script, or from a function"
-        )
+    worker.refuse_while_loading("launch")
     payload = pickling.dumps((fn, tuple(args)))
     with contextlib.closing(Workers(n, settings)) as workers:
         return workers.call(payload, is_last=True)
@@ -79,8 +75,8 @@ class Workers:
         crew.pump(0)
         if supervisor.root is not None:
             raise _error_of(supervisor.root, supervisor.failures[supervisor.root], supervisor)
-        if not is_last and crew.exits:
-            raise _error_of(min(crew.exits), {"cause": "exited with code 0"}, supervisor)
+        if not is_last and (gone := crew.exits.keys() & crew.seats):
+            raise _error_of(min(gone), {"cause": "exited with code 0"}, supervisor)
         return [pickle.loads(results[seat]) if seat in results else None for seat in crew.seats]
 
     def _expect_result(self, seat: int, results: dict[int, bytes]) -> None:

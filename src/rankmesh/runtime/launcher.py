@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-from rankmesh.engines.shm import notes
 from rankmesh.runtime.crew import Crew, rank_command
+from rankmesh.runtime.ending import describe_failure
 from rankmesh.runtime.supervisor import GRACE_SECONDS, Supervisor
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -75,13 +75,9 @@ def run_job(
 
     def say(text: str) -> None:
         if not is_cut_off():
-            crew.screens[1].write(crew, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
+            crew.say(text)
 
-    def announce(seat: int, ending: notes.Ending) -> None:
-        traceback = ending.get("traceback")
-        say(f"rank {seat} " + (f"failed:\n{traceback}" if traceback else ending["cause"]))
-
-    supervisor = Supervisor(crew, announce, grace)
+    supervisor = Supervisor(crew, lambda *failure: say(describe_failure(*failure)), grace)
     received: list[int] = []
     _handle_signals(supervisor, received)
     try:

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import TracebackType
 
 from rankmesh._native import SeatState
@@ -13,6 +14,8 @@ from rankmesh.engines.shm.job import Job, joined
 from rankmesh.engines.shm.notes import Ending, read_ending
 from rankmesh.runtime import rank
 from rankmesh.runtime.ending import ending_for, is_interactive, is_success
+
+after_leaving: list[Callable[[bool], None]] = []  # Each is told whether this process has failed.
 
 
 def _own_jobs() -> list[Job]:
@@ -31,6 +34,8 @@ def _leave_at_exit() -> None:
                 job.leave(SeatState.failed, failures[0])
             else:
                 job.leave(SeatState.finished, {"cause": "has finished"})
+    for hook in after_leaving:
+        hook(bool(failures))
 
 
 def _fail(ending: Ending) -> None:

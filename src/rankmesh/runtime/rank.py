@@ -1,7 +1,8 @@
 """What a launcher runs in each process: the program, and then a report of how it failed.
 
-The arguments are `script PATH ...`, `module NAME ...` or `worker FD`. A program runs in the real
-`__main__`, unlike with runpy's public calls, so its threads and exit handlers still find it there.
+The arguments are `script PATH ...`, `module NAME ...`, `worker FD` or `spawned NAME`. A program
+runs in the real `__main__`, unlike with runpy's public calls, so that its threads and exit handlers
+still find it there.
 """
 
 import atexit
@@ -52,10 +53,17 @@ def _serve(fd: str) -> None:
     serve(int(fd))
 
 
+def _run_spawned(_: str) -> None:
+    from rankmesh.runtime.spawn import run_function
+
+    run_function()
+
+
 _RUNNERS: dict[str, Callable[[str], None]] = {
     "script": _run_script,
     "module": _run_module,
     "worker": _serve,
+    "spawned": _run_spawned,
 }
 
 
@@ -80,7 +88,7 @@ def main() -> None:
         if os.getpid() != pid or is_success(error):
             raise
         exits, ending = isinstance(error, SystemExit), ending_for(error)
-        if mode == "worker" and not exits:
+        if mode in ("worker", "spawned") and not exits:
             from rankmesh.runtime.pickling import pickle_error
 
             ending["pickled"] = pickle_error(error).hex()

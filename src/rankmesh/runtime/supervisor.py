@@ -26,6 +26,7 @@ class Supervisor:
         """`announce` is called once, with the root cause."""
         self.crew = crew
         self.failures: dict[int, notes.Ending] = {}
+        self.forgiven: set[int] = set()  # Ranks that had failed before this crew began.
         self.root: int | None = None
         self.abort: notes.Ending = {}
         self._announce = announce
@@ -42,6 +43,7 @@ class Supervisor:
     def watch(self, satisfied: Callable[[], bool] = lambda: False) -> None:
         """Returns when all ranks have ended, or while none has failed, when `satisfied`."""
         crew = self.crew
+        self._collect_failures()  # A process may have failed to start.
         while crew.running and time.monotonic() < self._kill_at:
             crew.pump()
             if not self._terminated:
@@ -57,7 +59,7 @@ class Supervisor:
     def _collect_failures(self) -> None:
         segment = self.crew.segment
         for seat in range(segment.seat_count):
-            if seat in self.failures:
+            if seat in self.failures or seat in self.forgiven:
                 continue
             if segment.seat(seat).state is SeatState.failed:
                 self.failures[seat] = notes.read_ending(segment, seat)

@@ -71,6 +71,10 @@ class Job:
     def has_failed(self, seat: int) -> bool:
         return self.segment.seat(seat).state is SeatState.failed
 
+    def heard_of(self) -> set[int]:
+        """The processes whose end has been raised in a call of this one."""
+        return set(self._causes_due)
+
     def fate_of(self, seat: int) -> str | None:
         """What became of a process, or None while it runs."""
         place = self.segment.seat(seat)

@@ -1,0 +1,127 @@
+"""Starting more processes in a running job.
+
+The parents' rank 0 adds seats and leaves a recipe at the first of them. The launcher, which looks
+for recipes as it watches its ranks, starts the processes. With no launcher, a keeper does.
+"""
+
+import functools
+import os
+import pickle
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from rankmesh._native import Kind
+from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.intercomm import Intercommunicator
+from rankmesh.diagnostics.calls import Purpose
+from rankmesh.engines.shm import notes
+from rankmesh.engines.shm.engine import ShmEngine
+from rankmesh.engines.shm.job import Job
+from rankmesh.runtime import pickling, worker
+from rankmesh.runtime.crew import Recipe, check_rank_count, rank_command
+from rankmesh.runtime.keeper import Keeper
+from rankmesh.runtime.world import world
+from rankmesh.settings import as_environment
+
+Program: TypeAlias = Callable[..., object] | Sequence[str | os.PathLike[str]]
+
+
+def spawn(
+    fn_or_argv: Program, n: int, *, args: Iterable[Any] = (), comm: Communicator | None = None
+) -> Intercommunicator:
+    """Collective over `comm`, or the world: starts `n` processes, and gives the way to them.
+
+    A function is called there as `fn(world, *args)`. A list is a command, to which `args` are
+    added. Rank 0's are the ones used. In the new processes, `parent()` gives the other end.
+    """
+    comm = world() if comm is None else comm
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be a Communicator, not {comm!r}")
+    with comm._refusing(Kind.all_gather, Purpose.spawn):
+        worker.refuse_while_loading("spawn")
+        n = check_rank_count(n)
+        command, function = _prepare(fn_or_argv, tuple(args)) if comm.rank == 0 else ([], b"")
+    comm._insist(Purpose.spawn, f"n={n}")
+    job, parents, identity = _job_of(comm), comm._engine.members, comm._next_identity("spawn")
+
+    with comm._refusing(Kind.broadcast, Purpose.spawn):
+        first = job.segment.add_seats(n) if comm.rank == 0 else None
+    first = comm._objects(Kind.broadcast, first, purpose=Purpose.spawn)
+    if comm.rank == 0:
+        recipe = Recipe(
+            parents=list(parents),
+            size=n,
+            identity=identity.hex(),
+            command=command,
+            directory=os.getcwd(),
+            environment=os.environ | as_environment(job.settings._asdict()),
+            function=notes.write_note(job.segment, [sys.path, function.hex()]),
+        )
+        job.segment.seat(first).recipe = notes.write_note(job.segment, recipe)
+        if not job.supervised:
+            Keeper(job, first).start()
+    return _between(job, parents, range(first, first + n), identity, f"{comm.name}/spawned")
+
+
+def parent() -> Intercommunicator | None:
+    """In a spawned process, the intercommunicator to those that spawned it. Elsewhere None."""
+    return _parent_of(world())
+
+
+@functools.cache
+def _parent_of(own: Communicator) -> Intercommunicator | None:
+    if not (recipe := _recipe_of(own)):
+        return None
+    identity = bytes.fromhex(recipe["identity"])
+    return _between(_job_of(own), recipe["parents"], own._engine.members, identity, "parent")
+
+
+def run_function() -> None:
+    """What a spawned process does when it was given a function."""
+    own = world()
+    sys.path[:], payload = notes.read_note(_job_of(own).segment, _recipe_of(own)["function"])
+    with worker.loading():
+        function, args = pickle.loads(bytes.fromhex(payload))
+    function(own, *args)
+
+
+def _prepare(program: object, args: tuple[Any, ...]) -> tuple[list[str], bytes]:
+    """The command, and the pickled function if there is one."""
+    if callable(program):
+        return rank_command("spawned", sys.argv[0]), pickling.dumps((program, args))
+    if not isinstance(program, list | tuple) or not program:
+        raise TypeError(
+            "fn_or_argv must be a function, or a command as a list such as "
+            f"[sys.executable, 'worker.py'], not {program!r}"
+        )
+    words = (*program, *args)
+    command = [os.fsdecode(w) if isinstance(w, bytes | os.PathLike) else str(w) for w in words]
+    if not shutil.which(command[0]):
+        raise ValueError(
+            f"{command[0]!r} is not a program that can be run; for a script, "
+            "start the command with sys.executable"
+        )
+    return command, b""
+
+
+def _job_of(comm: Communicator) -> Job:
+    engine = comm._engine
+    assert isinstance(engine, ShmEngine)
+    return engine.job
+
+
+def _recipe_of(own: Communicator) -> Recipe:
+    """Empty unless this world was spawned."""
+    segment = _job_of(own).segment
+    recipe: Recipe = notes.read_note(segment, segment.seat(own._engine.members[0]).recipe)
+    return recipe
+
+
+def _between(
+    job: Job, parents: Sequence[int], children: Sequence[int], identity: bytes, name: str
+) -> Intercommunicator:
+    engine = ShmEngine(job, [*parents, *children], identity)
+    engine.label = name
+    return Intercommunicator(engine, identity, len(parents))
