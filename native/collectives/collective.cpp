@@ -158,7 +158,7 @@ bool Collective::detach_input() {
 }
 
 Store Collective::choose_store(i64 bytes) const {
-  return bytes < 256 * kKiB ? Store::cached : store_for(bytes * size_);
+  return bytes < 256 * kKiB ? Store::cached : team().process().segment().store_for(bytes * size_);
 }
 
 }  // namespace rankmesh

@@ -6,7 +6,9 @@ namespace rankmesh {
 namespace {
 
 // Slicing saves each rank reading the array (ranks - 2) times, and costs a step worth this much.
+// On two ranks it only saves arithmetic, which pays from several steps up to the cache's size.
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
+constexpr i64 kBlockBytes = kKiB;
 
 }  // namespace
 
@@ -38,8 +40,11 @@ i64 Reduction::prepare() {
   in_size_ = x.itemsize;
   out_size_ = kItemsize[int(folded_dtype(x.dtype, call.op))];
   longest_ = count_ = x.count();
-  collects_ = (call.kind == Kind::all_reduce || call.kind == Kind::reduce) &&
-              (size_ - 2) * count_ * in_size_ > kBytesWorthAStep;
+  const i64 chunk = team().entry().chunk_bytes, bytes = count_ * in_size_;
+  relays_ = size_ == 2 && call.kind == Kind::all_reduce && in_size_ == out_size_ && bytes > chunk &&
+            choose_store(bytes) == Store::cached;
+  collects_ = relays_ || ((call.kind == Kind::all_reduce || call.kind == Kind::reduce) &&
+                          (size_ - 2) * bytes > kBytesWorthAStep);
   sliced_ = collects_ || call.kind == Kind::reduce_scatter;
   if (collects_) {
     longest_ = round_up(divide_up(count_, size_), kLine / in_size_);
@@ -47,8 +52,7 @@ i64 Reduction::prepare() {
     longest_ = 0;
     for (int owner = 0; owner < size_; ++owner) longest_ = std::max(longest_, slice(owner).count);
   }
-  const int windows = sliced_ ? size_ : 1;
-  const i64 chunk = team().entry().chunk_bytes;
+  const int windows = sliced_ ? std::max(size_ - 1, 1) : 1;
   window_ = longest_;
   if (window_ * windows * out_size_ > chunk) window_ = chunk / kLine / windows * kLine / out_size_;
 
@@ -67,25 +71,27 @@ i64 Reduction::prepare() {
   return publishes_ ? windows * window_ * in_size_ : 0;
 }
 
-void Reduction::pack(i64 step, const Slice& part, char* to) const {
-  if (const i64 count = in_window(step, part.count); count > 0) {
-    part.view.read((part.first + step * window_) * in_size_, count * in_size_, to);
+void Reduction::pack(i64 turn, const Slice& part, char* to) const {
+  if (const i64 count = in_window(turn, part.count); count > 0) {
+    part.view.read((part.first + turn * window_) * in_size_, count * in_size_, to);
   }
 }
 
 void Reduction::publish(i64 step, char* to) {
-  if (step == published_step_) return;
+  const i64 turn = relays_ ? step / 2 : step;
+  if (turn == published_turn_) return;
+  published_turn_ = turn;
   const Slice own = slice(rank_);
-  if (!own.view.contiguous()) pack(step, own, stage_.scratch());
+  if (!own.view.contiguous()) pack(turn, own, stage_.scratch());
   if (!publishes_) return;
   if (sliced_) {
     for (int owner = 0; owner < size_; ++owner) {
-      if (owner != rank_) pack(step, slice(owner), to + owner * window_ * in_size_);
+      if (owner != rank_) pack(turn, slice(owner), to + place(rank_, owner));
     }
   } else if (own.view.contiguous()) {
-    pack(step, own, to);
+    pack(turn, own, to);
   } else {
-    copy_bytes(to, stage_.scratch(), in_window(step, count_) * in_size_);
+    copy_bytes(to, stage_.scratch(), in_window(turn, count_) * in_size_);
   }
 }
 
@@ -95,72 +101,99 @@ i64 Reduction::plan() {
     queue_.shares[rank].direct = direct_source(rank);
     any_direct |= queue_.shares[rank].direct != nullptr;
   }
+  const i64 turns = longest_ > window_ ? divide_up(longest_, window_) : 1;
   // The last step collects, or tells those whose arrays were read directly that all are done.
-  return (longest_ > window_ ? divide_up(longest_, window_) : 1) + (collects_ || any_direct);
+  return relays_ ? 2 * turns : turns + (collects_ || any_direct);
 }
 
 void Reduction::consume(i64 step) {
-  if (collects_ && out && step > 0) collect(step - 1);
-  if (folded_ranks() > 0) fold_window(step);
+  if (relays_ && step % 2 == 1) return finish_relay(step / 2);
+  const i64 turn = relays_ ? step / 2 : step;
+  if (collects_ && !relays_ && out && turn > 0) collect(turn - 1);
+  const Slice own = slice(rank_);
+  const i64 count = folded_ranks() > 0 ? in_window(turn, own.count) : 0;
+  if (count == 0) return;
+  const i64 position = own.first + turn * window_;
+  find_sources(own, position);
+  const View to(out);
+  char* const folded = relays_ ? stage_.next_input() : stage_.next_result();
+  if ((collects_ && !relays_) || !to.contiguous()) {
+    fold_(folded, queue_.sources.data(), folded_ranks(), 0, count);
+    if (out) to.write(position * out_size_, count * out_size_, folded, store_);
+  } else if (!relays_ && store_ == Store::cached && window_ == longest_) {
+    fold_(to.data(), queue_.sources.data(), folded_ranks(), 0, count);
+  } else {
+    fold_in_blocks(turn, to.data() + position * out_size_, count);
+  }
 }
 
-void Reduction::fold_window(i64 step) {
-  const Slice own = slice(rank_);
-  const i64 count = in_window(step, own.count);
-  if (count == 0) return;
-  const i64 position = own.first + step * window_;
-  const i64 in_array = sliced_ && !collects_ ? position + call.bound(rank_, size_) *
-                                                              (count_ / call.x.shape[call.axis])
-                                             : position;
+void Reduction::find_sources(const Slice& own, i64 position) {
+  i64 in_array = position;
+  if (sliced_ && !collects_)
+    in_array += call.bound(rank_, size_) * (count_ / call.x.shape[call.axis]);
   for (int rank = 0; rank < folded_ranks(); ++rank) {
     const char* direct = queue_.shares[rank].direct;
-    queue_.sources[rank] = direct ? direct + in_array * in_size_
-                                  : published_by(rank) + sliced_ * rank_ * window_ * in_size_;
+    queue_.sources[rank] =
+        direct ? direct + in_array * in_size_ : published_by(rank) + place(rank, rank_);
   }
   queue_.sources[rank_] =
       own.view.contiguous() ? own.view.data() + position * in_size_ : stage_.scratch();
-  const View to(out);
-  if (collects_ || !to.contiguous()) {
-    fold_(stage_.next_result(), queue_.sources.data(), folded_ranks(), 0, count);
-    if (out) to.write(position * out_size_, count * out_size_, stage_.next_result(), store_);
-    return;
-  }
-  char* const result = to.data() + position * out_size_;
-  const i64 ahead =
-      publishes_ && !sliced_ && own.view.contiguous() ? in_window(step + 1, count_) : 0;
-  if (ahead == 0 && store_ == Store::cached) {
-    return fold_(result, queue_.sources.data(), folded_ranks(), 0, count);
-  }
-  fold_in_blocks(result, count, queue_.sources[rank_] + window_ * in_size_, ahead);
-  if (ahead > 0) published_step_ = step + 1;
 }
 
-// Publishes the next window block by block as it goes, so that reading memory overlaps with writing
-// it. A streamed result passes through the first-level cache, to get its bits from the same kernel.
-void Reduction::fold_in_blocks(char* to, i64 count, const char* next, i64 next_count) const {
-  alignas(kLine) char block[kKiB];
+// The next two work block by block, so that each line is handled while it is in the first-level
+// cache, and reading memory overlaps with writing it.
+
+void Reduction::fold_in_blocks(i64 turn, char* to, i64 count) {
+  alignas(kLine) char block[kBlockBytes];
   const bool streamed = store_ == Store::streamed;
-  const i64 per_block = sizeof block / out_size_;
+  const auto deliver = streamed ? kernels.stream : kernels.copy;
   const int ranks = folded_ranks();
+  const i64 per_block = kBlockBytes / out_size_;
+  const Window next = relays_ ? Window{} : publish_early(turn + 1);
   char* const zone = stage_.next_input();
   for (i64 first = 0; first < count; first += per_block) {
-    const i64 part = std::min(per_block, count - first);
-    fold_(streamed ? block : to + first * out_size_, queue_.sources.data(), ranks, first, part);
-    if (streamed) kernels.stream(to + first * out_size_, block, part * out_size_);
-    if (const i64 ahead = std::min(part, next_count - first); ahead > 0) {
-      kernels.copy(zone + first * in_size_, next + first * in_size_, ahead * in_size_);
-    }
+    const i64 part = std::min(per_block, count - first), at = first * out_size_;
+    // A streamed result is folded into the block first, to get its bits from the same kernel.
+    char* const folded = relays_ ? zone + at : streamed ? block : to + at;
+    fold_(folded, queue_.sources.data(), ranks, first, part);
+    if (relays_ || streamed) deliver(to + at, folded, part * out_size_);
+    next.copy(zone, first * in_size_, part * in_size_);
   }
+  next.copy(zone, count * in_size_, next.bytes);
   if (streamed) kernels.finish_stream();
 }
 
-void Reduction::collect(i64 step) {
+void Reduction::finish_relay(i64 turn) {
+  const Slice other = slice(1 - rank_);
+  const i64 offset = (other.first + turn * window_) * out_size_;
+  const i64 bytes = in_window(turn, other.count) * out_size_;
+  char* const zone = stage_.input(1 - rank_);  // It is this rank's next.
   const View to(out);
-  for (int turn = 1; turn < size_; ++turn) {
-    const int owner = (rank_ + turn) % size_;
+  if (!to.contiguous()) return to.write(offset, bytes, zone, store_);
+  const Window next = publish_early(turn + 1);
+  for (i64 at = 0; at < bytes; at += kBlockBytes) {
+    kernels.copy(to.data() + offset + at, zone + at, std::min(kBlockBytes, bytes - at));
+    next.copy(zone, at, kBlockBytes);
+  }
+}
+
+// The turn's window, for the caller to publish, if there is just one and it needs no packing.
+Reduction::Window Reduction::publish_early(i64 turn) {
+  if (!publishes_ || (sliced_ && size_ != 2) || !slice(rank_).view.contiguous()) return {};
+  const Slice other = slice(sliced_ ? 1 - rank_ : rank_);
+  if (!other.view.contiguous()) return {};
+  published_turn_ = turn;
+  return {other.view.data() + (other.first + turn * window_) * in_size_,
+          in_window(turn, other.count) * in_size_};
+}
+
+void Reduction::collect(i64 turn) {
+  const View to(out);
+  for (int distance = 1; distance < size_; ++distance) {
+    const int owner = (rank_ + distance) % size_;
     const Slice part = slice(owner);
-    if (const i64 count = in_window(step, part.count); count > 0) {
-      to.write((part.first + step * window_) * out_size_, count * out_size_, stage_.result(owner),
+    if (const i64 count = in_window(turn, part.count); count > 0) {
+      to.write((part.first + turn * window_) * out_size_, count * out_size_, stage_.result(owner),
                store_);
     }
   }

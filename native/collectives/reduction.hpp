@@ -1,10 +1,13 @@
 // all_reduce, reduce, scan and reduce_scatter, each as the fold in rank order.
 //
-// "Whole": each step, every rank publishes a window of its array, and whoever wants the result
-// folds all the windows. That is best for two ranks, and for small arrays.
-// "Sliced": the array is cut into a "slice" per rank. Each step, a rank publishes a window of every
+// Arrays pass a "window" at a time, and each window's "turn" is a step.
+// "Whole": every rank publishes its window, and whoever wants the result folds them all. That is
+// best for small arrays.
+// "Sliced": the array is cut into a "slice" per rank. A rank publishes a window of every other
 // slice, and folds everyone's window of its own. For reduce_scatter that is the result; otherwise
-// it publishes the folded window in the next step, for the others to collect.
+// it publishes the folded window in the next step, for the others to "collect". "Relay": sliced, on
+// two ranks, whose zones change hands. A rank folds the window where it arrived and hands it back,
+// so a turn is two steps, and only one zone's lines cross between the cores.
 #pragma once
 
 #include "collectives/collective.hpp"
@@ -22,26 +25,41 @@ class Reduction final : public Collective {
     i64 first, count;
   };
 
+  struct Window {
+    const char* data = nullptr;
+    i64 bytes = 0;
+
+    void copy(char* to, i64 offset, i64 most) const {
+      if (offset < bytes) kernels.copy(to + offset, data + offset, std::min(most, bytes - offset));
+    }
+  };
+
   i64 prepare() override;
   i64 plan() override;
   void publish(i64 step, char* to) override;
   void consume(i64 step) override;
 
   Slice slice(int owner) const;
-  i64 in_window(i64 step, i64 count) const {
-    return std::clamp<i64>(count - step * window_, 0, window_);
+  i64 in_window(i64 turn, i64 count) const {
+    return std::clamp<i64>(count - turn * window_, 0, window_);
+  }
+  // Where in its input zone a sender puts the window for an owner: the next rank's comes first.
+  i64 place(int sender, int owner) const {
+    return sliced_ ? (owner - sender - 1 + (owner <= sender) * size_) * window_ * in_size_ : 0;
   }
   int folded_ranks() const;
   bool safe_in_place() const;
-  void pack(i64 step, const Slice& part, char* to) const;
-  void fold_window(i64 step);
-  void fold_in_blocks(char* to, i64 count, const char* next, i64 next_count) const;
-  void collect(i64 step);
+  void pack(i64 turn, const Slice& part, char* to) const;
+  void find_sources(const Slice& own, i64 position);
+  void fold_in_blocks(i64 turn, char* to, i64 count);
+  void finish_relay(i64 turn);
+  Window publish_early(i64 turn);
+  void collect(i64 turn);
 
   Fold fold_ = nullptr;
-  bool sliced_ = false, collects_ = false, publishes_ = false;
+  bool sliced_ = false, collects_ = false, relays_ = false, publishes_ = false;
   i64 count_ = 0, longest_ = 0, window_ = 0, in_size_ = 0, out_size_ = 0;
-  i64 published_step_ = -1;
+  i64 published_turn_ = -1;
   Store store_ = Store::cached;
 };
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <mutex>
 
-#include "platform/system.hpp"
+#include "kernels/kernels.hpp"
 
 namespace rankmesh {
 
@@ -91,6 +91,10 @@ class Segment {
   int cores() const { return control_->cores; }
   int present() const { return control_->present.load(std::memory_order_relaxed); }
   bool crowded() const { return present() > cores(); }
+  // The same on all ranks, so it may decide an algorithm. The inputs take half of the cache.
+  Store store_for(i64 bytes_written) const {
+    return bytes_written >= control_->cache_bytes / 2 ? Store::streamed : Store::cached;
+  }
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 
   // The first member to ask decides the chunk size, and reserves `region_bytes` for that size.
@@ -103,6 +107,7 @@ class Segment {
 
   struct Control {
     u64 magic;
+    i64 cache_bytes;
     int cores;
     std::atomic<int> seat_count, present;
     std::atomic<i64> abort_note;

@@ -27,10 +27,4 @@ std::span<const Kernels* const> usable_kernels() {
 
 const Kernels& kernels = *usable_kernels().front();
 
-Store store_for(i64 bytes_written_on_host) {
-  // The inputs take the other half of the cache.
-  return bytes_written_on_host >= sys::last_level_cache_bytes() / 2 ? Store::streamed
-                                                                    : Store::cached;
-}
-
 }  // namespace rankmesh

@@ -58,7 +58,6 @@ extern const Kernels& kernels;
 
 // Whether a result is worth keeping in the cache, or would only push everything else out.
 enum class Store : bool { cached, streamed };
-Store store_for(i64 bytes_written_on_host);
 
 inline void copy_bytes(char* to, const char* from, i64 bytes, Store store = Store::cached) {
   // Longer copies avoid memcpy: its `rep movsb` is 20 times slower at some relative offsets.

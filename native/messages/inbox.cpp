@@ -157,7 +157,7 @@ void Inbox::accept(Message& message) {
 }
 
 void Inbox::store(Message& message, const char* from, i64 bytes) {
-  const Store store = store_for(2 * message.bytes);
+  const Store store = process_.segment().store_for(2 * message.bytes);
   if (message.buffer) {
     copy_bytes(message.buffer.get() + message.received, from, bytes, store);
   } else {

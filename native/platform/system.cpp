@@ -117,15 +117,12 @@ int usable_cpus() {
 }
 
 i64 last_level_cache_bytes() {
-  static const i64 bytes = [] {
-    i64 reported = 0;
+  i64 reported = 0;
 #ifdef _SC_LEVEL3_CACHE_SIZE
-    reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+  reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
 #endif
-    // Chiplet processors report the sum over the socket, of which one core reaches a part.
-    return reported > 0 ? std::min(reported, 32 * kMiB) : 32 * kMiB;
-  }();
-  return bytes;
+  // Chiplet processors report the sum over the socket, of which one core reaches a part.
+  return reported > 0 ? std::min(reported, 32 * kMiB) : 32 * kMiB;
 }
 
 void advise_huge_pages(char* data, i64 bytes) {
