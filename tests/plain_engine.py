@@ -29,7 +29,7 @@ class PlainEngine(GenericCollectives):
         self._inner.poison(reason)
 
     def free(self):
-        self._inner = None
+        self._inner.free()
 
     def abort(self, code):
         self._inner.abort(code)

@@ -20,7 +20,7 @@ class Collective : public Operation {
   void start() final;
   void expose() final;
   Progress advance(int spins) final { return queue_.advance(spins); }
-  void abandon() final { queue_.abandon(*this); }
+  void abandon(i64 reason = 0) final { queue_.abandon(*this, reason); }
   std::vector<int> awaited() final { return queue_.awaited(); }
 
   std::span<const i64> record() const { return {words_, size_t(record_words_)}; }

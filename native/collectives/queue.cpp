@@ -80,10 +80,10 @@ std::vector<int> CollectiveQueue::awaited() {
   return ranks;
 }
 
-void CollectiveQueue::abandon(Collective& collective) {
+void CollectiveQueue::abandon(Collective& collective, i64 reason) {
   std::lock_guard lock(driver_);
   if (collective.done()) return;
-  team_.break_with(-1 - team_.rank());  // Unless the owner has given a better reason.
+  team_.break_with(reason ? reason : -1 - team_.rank());
   fail_all({Outcome::broken});
 }
 

@@ -28,7 +28,7 @@ class CollectiveQueue {
   Progress advance(int spins);
   void inspect();
   std::vector<int> awaited();
-  void abandon(Collective& collective);
+  void abandon(Collective& collective, i64 reason);
 
   // The running collective's workspace, kept here so that a call allocates none.
   Stage stage;

@@ -26,7 +26,6 @@ class Stage {
   explicit Stage(Team& team) : team_(team) {}
   void open();  // Maps the region, the first time.
 
-  i64 chunk() const { return chunk_; }
   i64* slot(int rank) const { return reinterpret_cast<i64*>(slot_start(rank) + 8); }
   // Two ranks trade zones instead, each writing where it has just read. Those lines are already in
   // its cache, which about halves the traffic between the cores. So a rank never reads back its own

@@ -23,8 +23,17 @@ void Operation::operator delete(void* block) {
   if (block) ::operator delete(block);
 }
 
+Operation::Operation(std::shared_ptr<Team> team) : team_(std::move(team)) { team_->add_user(); }
+
+Operation::~Operation() {
+  if (uses_team_) team_->drop_user();
+}
+
 void Operation::complete(Failure failure) {
   failure_ = failure;
+  // These two are explained from the team's entry, which must last until then.
+  uses_team_ = failure.outcome == Outcome::lost || failure.outcome == Outcome::broken;
+  if (!uses_team_) team_->drop_user();
   Process& process = team_->process();
   const u8 before = state_.fetch_or(kDone);
   if (before & kBackground) process.streams().withdraw();

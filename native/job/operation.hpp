@@ -46,9 +46,9 @@ struct Progress {
 // advance it, and must not touch it after completing it.
 class Operation {
  public:
-  explicit Operation(std::shared_ptr<Team> team) : team_(std::move(team)) {}
+  explicit Operation(std::shared_ptr<Team> team);
   Operation(const Operation&) = delete;
-  virtual ~Operation() = default;
+  virtual ~Operation();
 
   // One spare block serves a run of blocking calls: malloc is slow at this size.
   static void* operator new(size_t bytes);
@@ -59,7 +59,8 @@ class Operation {
   virtual void expose() {}
   // Works on this operation and what is ahead of it, polling for a peer up to `spins` times.
   virtual Progress advance(int spins) = 0;
-  virtual void abandon() = 0;
+  // For a collective, `reason` is what breaks the team; see Entry::broken. Zero gives none.
+  virtual void abandon(i64 reason = 0) = 0;
   // The ranks of its team that it is waiting for.
   virtual std::vector<int> awaited() = 0;
 
@@ -93,6 +94,7 @@ class Operation {
 
   const std::shared_ptr<Team> team_;
   std::atomic<u8> state_ = 0;
+  bool uses_team_ = true;
   Failure failure_;
   Site site_;
   std::atomic<i64> parts_done_ = 0;

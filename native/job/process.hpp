@@ -16,6 +16,7 @@ struct Options {
   i64 pool_bytes = 512 * kMiB;
   int streams = 4;
   bool zero_copy = true;
+  bool supervised = false;  // A launcher records how each process ends.
 };
 
 class Process : public std::enable_shared_from_this<Process> {

@@ -39,8 +39,9 @@ struct alignas(128) Seat {
   bool gone() const { return state.load(std::memory_order_acquire) > SeatState::running; }
   bool check_gone();  // Also notices a process that could not say goodbye.
   void ring();
-  // The caller has published its news and passed a full fence.
+  // The caller has published its news.
   void wake() {
+    sys::full_fence();
     if (asleep.load() && asleep.exchange(0)) ring();
   }
 };

@@ -33,7 +33,11 @@ Team::Team(std::shared_ptr<Process> process, const Identity& identity, std::vect
       context_(entry_.context) {}
 
 Team::~Team() {
-  if (process_->forked()) return;
+  if (users_ > 0) drop_user();
+}
+
+void Team::drop_user() {
+  if (--users_ > 0 || process_->forked()) return;
   segment_.close_entry(entry_, rank_, Stage::region_bytes(size(), entry_.chunk_bytes));
   process_->mailbox().request_sweep();
 }

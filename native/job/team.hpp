@@ -27,6 +27,15 @@ class Team {
   Seat& seat(int rank) const { return segment_.seat(seats_[rank]); }
   CollectiveQueue& collectives() { return collectives_; }
 
+  // The owner is one user, and each unfinished operation another. The last one lets go of the
+  // entry.
+  void add_user() { users_.fetch_add(1, std::memory_order_relaxed); }
+  void drop_user();
+
+  // The ranks that a wildcard stands for: all, or the remote side of an intercommunicator.
+  std::pair<int, int> peers() const { return peers_; }
+  void set_peers(int first, int beyond) { peers_ = {first, beyond}; }
+
   // Whatever the rank published before is visible once this is true.
   bool has_left(int rank) const { return entry_.freed.has(rank) || seat(rank).check_gone(); }
   bool broken() const { return entry_.broken.load() != 0; }
@@ -39,6 +48,8 @@ class Team {
   const int rank_;
   Entry& entry_;
   const u64 context_;
+  std::pair<int, int> peers_{0, size()};
+  std::atomic<int> users_ = 1;
   CollectiveQueue collectives_{*this};
 };
 

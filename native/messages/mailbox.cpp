@@ -66,7 +66,6 @@ bool Mailbox::drain(ChannelReader& channel) {
     channel.pop(*frame);
   }
   if (frames == 0) return false;
-  sys::full_fence();
   process_.segment().seat(channel.writer()).wake();  // It may be waiting for room.
   return true;
 }

@@ -8,11 +8,6 @@ namespace {
 
 constexpr i64 kLargestWhole = 32 * kKiB;
 
-void wake(Seat& reader) {
-  sys::full_fence();
-  reader.wake();
-}
-
 }  // namespace
 
 Outbox::Route& Outbox::route(int seat) {
@@ -34,7 +29,7 @@ void Outbox::post(Send& send) {
     return send.complete({Outcome::lost, send.peer});
   }
   Route& to = route(team.seat_index(send.peer));
-  if (to.unannounced.empty() && announce(to, send)) return wake(to.reader);
+  if (to.unannounced.empty() && announce(to, send)) return to.reader.wake();
   to.unannounced.push_back(&send);
   mark_busy(to);
 }
@@ -133,7 +128,7 @@ bool Outbox::advance() {
   std::erase_if(busy_, [&](Route* route) {
     if (advance(*route)) {
       moved = true;
-      wake(route->reader);
+      route->reader.wake();
     }
     route->busy = !route->notices.empty() || !route->unannounced.empty() || !route->flowing.empty();
     return !route->busy;

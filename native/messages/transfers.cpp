@@ -12,7 +12,7 @@ Progress Transfer::advance(int spins) {
 std::vector<int> Transfer::awaited() {
   if (peer != kAnyRank) return {peer};
   std::vector<int> ranks;
-  for (int rank = 0; rank < team().size(); ++rank) {
+  for (auto [rank, beyond] = team().peers(); rank < beyond; ++rank) {
     if (rank != team().rank() && !team().has_left(rank)) ranks.push_back(rank);
   }
   return ranks;
@@ -22,21 +22,28 @@ Failure Transfer::find_obstacle(int rank) const {
   if (team().broken()) return {Outcome::broken};
   if (rank != kAnyRank) return team().has_left(rank) ? Failure{Outcome::lost, rank} : Failure{};
   // A wildcard outlives ranks that finish, but not one that fails: the message may have been its.
-  int left = 0, last = -1;
-  for (int other = 0; other < team().size(); ++other) {
-    if (other == team().rank() || !team().has_left(other)) continue;
-    if (team().seat(other).state == SeatState::failed) return {Outcome::lost, other};
-    ++left;
-    last = other;
+  // A launcher is about to say which of the two a vanished rank did; without one, nobody will.
+  const bool supervised = team().process().options().supervised;
+  Failure last;
+  bool any_remain = false;
+  for (auto [other, beyond] = team().peers(); other < beyond; ++other) {
+    if (other == team().rank()) continue;
+    if (!team().has_left(other)) {
+      any_remain = true;
+      continue;
+    }
+    last = {Outcome::lost, other};
+    const SeatState state = team().seat(other).state;
+    if (state == SeatState::failed || (state == SeatState::vanished && !supervised)) return last;
   }
-  return left > 0 && left == team().size() - 1 ? Failure{Outcome::lost, last} : Failure{};
+  return any_remain ? Failure{} : last;
 }
 
 void Send::start() { team().process().mailbox().post(*this); }
-void Send::abandon() { team().process().mailbox().abandon(*this); }
+void Send::abandon(i64) { team().process().mailbox().abandon(*this); }
 
 void Receive::start() { team().process().mailbox().post(*this); }
-void Receive::abandon() { team().process().mailbox().abandon(*this, true); }
+void Receive::abandon(i64) { team().process().mailbox().abandon(*this, true); }
 bool Receive::cancel() { return team().process().mailbox().abandon(*this, false); }
 
 }  // namespace rankmesh

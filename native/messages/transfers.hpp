@@ -27,7 +27,7 @@ class Send final : public Transfer {
   using Transfer::Transfer;
 
   void start() override;
-  void abandon() override;
+  void abandon(i64 reason = 0) override;
 
   Array x;
 
@@ -41,7 +41,7 @@ class Receive final : public Transfer {
   using Transfer::Transfer;
 
   void start() override;
-  void abandon() override;
+  void abandon(i64 reason = 0) override;
   bool cancel();  // False once a message has matched.
 
   bool peek = false;    // A probe: it describes the message and leaves it queued.

@@ -54,7 +54,6 @@ class Mapping {
   ~Mapping();
 
   char* data() const { return data_; }
-  i64 bytes() const { return bytes_; }
 
  private:
   char* data_ = nullptr;

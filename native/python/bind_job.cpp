@@ -95,9 +95,10 @@ void bind_process(nb::module_& module) {
   nb::class_<Process>(module, "Process")
       .def_static("join",
                   [](int fd, int seat, i64 chunk_bytes, i64 unexpected_bytes, i64 pool_bytes,
-                     int streams, bool zero_copy) {
-                    return Process::join(
-                        fd, seat, {chunk_bytes, unexpected_bytes, pool_bytes, streams, zero_copy});
+                     int streams, bool zero_copy, bool supervised) {
+                    return Process::join(fd, seat,
+                                         {chunk_bytes, unexpected_bytes, pool_bytes, streams,
+                                          zero_copy, supervised});
                   })
       .def("close", &Process::close)
       .def_prop_ro("segment", &Process::segment, nb::rv_policy::reference_internal)

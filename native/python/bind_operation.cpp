@@ -69,12 +69,11 @@ void bind_operation(nb::module_& module) {
       .def_prop_ro("wanted", &form_of_out)
       .def("take_result", &take_result)
       .def("awaited", [](Self& self) { return self.operation->awaited(); })
-      .def("abandon", [](Self& self) { self.operation->abandon(); })
+      .def("abandon", [](Self& self, i64 reason) { self.operation->abandon(reason); })
       .def("run_in_background",
            [](Self& self) { self.operation->team().process().streams().adopt(*self.operation); })
       .def_prop_ro("broken",
                    [](Self& self) { return self.operation->team().entry().broken.load(); })
-      .def("break_team", [](Self& self, i64 reason) { self.operation->team().break_with(reason); })
       .def("has_freed",
            [](Self& self, int rank) { return self.operation->team().entry().freed.has(rank); })
       .def_prop_ro("record", [](Self& self) { return as_bytes(self.as<Collective>().record()); })

@@ -72,7 +72,9 @@ void bind_team(nb::module_& module) {
   nb::class_<TeamHandle> team(module, "Team");
   const auto arg = nb::arg();
   team.def("__init__", &make_team)
-      .def("release", [](TeamHandle& self) { self.team.reset(); })
+      .def("release", &TeamHandle::release)
+      .def("set_peers",
+           [](TeamHandle& self, int first, int beyond) { self.get()->set_peers(first, beyond); })
       .def("break_with", [](TeamHandle& self, i64 reason) { self.get()->break_with(reason); })
       .def("start_collective", &start_collective)
       .def("start_send", &start_send)

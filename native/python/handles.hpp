@@ -16,6 +16,14 @@ struct TeamHandle {
   std::shared_ptr<Team> team;
   i64 max_message_bytes;
 
+  TeamHandle(std::shared_ptr<Team> team, i64 max_message_bytes)
+      : team(std::move(team)), max_message_bytes(max_message_bytes) {}
+  TeamHandle(const TeamHandle&) = delete;
+  ~TeamHandle() { release(); }
+
+  void release() {
+    if (team) std::exchange(team, nullptr)->drop_user();
+  }
   const std::shared_ptr<Team>& get() const {
     if (!team) throw nb::value_error("the communicator has been freed");
     return team;

@@ -103,9 +103,13 @@ void read_buffer(nb::handle buffer, Array& array) {
 nb::object make_like(nb::handle like, Array& array) {
   PyArray_Descr* dtype = PyArray_DESCR(as_array(like));
   Py_INCREF(dtype);
-  nb::object made = new_array(dtype, array.ndim, array.shape, nullptr);
-  read_plain(made, array);
-  return made;
+  try {
+    nb::object made = new_array(dtype, array.ndim, array.shape, nullptr);
+    read_plain(made, array);
+    return made;
+  } catch (const nb::python_error&) {
+    return {};
+  }
 }
 
 bool has_builtin_dtype(const Array& array) { return kTypeNumbers[int(array.dtype)] != kNotBuiltin; }

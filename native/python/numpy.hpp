@@ -21,6 +21,7 @@ bool read_plain_out(nb::handle object, Array& array);
 void read_buffer(nb::handle buffer, Array& array);
 
 // A new array of `like`'s dtype in the shape that `array` has; `array` then lies over it.
+// Null if memory has run out.
 nb::object make_like(nb::handle like, Array& array);
 // Takes over the block. `dtype` may be null if `has_builtin_dtype`.
 nb::object wrap_block(const Array& array, Block block, nb::handle dtype);

@@ -45,6 +45,10 @@ bool read_input(const TeamHandle& self, nb::handle x, Array& array) {
   return read_plain(x, array) && array.bytes() <= self.max_message_bytes;
 }
 
+bool read_output(const TeamHandle& self, nb::handle out, Array& array) {
+  return read_plain_out(out, array) && array.bytes() <= self.max_message_bytes;
+}
+
 // Whether `out` has the dtype of `x`, and its shape from `first_axis` on.
 bool is_like(const Array& out, const Array& x, int first_axis) {
   return out.dtype == x.dtype && out.ndim == x.ndim &&
@@ -62,8 +66,8 @@ nb::object linger(OperationHandle handle, nb::handle owner, nb::handle x, nb::ha
                                       nullptr);
   });
   if (result) return nb::steal(result);
-  operation
-      .abandon();  // A traceback may keep the handle alive, but the arrays are the user's again.
+  // A traceback may keep the handle alive, but the arrays are the user's again.
+  operation.abandon();
   throw nb::python_error();
 }
 
@@ -75,7 +79,11 @@ nb::object run(std::unique_ptr<Derived> made, i64 bytes, nb::handle owner, nb::h
   note_thread();
   process.streams().count_call();
   OperationHandle handle(std::move(made));
-  handle.start();
+  try {
+    handle.start();
+  } catch (const std::bad_alloc&) {
+    return decline();  // The general path tells the peers.
+  }
   if (bytes <= kSmallBytes && !operation.done()) {
     operation.advance(process.crowded() ? 0 : kSpinsWithGil);
   }
@@ -120,7 +128,8 @@ nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle n
     std::copy_n(in.shape, in.ndim, result.shape);
     if (kCutAxes) result.shape[0] = length;
     out = made = make_like(x, result);
-  } else if (!read_plain_out(out, result) || !is_like(result, in, kCutAxes) ||
+    if (!made.is_valid()) return decline();
+  } else if (!read_output(self, out, result) || !is_like(result, in, kCutAxes) ||
              (kCutAxes && result.shape[0] != length)) {
     return decline();
   }
@@ -133,7 +142,7 @@ nb::object join(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out
   auto call = Collective::make(self.team, kind, Op::none);
   Array& in = call->call.x;
   if (!read_input(self, x, in) || in.ndim == 0 ||
-      !(out.is_none() || (read_plain_out(out, call->out) && is_like(call->out, in, 1)))) {
+      !(out.is_none() || (read_output(self, out, call->out) && is_like(call->out, in, 1)))) {
     return decline();
   }
   return run(std::move(call), in.bytes(), owner, x, out);
@@ -145,7 +154,7 @@ nb::object broadcast(TeamHandle& self, nb::handle owner, nb::handle x, nb::handl
   auto call = Collective::make(self.team, Kind::broadcast, Op::none);
   Array &in = call->call.x, &result = call->out;
   if (!read_int(root, 0, self.team->size(), call->call.root) ||
-      !(out.is_none() || read_plain_out(out, result))) {
+      !(out.is_none() || read_output(self, out, result))) {
     return decline();
   }
   if (call->call.root == self.team->rank()
@@ -173,7 +182,7 @@ nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handl
   auto call = std::make_unique<Receive>(self.team);
   if (!(source.is(any) || read_int(source, 0, self.team->size(), call->peer)) ||
       !(tag.is(any) || read_int(tag, 0, INT64_MAX, call->tag)) ||
-      !(out.is_none() || read_plain_out(out, call->out))) {
+      !(out.is_none() || read_output(self, out, call->out))) {
     return decline();
   }
   const i64 bytes = call->out.bytes();

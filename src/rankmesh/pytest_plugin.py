@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rankmesh.comm.communicator import Communicator
     from rankmesh.runtime.launch import Workers
 
-_MOST_IDLE_PROCESSES = 32
+_MOST_IDLE_PROCESSES = 64
 _IDLE = pytest.StashKey[dict[tuple[int, str], "Workers"]]()
 
 

@@ -144,3 +144,29 @@ def test_a_world_of_one(comm):
     assert comm.all_reduce(x).tolist() == [0, 1, 2]
     with pytest.raises(TypeError, match="dup"):
         copy.deepcopy(comm)
+
+
+@pytest.mark.parametrize("after", ["a dropped send", "a refusal", "a mismatch", "a function"])
+@pytest.mark.ranks(2)
+def test_letting_go_is_seen_whatever_came_before(comm, after):
+    import contextlib
+    import gc
+
+    gc.collect()
+    gc.disable()  # So that a reference cycle cannot be collected by luck.
+    part, request = comm.dup(), None
+    with contextlib.suppress(rm.MismatchError, ValueError):
+        if after == "a dropped send":
+            part.isend(np.zeros(100_000), 1 - comm.rank)
+        elif after == "a function":
+            request = part.all_reduce(1, np.add, async_op=True)
+        else:
+            part.broadcast(1, root=(5 if after == "a refusal" else 1) * (1 - comm.rank))
+    if comm.rank == 0:
+        del part
+    else:
+        with pytest.raises(rm.PeerError, match="has freed"):
+            part.recv(0, tag=1)
+    gc.enable()
+    comm.barrier()
+    assert request is None or request.wait() == 2

@@ -64,3 +64,12 @@ def test_mistakes(comm):
     with pytest.raises(rm.TimeoutError, match=r"recv\(source=1\)"):
         inter.irecv(1).wait(0)
     inter.barrier()
+
+
+@pytest.mark.ranks(3)
+def test_a_wildcard_waits_only_for_the_remote_side(comm):
+    with comm.intercomm(comm.rank < 2) as inter:
+        if comm.rank < 2:
+            with pytest.raises(rm.PeerError, match="rank 2 has freed"):
+                inter.recv()
+    comm.barrier()

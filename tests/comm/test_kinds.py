@@ -138,3 +138,40 @@ def test_ranks_may_use_different_kinds(comm):
     assert type(comm.all_gather(x)) is type(x)
     comm.send(x, 1 - comm.rank)
     assert type(comm.recv()) is (np.ndarray if comm.rank else torch.Tensor)
+
+
+@pytest.mark.ranks(2)
+def test_jax_never_narrows_what_arrives(comm):
+    import jax.numpy as jnp
+
+    wide = np.array([2**40 + 5])
+    assert_same(comm.broadcast(jnp.zeros(1) if comm.rank else wide), wide)
+    assert comm.all_reduce(jnp.array([comm.rank]), "mean").tolist() == [0.5]
+
+
+@pytest.mark.ranks(2)
+def test_autograd_notices_a_result_written_over_what_it_saved(comm):
+    import torch
+
+    y = torch.zeros(1, requires_grad=True).exp()
+    loss = y.sum()
+    comm.all_reduce(y, out=y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.ranks(2)
+def test_what_is_sent_as_bytes_does_not_decide_what_arrives(comm):
+    other, square = 1 - comm.rank, np.arange(4, dtype=np.uint8).reshape(2, 2)
+    result = comm.sendrecv(square if comm.rank else b"ab", dest=other, source=other)
+    assert result.tolist() == ([*b"ab"] if comm.rank else square.tolist())
+
+
+@pytest.mark.ranks(2)
+def test_structured_arrays(comm):
+    table = np.rec.array([(comm.rank, 10 + comm.rank, True)], formats="i4,f8,?", names="id,x,mask")
+    assert comm.all_gather(table)["x"].tolist() == [10, 11]
+    with pytest.raises(ValueError, match="some fields"):
+        comm.broadcast(table[["x", "mask"]], out=table[["x", "mask"]])
+    comm.broadcast(table["x"], out=table["x"])
+    assert table.tolist() == [(comm.rank, 10, True)]

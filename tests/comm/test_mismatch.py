@@ -168,3 +168,35 @@ def test_a_function_that_raises_does_not_leave_the_others_waiting(comm):
         comm.all_reduce(np.ones(2), fails_on_rank_1)
     with pytest.raises(rm.PeerError, match="rank 1 left a collective with ZeroDivisionError"):
         comm.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_different_lambdas_disagree(comm):
+    with pytest.raises(rm.MismatchError):
+        comm.all_reduce(3, (lambda a, b: a + b) if comm.rank else (lambda a, b: a * b))
+
+
+@pytest.mark.ranks(2, max_message_bytes=1000)
+def test_the_limit_applies_to_out_as_well(comm):
+    with pytest.raises(ValueError, match=r"out is .* max_message_bytes allows 1000"):
+        comm.all_gather(np.ones(100), out=np.ones(200))
+
+
+@pytest.mark.measures_memory
+@pytest.mark.parametrize("needs", ["a result", "a copy of x"])
+def test_a_rank_that_runs_out_of_memory_still_takes_its_turn(needs):
+    def main(comm):
+        import resource
+        from pathlib import Path
+
+        x = np.ones(2**24)
+        comm.barrier()
+        comm.barrier(async_op=True).wait()
+        if comm.rank == 0:
+            mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + 100 * 2**20, -1))
+        with pytest.raises(rm.MismatchError if comm.rank else MemoryError):
+            comm.all_reduce(x, out=None if needs == "a result" else x[::-1])
+        return comm.all_reduce(comm.rank + 1)
+
+    assert rm.launch(main, 2) == [3, 3]

@@ -164,3 +164,29 @@ def test_a_wait_releases_the_gil(comm):
     sender.start()
     assert comm.recv() == 5
     sender.join()
+
+
+@pytest.mark.ranks(2)
+def test_out_is_written_once_done_says_so(comm):
+    x = np.full(2, comm.rank + 1, ">f8")
+    request = comm.all_reduce(x, out=x, async_op=True)
+    while not request.done():
+        pass
+    assert x.tolist() == [3, 3]
+
+
+def test_the_error_of_a_dropped_request_is_a_warning(capfd):
+    rm.launch(lambda comm: comm.all_reduce(np.ones(comm.rank), async_op=True) and None, 2)
+    assert capfd.readouterr().err.count("never waited for: MismatchError") == 2
+
+
+@pytest.mark.ranks(2, timeout=1)
+def test_computing_between_a_poll_and_a_wait_is_not_waiting(comm):
+    if comm.rank == 0:
+        request = comm.all_reduce(1, async_op=True)
+        assert not request.done()
+        time.sleep(1.2)
+        assert request.wait() == 2
+    else:
+        time.sleep(1.4)
+        assert comm.all_reduce(1) == 2

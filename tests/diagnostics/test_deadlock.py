@@ -217,3 +217,24 @@ def test_detection_off_for_a_daemon_thread_that_calls_later(comm):
 def test_finding_from_the_boards(second, found):
     boards = [{"quiet_since": 1, "looked_after": 9.5, "awaited": [1]}, second, {}]
     assert sorted(find_deadlock(0, range(3), boards.__getitem__, 10)) == [0, 1] * found
+
+
+def test_no_false_alarm_when_the_last_rank_arrives_during_a_posting(tmp_path):
+    source = """
+        from rankmesh.engines.shm.transfer import ShmTransfer
+
+        comm, awaited, start = rm.world(), ShmTransfer.awaited, time.monotonic()
+
+        def let_the_peer_arrive_first(transfer):
+            if time.monotonic() - start > 2 and not os.path.exists("go"):
+                open("go", "w").close()
+                while awaited(transfer):
+                    time.sleep(0.01)
+            return awaited(transfer)
+
+        ShmTransfer.awaited = let_the_peer_arrive_first
+        while comm.rank == 1 and not os.path.exists("go"):
+            time.sleep(0.01)
+        comm.barrier()
+    """
+    assert jobs.run(tmp_path, 2, source).lines == []

@@ -179,3 +179,20 @@ def test_another_user_cannot_attach(tmp_path):
         ]
         assert rm.connect(tmp_path / "store", 1, 2).all_reduce(1) == 6
         assert host.finish().lines == ["6"]
+
+
+def test_a_kill_reaches_a_wildcard_while_other_ranks_run(tmp_path):
+    source = """
+        comm = rm.connect("store", rank, 3)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif rank == 2:
+            comm.recv(0)
+        else:
+            try:
+                comm.recv()
+            except rm.PeerError as error:
+                print(error.rank)
+                comm.send(0, 2)
+    """
+    assert jobs.run_each(tmp_path, range(3), source)[0].lines == ["1"]

@@ -42,6 +42,11 @@ class Buffer(NamedTuple):
         """Another array of the same dtype."""
         return Buffer(array, self.code, self.text, self.flavor)
 
+    def apart_from(self, *outs: "Buffer | None") -> "Buffer":
+        """Itself, or a copy if writing to one of `outs` might change it."""
+        overlaps = any(out and np.may_share_memory(self.array, out.array) for out in outs)
+        return self.over(self.array.copy()) if overlaps else self
+
 
 def describe_array(dtype: DType, shape: tuple[int, ...]) -> str:
     return f"{dtype}{list(shape)}"
@@ -89,9 +94,23 @@ def as_output(out: object, max_bytes: int, argument: str = "out") -> Buffer:
             f"{argument} overlaps itself (shape {array.shape}, strides {array.strides}); "
             "each of its elements needs memory of its own"
         )
+    if array.dtype.names and _is_some_fields(array):
+        raise ValueError(
+            f"{argument} is a view of some fields of a structured array, and whole items are "
+            "written; use the whole array, or one field at a time"
+        )
     if not array.flags.writeable:
         raise ValueError(f"{argument}, a {buffer.form}, is read-only; it must be writable")
     return buffer
+
+
+def _is_some_fields(array: Array) -> bool:
+    base = array.base
+    return (
+        isinstance(base, np.ndarray)
+        and base.itemsize == array.itemsize
+        and set(array.dtype.names or ()) < set(base.dtype.names or ())
+    )
 
 
 def _overlaps_itself(array: Array) -> bool:

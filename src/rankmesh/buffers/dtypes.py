@@ -28,7 +28,10 @@ def _to_plain_data(dtype: DType) -> Any:
     if dtype.subdtype:
         return [_to_plain_data(dtype.subdtype[0]), dtype.subdtype[1]]
     if dtype.names is None or dtype.fields is None:
-        return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
+        name = dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
+        if dtype_named(name) != dtype:
+            raise TypeError(f"a receiver cannot rebuild dtype {dtype}; send a view as bytes")
+        return name
     return {
         "names": dtype.names,
         "formats": [_to_plain_data(dtype.fields[name][0]) for name in dtype.names],

@@ -68,7 +68,7 @@ def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Arr
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
             raise ValueError(f"{argument} does not fit in 64 bits; {USE_OBJECT_CALLS}")
         return np.asarray(x)
-    if flavor is Flavor.NUMPY and hasattr(x, "mask"):
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(x, masked.MaskedArray):
         raise TypeError(f"{argument} is a masked array; pass its data and its mask separately")
     if flavor in (Flavor.NUMPY, Flavor.NUMPY_SCALAR, Flavor.JAX):
         return np.asarray(x)
@@ -97,6 +97,8 @@ def _view_of_tensor(tensor: Any, argument: str, writing: bool) -> Array:
             f"{argument} must be a plain dense tensor, not a {type(tensor).__name__} "
             f"of layout {tensor.layout} and dtype {tensor.dtype}"
         )
+    if writing:  # So that autograd refuses to use what it had saved of the old values.
+        torch.autograd.graph.increment_version(tensor)
     tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():
         if writing:
@@ -130,6 +132,10 @@ def restore(result: Array, flavor: int, like: Any = None) -> Any:
         case Flavor.JAX:
             import jax
 
+            # JAX would silently narrow 64-bit data. Only a mean, as in JAX itself, may lose bits.
+            is_mean = like is not None and like.dtype.kind in "biu" and result.dtype == np.float64
+            if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype and not is_mean:
+                return result
             devices = like.devices() if like is not None else ()
             return jax.device_put(result, next(iter(devices)) if len(devices) == 1 else None)
         case Flavor.BYTES if result.dtype == np.uint8:

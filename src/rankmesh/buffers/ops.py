@@ -1,5 +1,6 @@
 """The operations of a reduction, and the dtypes that they take and give."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -48,6 +49,8 @@ class CustomOp:
         self._flavor = x.flavor
         self._like = like
         self.name: str = getattr(function, "__name__", type(function).__name__)
+        code = getattr(getattr(function, "__code__", None), "co_code", b"")  # Tells lambdas apart.
+        self.digest = zlib.crc32(self.name.encode(errors="replace") + code)
         is_short = x.code in (Dtype.float16, Dtype.bfloat16)
         self.carry: DType = np.dtype(np.float32) if is_short else x.array.dtype
 

@@ -4,10 +4,9 @@ import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from rankmesh._native import Kind
 from rankmesh.comm.arguments import integer
@@ -27,6 +26,23 @@ class _NoShortcuts:
 
 
 NO_SHORTCUTS: Any = _NoShortcuts()
+
+
+class _Refusing(NamedTuple):
+    """On an error, takes the rank's turn in the background: its peers hear why and stay in step."""
+
+    engine: Engine
+    kind: Kind
+    purpose: Purpose
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            note = name_error(error).encode(errors="replace")
+            refusal = Call(self.kind, self.purpose, refused=True, note=note)
+            background.keep(self.engine.collective(refusal))
 
 
 def digest(*parts: object) -> bytes:
@@ -73,7 +89,10 @@ class Base:
         if not self._freed:
             self._freed = True
             self._shortcuts = NO_SHORTCUTS
-            self._engine.free()
+            self._engine.free_after_tasks()
+
+    def __del__(self) -> None:
+        self.free()
 
     def abort(self, code: int = 1) -> NoReturn:
         """Ends the whole job at once, with that exit code."""
@@ -151,29 +170,18 @@ class Base:
         **keywords: Any,
     ) -> Any:
         engine = self._live()
-        try:
+        with self._refusing(kind, purpose):
             call, finish = prepare(engine, kind, *args, **keywords)
-        except Exception as error:
-            self._refuse(kind, purpose, error)
-            raise
-        if purpose:
-            call = call._replace(purpose=purpose)
-        return self._run(lambda: engine.collective(call), finish, async_op)
 
-    def _refuse(self, kind: Kind, purpose: Purpose, error: Exception) -> None:
-        """Takes this rank's turn in the background, so that its peers hear why and stay in step."""
-        note = name_error(error).encode(errors="replace")
-        background.keep(self._engine.collective(Call(kind, purpose, refused=True, note=note)))
+        def start() -> Transfer[Any]:
+            with self._refusing(kind, purpose):  # Memory may run out.
+                return engine.collective(call._replace(purpose=purpose) if purpose else call)
 
-    @contextmanager
-    def _refusing(self, kind: Kind, purpose: Purpose) -> Iterator[None]:
-        """Around the checks of a collective's arguments."""
-        self._live()
-        try:
-            yield
-        except Exception as error:
-            self._refuse(kind, purpose, error)
-            raise
+        return self._run(start, finish, async_op)
+
+    def _refusing(self, kind: Kind, purpose: Purpose) -> "_Refusing":
+        """Goes around whatever may fail before a collective has taken its turn."""
+        return _Refusing(self._live(), kind, purpose)
 
     def _linger(self, operation: object, x: Any, out: object) -> Any:
         """A shortcut hands over a call that it could not finish quickly."""

@@ -36,7 +36,7 @@ class Intercommunicator(Communicator):
         self.size = len(self._local)
         self.remote_size: int = len(self._remote)
         self._shortcuts = NO_SHORTCUTS
-        engine.first_peer = self._remote.start
+        engine.face(self._remote)
 
     @cached_property
     def group(self) -> Group:

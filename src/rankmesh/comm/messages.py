@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, pickled, unpickled
 from rankmesh.comm.arguments import ANY, Wildcard, rank_in, tag_of
 from rankmesh.comm.base import Base
@@ -81,9 +79,7 @@ class Messages(Base):
         sender, tag = self._source(source), tag_of(tag)
         receiver = None if dest is None else self._peer(dest, "dest")
         target = None if out is None else as_output(out, limit)
-        outgoing = None if dest is None else as_input(x, limit)
-        if outgoing and target and np.may_share_memory(outgoing.array, target.array):
-            outgoing = outgoing.over(outgoing.array.copy())
+        outgoing = None if dest is None else as_input(x, limit).apart_from(target)
 
         def start() -> Transfer[list[Any]]:
             parts = [engine.receive(target, sender, tag, Lane.USER)]

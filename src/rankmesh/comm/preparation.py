@@ -1,6 +1,5 @@
 """From a collective's arguments to its call, and from what the engine gives to its result."""
 
-import zlib
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -27,8 +26,13 @@ def deliver(arrival: Arrival, like: object, out: object) -> Any:
     """`out` if it was given. Otherwise an array of `like`'s kind, or failing that the sender's."""
     if out is not None or arrival.array is None or arrival.form is None:
         return out
-    flavor = arrival.form.flavor if like is None else flavor_of(like)
-    return restore(arrival.array, flavor, like)
+    own = None if like is None else flavor_of(like)
+    # A placeholder such as 0 or [], or bytes that were sent, say nothing about the kind wanted.
+    decides = own in (Flavor.NUMPY, Flavor.TORCH, Flavor.JAX) or (
+        own is Flavor.OTHER and hasattr(like, "__array_namespace__")
+    )
+    flavor = own if own is not None and decides else arrival.form.flavor
+    return restore(arrival.array, flavor, like if flavor == own else None)
 
 
 def _bounds(counts: object, x: Buffer | None, axis: int, size: int) -> list[int]:
@@ -70,10 +74,8 @@ def from_root(
     if source and target:
         shape = _piece_shape(engine, source, axis, bounds) if cut else source.array.shape
         check_fit(target, source.array.dtype, shape)
-    # A placeholder such as 0 or [] on the other ranks says nothing about the kind wanted.
-    like = x if source or flavor_of(x) in (Flavor.NUMPY, Flavor.TORCH, Flavor.JAX) else None
     call = Call(kind, x=source, out=target, root=root, axis=axis, bounds=bounds)
-    return call, lambda arrival: deliver(arrival, like, out)
+    return call, lambda arrival: deliver(arrival, x, out)
 
 
 def join(
@@ -163,7 +165,7 @@ def reduction(
     if code is Op.custom:
         function = CustomOp(op, source, x)
         name = function.name.encode(errors="replace")
-        call = call._replace(function=function, note=name, op_name=zlib.crc32(name))
+        call = call._replace(function=function, note=name, op_name=function.digest)
     if engine.rank != root if kind is Kind.reduce else (kind, engine.rank) == _NO_PREFIX:
         return call, no_result
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
+from numbers import Real
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -78,7 +79,10 @@ class Request(Generic[T]):
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
         transfer = self._transfer
-        return transfer is None or poll(transfer)
+        if transfer is not None and not poll(transfer):
+            return False
+        self._settle()
+        return True
 
     def cancel(self) -> bool:
         """Withdraws an `irecv` that no message has matched; `wait` then gives None.
@@ -97,9 +101,7 @@ class Request(Generic[T]):
     @property
     def status(self) -> Status | None:
         """What an `irecv` has received, and None until it has."""
-        if self.done():
-            self._settle()
-        return self._status
+        return self._status if self.done() else None
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -108,6 +110,10 @@ class Request(Generic[T]):
         while not self.done():
             yield from asyncio.sleep(min((time.monotonic() - since) / 8, 0.02)).__await__()
         return self.wait()
+
+    def __del__(self) -> None:
+        if self._transfer is not None:
+            background.orphan(self._transfer)
 
     def __repr__(self) -> str:
         transfer = self._transfer
@@ -131,7 +137,7 @@ class Request(Generic[T]):
 
 
 def _check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not timeout >= 0:
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
         raise ValueError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
 
 

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-import numpy as np
-
 from rankmesh._native import Kind
-from rankmesh.buffers.buffer import Buffer, as_input, as_output
+from rankmesh.buffers.buffer import as_input, as_output
 from rankmesh.comm.arguments import listed
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.neighborhood import Neighborhood, Peers
@@ -68,7 +66,7 @@ class Topology(Communicator):
                 for peer, each in zip(sources, outs, strict=True)
             ]
             sends = [
-                None if peer is None else _apart(as_input(each, limit), targets)
+                None if peer is None else as_input(each, limit).apart_from(*targets)
                 for peer, each in zip(destinations, xs, strict=True)
             ]
         like = next((each for each, sent in zip(xs, sends, strict=True) if sent), None)
@@ -82,11 +80,6 @@ class Topology(Communicator):
             return [deliver(arrival, like, each) if arrival else None for arrival, each in pairs]
 
         return self._run(start, finish, async_op)
-
-
-def _apart(x: Buffer, outs: Iterable[Buffer | None]) -> Buffer:
-    overlaps = any(out and np.may_share_memory(x.array, out.array) for out in outs)
-    return x.over(x.array.copy()) if overlaps else x
 
 
 class CartesianCommunicator(Topology):

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import threading
+import warnings
 from typing import Any
 
 from rankmesh import errors
 from rankmesh.diagnostics.threads import ServiceThread
+from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.composite import Task
 from rankmesh.engines.contract import Transfer
 from rankmesh.engines.waiting import complete
@@ -15,13 +17,23 @@ from rankmesh.engines.waiting import complete
 _DRIVER_SLICE = 0.01
 
 
+def _warn_if_failed(transfer: Transfer[Any]) -> None:
+    try:
+        transfer.result()
+    except (errors.PeerError, errors.DeadlockError):
+        pass  # Later calls meet the same cause, or it was a message that nobody wanted.
+    except Exception as error:
+        message = f"a request failed and was never waited for: {name_error(error)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 class _Background:
     def __init__(self) -> None:
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self._kept: dict[Transfer[Any], None] = {}
+        self._kept: dict[Transfer[Any], bool] = {}  # Whether its request has been dropped.
         self._sweep_at = 16
         self._lock = threading.Lock()
         self.tasks: list[Task[Any]] = []  # Replaced, never changed, so readers need no lock.
@@ -29,7 +41,7 @@ class _Background:
     def keep(self, transfer: Transfer[Any]) -> None:
         """Sees it through even if the program drops its request."""
         transfer.detach()
-        self._kept[transfer] = None
+        self._kept[transfer] = False
         if len(self._kept) >= self._sweep_at:
             for each in list(self._kept):
                 if not isinstance(each, Task) and each.done():
@@ -42,7 +54,16 @@ class _Background:
                 self.tasks = [*self.tasks, transfer]
 
     def forget(self, transfer: Transfer[Any]) -> None:
-        self._kept.pop(transfer, None)
+        if self._kept.pop(transfer, False):
+            _warn_if_failed(transfer)
+
+    def orphan(self, transfer: Transfer[Any]) -> None:
+        """The program has dropped its request, so only a warning can tell it of an error."""
+        if transfer in self._kept and (isinstance(transfer, Task) or not transfer.done()):
+            self._kept[transfer] = True
+        elif transfer.done():  # In a forked child, nothing is kept and nothing advances.
+            self._kept.pop(transfer, None)
+            _warn_if_failed(transfer)
 
     def _drive(self) -> None:
         with self._lock:
@@ -61,10 +82,10 @@ class _Background:
     def flush(self) -> None:
         """Finishes what peers may be counting on, before the process ends."""
         pending = [each for each in list(self._kept) if not each.cancel()]
-        self._kept.clear()
         for transfer in pending:
             with contextlib.suppress(errors.Error, ValueError):
                 complete(transfer)
+            self.forget(transfer)
 
 
 background = _Background()

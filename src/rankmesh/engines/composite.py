@@ -104,7 +104,7 @@ class Task(_Composite[T]):
             finally:
                 self._lock.release()
         if self._current is None:
-            self.engine.tasks.discard(self)
+            self.engine.retire(self)
         return self._current is None
 
     def _run(self) -> None:

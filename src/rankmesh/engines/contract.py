@@ -103,7 +103,8 @@ class Engine(ABC):
         self.size = len(self.members)
         self.settings = settings
         self.label = "world"
-        self.first_peer = 0  # Reports count peers from here, for an intercommunicator's sake.
+        self.first_peer = 0
+        self._closing = False
         self.tasks: WeakSet[Transfer[Any]] = WeakSet()  # Those that may yet start more.
 
     @abstractmethod
@@ -140,7 +141,7 @@ class Engine(ABC):
 
     @abstractmethod
     def free(self) -> None:
-        """Lets go once what is pending has completed."""
+        """Lets go once its pending transfers have completed. May be called again."""
 
     @abstractmethod
     def abort(self, code: int) -> NoReturn: ...
@@ -148,6 +149,20 @@ class Engine(ABC):
     @abstractmethod
     def collective(self, call: Call) -> Transfer[Arrival]:
         """`GenericCollectives` provides this from the methods above."""
+
+    def free_after_tasks(self) -> None:
+        self._closing = True
+        if not self.tasks:
+            self.free()
+
+    def retire(self, task: Transfer[Any]) -> None:
+        self.tasks.discard(task)
+        if self._closing and not self.tasks:
+            self.free()
+
+    def face(self, peers: range) -> None:
+        """Only these ranks will be peers, and reports count from the first of them."""
+        self.first_peer = peers.start
 
     def ranks_on_host(self) -> Sequence[int]:
         """The ranks known to share this one's host."""

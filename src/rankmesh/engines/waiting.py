@@ -15,7 +15,7 @@ T = TypeVar("T")
 _FIRST_SLICE = 0.01
 _SLICE = 0.25
 # Another thread may run a task's next step, and nothing then wakes those who wait for the task.
-_TASK_SLICE = 0.02
+_TASK_SLICE = 0.05
 
 
 def _timeout_error(transfer: Transfer[Any], seconds: float) -> errors.TimeoutError:
@@ -60,6 +60,8 @@ def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = Non
     longest = _TASK_SLICE if any(isinstance(each, Task) for each in transfers) else _SLICE
     leaves: list[Transfer[Any]] | None = None
     watched_at = None
+    for transfer in transfers:
+        transfer.last_progress = None  # What the caller did since it last polled was not waiting.
     try:
         while True:
             for index, transfer in enumerate(transfers):
@@ -67,7 +69,7 @@ def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = Non
                     return index
             now = time.monotonic()
             if leaves is not None and now >= deadline:
-                raise _timeout_error(transfers[0], deadline - since if timeout is None else timeout)
+                raise _timeout_error(transfers[0], timeout or 0)
             allowed = min(_time_left(transfer, now) for transfer in transfers)
             if allowed <= 0:
                 continue

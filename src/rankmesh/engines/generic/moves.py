@@ -2,8 +2,6 @@
 
 from itertools import accumulate
 
-import numpy as np
-
 from rankmesh._native import Kind
 from rankmesh.buffers.buffer import Buffer, allocate
 from rankmesh.diagnostics.calls import CUT, JOINED, Call
@@ -17,8 +15,8 @@ def move(route: Route, call: Call, agreed: Arrival) -> Steps[Arrival]:
     if out is None and agreed.form:
         out = allocate(agreed.form)
         agreed = agreed._replace(array=out.array)
-    elif x and out and np.may_share_memory(x.array, out.array):
-        x = x.over(x.array.copy())
+    elif x:
+        x = x.apart_from(out)
 
     if call.kind is Kind.broadcast:
         assert out

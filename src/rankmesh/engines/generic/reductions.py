@@ -38,8 +38,8 @@ def fold_in_slices(route: Route, call: Call) -> Steps[None]:
     rank, size = route.rank, route.size
     x, dtype = call.x.array, folded_dtype(call.x, call.op)
     out = call.out.array if call.out else np.empty(0, dtype)
-    if np.may_share_memory(x, out) and x.__array_interface__ != out.__array_interface__:
-        x = x.copy()
+    if x.__array_interface__ != out.__array_interface__:
+        x = call.x.apart_from(call.out).array
     if call.kind is Kind.reduce_scatter:
         slices = [(piece, range(piece.size)) for piece in pieces_of(x, call, size)]
     else:

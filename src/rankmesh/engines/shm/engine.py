@@ -72,9 +72,11 @@ class ShmEngine(GenericCollectives):
         self._team.break_with(write_breakage(self.job, reason))
 
     def free(self) -> None:
-        # A task still has messages to start. The team then goes when the task drops this engine.
-        if not self.tasks:
-            self._team.release()
+        self._team.release()
+
+    def face(self, peers: range) -> None:
+        super().face(peers)
+        self._team.set_peers(peers.start, peers.stop)
 
     def abort(self, code: int) -> NoReturn:
         self.job.check_process()

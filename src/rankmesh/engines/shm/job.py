@@ -35,6 +35,7 @@ class Job:
             settings.pool_bytes,
             settings.streams,
             settings.zero_copy,
+            supervised,
         )
         if process is None:
             raise SeatTaken

@@ -1,5 +1,6 @@
 """A native operation as a transfer, and its outcome as an error that says what happened."""
 
+import copy
 import threading
 
 from rankmesh import errors
@@ -39,6 +40,9 @@ class ShmTransfer(Transfer[Arrival]):
         return self.operation is None
 
     def result(self) -> Arrival:
+        if isinstance(self._outcome, errors.Error):
+            # Its traceback leads back here, and that cycle would keep the communicator alive.
+            raise copy.copy(self._outcome)
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         return self._outcome
@@ -48,9 +52,7 @@ class ShmTransfer(Transfer[Arrival]):
             operation = self.operation
             if operation is None or self.done():
                 return
-            if operation.address is None:
-                operation.break_team(write_breakage(self._job, reason))
-            operation.abandon()
+            operation.abandon(0 if operation.address else write_breakage(self._job, reason))
             if operation.outcome is not Outcome.success:
                 self._outcome, self.operation = reason, None
             self.done()

@@ -84,6 +84,7 @@ class Watch:
         calm_passes = self._process.calm_passes
         affairs = (
             self._process.busy_passes,
+            awaited,  # A peer that arrives just now shows here before any pass has seen it.
             [wait.since for wait in waits],
             [transfer.progress() for transfer in transfers],
         )
