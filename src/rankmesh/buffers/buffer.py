@@ -105,12 +105,12 @@ def as_output(out: object, max_bytes: int, argument: str = "out") -> Buffer:
 
 
 def _is_some_fields(array: Array) -> bool:
-    base = array.base
-    return (
-        isinstance(base, np.ndarray)
-        and base.itemsize == array.itemsize
-        and set(array.dtype.names or ()) < set(base.dtype.names or ())
-    )
+    own, base = set(array.dtype.names or ()), array.base
+    while isinstance(base, np.ndarray):
+        if base.itemsize == array.itemsize and own < set(base.dtype.names or ()):
+            return True
+        base = base.base
+    return False
 
 
 def _overlaps_itself(array: Array) -> bool:
