@@ -44,6 +44,7 @@ tsan: $(VENV)/builder
 
 # A second environment holds the instrumented build and borrows everything else from the first.
 # Python itself is not instrumented, so the sanitizer has to be loaded ahead of it.
+# The quarantine is small because the suite keeps dozens of processes alive.
 ASAN := build/asan/venv
 asan: $(VENV)/tools
 	$(BIN)/python -m venv $(ASAN)
@@ -51,7 +52,8 @@ asan: $(VENV)/tools
 	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
 		-Cbuild-dir=build/asan/cmake -Ccmake.define.RANKMESH_SANITIZE=address,undefined
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_LIBRARY_PATH=$(abspath $(VENV))/lib \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(ASAN)/bin/python -m pytest -m "not measures_memory" --timeout 600 $(ARGS)
 
 clean:

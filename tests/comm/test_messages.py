@@ -200,7 +200,7 @@ def test_a_send_that_times_out_is_withdrawn(comm, pooled, tmp_path):
 def test_bad_arguments(comm):
     for call, error, message in [
         (lambda: comm.send(1, 2), ValueError, "dest must be a rank from 0 to 1, not 2"),
-        (lambda: comm.send(1, rm.ANY), TypeError, "dest must be an integer, not rankmesh.ANY"),
+        (lambda: comm.send(1, rm.ANY), TypeError, "dest must be an integer, got rankmesh.ANY"),
         (lambda: comm.send(np.ones(1), 0, tag=-1), ValueError, "tag must be from 0"),
         (lambda: comm.recv(-1), ValueError, "source must be a rank from 0 to 1, not -1"),
         (lambda: comm.recv(out=b"ab"), TypeError, "immutable"),

@@ -90,7 +90,7 @@ def self_overlapping():
 REFUSALS = {
     "broadcast(F, root=3)": (ValueError, "root must be a rank from 0 to 2, not 3"),
     "reduce(F, root=-1)": (ValueError, "root must be a rank from 0 to 2, not -1"),
-    "gather(F, root=1.0)": (TypeError, "root must be an integer, not 1.0"),
+    "gather(F, root=1.0)": (TypeError, "root must be an integer, got 1.0"),
     "all_reduce(F, 'avg')": (ValueError, "op must be one of 'sum', .* not 'avg'"),
     "all_reduce(F, 'xor')": (TypeError, "'xor' takes bool and integers, and x has dtype float32"),
     "all_reduce(np.zeros(2, 'S1'))": (TypeError, "x has dtype .S1"),

@@ -1,6 +1,5 @@
 """Checks of single arguments. Each error names the argument, the value and what is allowed."""
 
-import operator
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any, Final
@@ -10,6 +9,7 @@ import numpy as np
 from rankmesh.buffers.buffer import Buffer, describe_array
 from rankmesh.buffers.dtypes import DType
 from rankmesh.engines.contract import WILDCARD
+from rankmesh.geometry import integer
 
 _TAG_LIMIT = 2**63 - 1
 _MOST_AXES = 64
@@ -26,17 +26,8 @@ ANY: Final = Wildcard.ANY
 """As a source or a tag, matches any."""
 
 
-def integer(value: Any, argument: str) -> int:
-    if not isinstance(value, bool):
-        try:
-            return operator.index(value)
-        except TypeError:
-            pass
-    raise TypeError(f"{argument} must be an integer, not {value!r}")
-
-
 def rank_in(size: int, value: object, argument: str) -> int:
-    rank = integer(value, argument)
+    rank = integer(argument, value)
     if not 0 <= rank < size:
         raise ValueError(f"{argument} must be a rank from 0 to {size - 1}, not {rank}")
     return rank
@@ -45,7 +36,7 @@ def rank_in(size: int, value: object, argument: str) -> int:
 def tag_of(value: object, *, wildcard: bool = False) -> int:
     if wildcard and value is ANY:
         return WILDCARD
-    tag = integer(value, "tag")
+    tag = integer("tag", value)
     if not 0 <= tag < _TAG_LIMIT:
         raise ValueError(f"tag must be from 0 to 2**63 - 2{', or rm.ANY' * wildcard}, not {tag}")
     return tag
@@ -53,7 +44,7 @@ def tag_of(value: object, *, wildcard: bool = False) -> int:
 
 def axis_of(array: Buffer | None, value: object, argument: str) -> int:
     """Counted from the front, unless this rank has no array to count from the back of."""
-    axis = integer(value, argument)
+    axis = integer(argument, value)
     ndim = array.array.ndim if array else _MOST_AXES
     if ndim == 0:
         raise ValueError(f"a 0-d array has no {argument} {axis} to cut along")
@@ -84,7 +75,7 @@ def ranks_in(size: int, values: object, argument: str) -> list[int]:
 
 
 def counts_of(values: object, size: int, argument: str) -> list[int]:
-    counts = [integer(each, f"each of {argument}") for each in listed(values, argument, size)]
+    counts = [integer(f"each of {argument}", each) for each in listed(values, argument, size)]
     if min(counts) < 0 or sum(counts) >= 2**63:
         raise ValueError(f"{argument} must be lengths of 0 or more, not {counts}")
     return counts

@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from rankmesh._native import Kind
-from rankmesh.comm.arguments import integer
 from rankmesh.comm.preparation import Prepared, deliver
 from rankmesh.comm.request import Request, Status
 from rankmesh.diagnostics.calls import Call, Purpose
@@ -18,6 +17,7 @@ from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.background import background
 from rankmesh.engines.contract import Engine, Transfer
 from rankmesh.engines.waiting import complete
+from rankmesh.geometry import integer
 
 
 class _NoShortcuts:
@@ -96,7 +96,7 @@ class Base:
 
     def abort(self, code: int = 1) -> NoReturn:
         """Ends the whole job at once, with that exit code."""
-        if not 0 <= integer(code, "code") <= 255:
+        if not 0 <= integer("code", code) <= 255:
             raise ValueError(f"code must be an exit code from 0 to 255, not {code}")
         self._engine.abort(int(code))
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
-from rankmesh.comm.arguments import flag, integer, ranks_in
+from rankmesh.comm.arguments import flag, ranks_in
 from rankmesh.comm.collectives import Collectives
 from rankmesh.comm.mesh import Mesh
 from rankmesh.comm.messages import Messages
@@ -18,7 +18,7 @@ from rankmesh.comm.objects import ObjectCollectives
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.errors import MismatchError
-from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout
+from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout, integer
 
 # These derive from Communicator, so each is imported by the method that makes it.
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Communicator(Collectives, ObjectCollectives, Messages):
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> Array:
         """An uninitialised array in the shared pool, which peers read with no staging copy."""
         extents = shape if isinstance(shape, Iterable) else [shape]
-        lengths = tuple(integer(extent, "each extent of shape") for extent in extents)
+        lengths = tuple(integer("each extent of shape", extent) for extent in extents)
         if any(length < 0 for length in lengths):
             raise ValueError(f"shape must not have negative extents, and is {lengths}")
         dtype = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
@@ -58,7 +58,7 @@ class Communicator(Collectives, ObjectCollectives, Messages):
 
     def shift(self, steps: int = 1, *, periodic: bool = False) -> tuple[int | None, int | None]:
         """`(source, dest)` for passing data `steps` ranks along; None past either end."""
-        steps = integer(steps, "steps")
+        steps = integer("steps", steps)
         source, dest = (
             rank % self.size if periodic or 0 <= rank < self.size else None
             for rank in (self.rank - steps, self.rank + steps)
@@ -217,4 +217,4 @@ class Communicator(Collectives, ObjectCollectives, Messages):
 
 def _as_number(value: object, argument: str) -> int:
     """A comparison such as `rank < 2` makes a natural colour."""
-    return int(value) if isinstance(value, bool | np.bool) else integer(value, argument)
+    return int(value) if isinstance(value, bool | np.bool) else integer(argument, value)

@@ -1,5 +1,6 @@
 """Rank and index arithmetic. Nothing here needs a running job or more than the standard library."""
 
+from ._checks import integer
 from ._presets import PRESETS
 from .balance import balanced_dims, partition
 from .graph import Graph
@@ -19,5 +20,6 @@ __all__ = [
     "axis_names",
     "balanced_dims",
     "fit_layout",
+    "integer",
     "partition",
 ]

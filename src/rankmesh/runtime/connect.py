@@ -17,10 +17,11 @@ from typing import Any
 
 from rankmesh import errors
 from rankmesh._native import SeatState, Segment
-from rankmesh.comm.arguments import integer, rank_in
+from rankmesh.comm.arguments import rank_in
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
+from rankmesh.geometry import integer
 from rankmesh.runtime import cores
 from rankmesh.runtime.crew import MAX_RANKS
 from rankmesh.runtime.seating import check_engine, take_seat
@@ -42,7 +43,7 @@ def connect(
     `store` has `set` and a blocking `get`, as torch's stores do, or is a directory. It serves one
     group of processes at a time.
     """
-    if not 1 <= integer(size, "size") <= MAX_RANKS:
+    if not 1 <= integer("size", size) <= MAX_RANKS:
         raise ValueError(f"size must be from 1 to {MAX_RANKS} ranks, not {size}")
     return connect_with(store, rank_in(size, rank, "rank"), int(size), resolve(settings))
 

@@ -16,6 +16,7 @@ class Keeper(ServiceThread):
     def __init__(self, job: Job, first_seat: int) -> None:
         super().__init__(name="rankmesh-keeper", daemon=True)
         self._job = job
+        job.hears_causes = True
         self._crew = Crew(0, segment=job.segment)
         self._supervisor = Supervisor(self._crew, self._announce)
         self._supervisor.forgiven = {s for s in range(first_seat) if job.has_failed(s)}

@@ -44,6 +44,7 @@ class Job:
         self.seat = seat
         self.settings = settings
         self.supervised = supervised
+        self.hears_causes = supervised  # Someone records how each process ends.
         self.watch = Watch(process, seat, settings.detect_deadlock)
         self._causes_due: dict[int, float] = {}
         self.tracer = None
@@ -83,7 +84,7 @@ class Job:
             return None
         _follow_abort(self.segment)
         deadline = self._causes_due.setdefault(seat, time.monotonic() + _WAIT_FOR_CAUSE)
-        while self.supervised and not place.cause and time.monotonic() < deadline:
+        while self.hears_causes and not place.cause and time.monotonic() < deadline:
             time.sleep(0.002)
         return notes.read_ending(self.segment, seat).get("cause", notes.VANISHED)
 
