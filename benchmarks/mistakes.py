@@ -54,9 +54,9 @@ def observe(library: Library, number: int, prefix: list[str]) -> str:
     if errors:
         names = ", ".join(dict.fromkeys(name for _, name in errors))
         return f"{names} ({1000 * (errors[-1][0] - starts[-1][0]):,.0f} ms)"
-    if job.returncode:
+    if len(results) < ranks:  # Not the exit code: a library may crash at exit after any result.
         return "job ends"
-    return "right" if len(results) == ranks and all(right for _, right in results) else "wrong"
+    return "right" if all(right for _, right in results) else "wrong"
 
 
 @click.command()
