@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-_COMMANDS = ["run", "status", "layout", "bench"]
+_COMMANDS = ["run", "status", "layout", "bench", "info"]
 
 
 class _Commands(click.Group):

@@ -1,0 +1,1 @@
+"""What `rankmesh info` finds out about this machine and this Python environment."""
