@@ -4,6 +4,8 @@ Every rank draws the same case from the same seed, so each can work out everyone
 """
 
 import functools
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -73,6 +75,33 @@ def fold(op, arrays):
         return total.astype(dtype).reshape(arrays[0].shape)
 
 
+def rounding_limit(op, sign, arrays):
+    """The least (sign -1) or greatest (+1) result of any order of folding, part by part.
+
+    Each step may be off by half an ulp of the type that carries it, and the result is rounded once.
+    So a 16-bit float usually has only one value between its limits.
+    """
+    dtype = arrays[0].dtype
+    carry = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+    is_complex = dtype.kind == "c"
+    precise = np.result_type(carry, np.longdouble)
+    wide = [each.astype(carry).astype(precise).reshape(-1) for each in arrays]
+    exact = fold(op, wide)
+    if op == "prod":
+        scale = abs(exact) * (5**0.5 * (1 + 1j) if is_complex else 1)
+    else:
+        scale = fold(op, [abs(x.real) + 1j * abs(x.imag) if is_complex else abs(x) for x in wide])
+    steps = len(arrays) + 2 * (op == "mean")  # Dividing may be multiplying by a rounded inverse.
+    with np.errstate(all="ignore"):
+        limit = exact + sign * steps * np.finfo(carry).eps / 2 * scale
+        return limit.astype(carry).astype(dtype).reshape(arrays[0].shape)
+
+
+def promises_rank_order(comm):
+    """Without `reproducible=True`."""
+    return comm.size <= 2 or comm.engine in ("shm", "plain")
+
+
 def horner(left, right):
     """Gives another result for any other order of the ranks."""
     return left + left + right
@@ -85,6 +114,19 @@ def assert_same(actual, expected, context=""):
     assert type(actual) is np.ndarray, context
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
     assert actual.tobytes() == expected.tobytes(), context
+
+
+def assert_between(actual, low, high, context=""):
+    assert type(actual) is np.ndarray, context
+    assert (actual.dtype, actual.shape) == (low.dtype, low.shape), context
+    actual, low, high = (each.astype(np.complex128) for each in (actual, low, high))
+    for part in (np.real, np.imag):
+        assert ((part(low) <= part(actual)) & (part(actual) <= part(high))).all(), context
+
+
+def assert_same_on_all_ranks(comm, x, context=""):
+    digests = comm.all_gather_object(hashlib.blake2b(x.tobytes()).digest())
+    assert len(set(digests)) == 1, f"the ranks have different bits: {context}"
 
 
 def strided(rng, shape, dtype):
@@ -108,6 +150,7 @@ class Case:
     keywords: dict = field(default_factory=dict)
     own_keywords: list | None = None
     counts: list | None = None  # For each rank, the length that it gets from each.
+    limits: Callable | None = None  # A rank's lowest and highest result, if the order matters.
 
     def __str__(self):
         forms = [None if x is None else f"{x.dtype}{list(x.shape)}" for x in self.inputs]
@@ -136,21 +179,36 @@ def draw_reduction(rng, name, size, most_elements):
     dtype = pick(rng, REDUCIBLE)
     op = horner if rng.random() < 0.1 else pick(rng, ops_for(dtype))
     shape = draw_shape(rng, name == "reduce_scatter", most_elements)
+    return draw_reduction_of(rng, name, size, dtype, op, shape)
+
+
+def draw_reduction_of(rng, name, size, dtype, op, shape):
     inputs = [fill(rng, shape, dtype) for _ in range(size)]
-    total = fold(op, inputs)
-    case = Case(name, inputs, [total] * size, {"op": op})
+    keywords = {"op": op}
     if name == "reduce":
-        root = case.keywords["root"] = int(rng.integers(size))
-        case.expected = [total if rank == root else None for rank in range(size)]
+        keywords["root"] = int(rng.integers(size))
     elif name == "scan":
-        exclusive = case.keywords["exclusive"] = bool(rng.integers(2))
-        depths = [rank + 1 - exclusive for rank in range(size)]
-        case.expected = [fold(op, inputs[:depth]) if depth else None for depth in depths]
+        keywords["exclusive"] = bool(rng.integers(2))
     elif name == "reduce_scatter":
         axis = int(rng.integers(-len(shape), len(shape))) * int(rng.integers(2))
         counts = draw_counts(rng, shape[axis], size) if rng.integers(2) else None
-        case.keywords |= {"axis": axis, "counts": counts}
-        case.expected = cut(total, axis, counts, size)
+        keywords |= {"axis": axis, "counts": counts}
+
+    def results_of(combine):
+        if name == "scan":
+            depths = [rank + 1 - keywords["exclusive"] for rank in range(size)]
+            return [combine(inputs[:depth]) if depth else None for depth in depths]
+        total = combine(inputs)
+        if name == "reduce_scatter":
+            return cut(total, axis, counts, size)
+        return [total if keywords.get("root", rank) == rank else None for rank in range(size)]
+
+    def limits(rank):
+        return [results_of(functools.partial(rounding_limit, op, sign))[rank] for sign in (-1, 1)]
+
+    case = Case(name, inputs, results_of(functools.partial(fold, op)), keywords)
+    if op in ("sum", "prod", "mean") and dtype.kind not in "biu":
+        case.limits = limits
     return case
 
 
@@ -201,10 +259,11 @@ def draw_case(rng, name, size, most_elements=0):
     return draw(rng, name, size, most_elements)
 
 
-def start_case(comm, case, rng):
+def start_case(comm, case, rng, in_rank_order=True):
     """Makes the call in a way that `rng`, which is this rank's own, chooses.
 
-    Returns a function that waits for it if need be, and checks everything.
+    Returns a function that waits for it if need be, and checks everything. Unless
+    `in_rank_order`, that is collective: it compares the ranks' bits.
     """
     original, expected = case.inputs[comm.rank], case.expected[comm.rank]
     keywords = case.keywords | (case.own_keywords[comm.rank] if case.own_keywords else {})
@@ -236,7 +295,12 @@ def start_case(comm, case, rng):
         if keywords.get("return_counts") and expected is not None:
             result, counts = result
             assert counts == case.counts[comm.rank], context
-        assert_same(result, expected, context)
+        if in_rank_order or not case.limits or expected is None:
+            assert_same(result, expected, context)
+        else:
+            assert_between(result, *case.limits(comm.rank), context)
+            if case.name == "all_reduce":
+                assert_same_on_all_ranks(comm, result, context)
         assert out is None or result is out, context
         if x is not out:
             assert_same(x, original, context)

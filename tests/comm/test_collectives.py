@@ -1,45 +1,93 @@
-"""Every collective against NumPy, bit for bit."""
+"""Every collective against NumPy, bit for bit wherever the order of folding is promised."""
 
 import zlib
 
 import numpy as np
 import pytest
-from oracle import MOVES, REDUCTIONS, assert_same, draw_case, start_case
+from oracle import (
+    MOVES,
+    REDUCIBLE,
+    REDUCTIONS,
+    assert_same,
+    draw_case,
+    draw_reduction_of,
+    ops_for,
+    promises_rank_order,
+    start_case,
+)
 from plain_engine import PATHS, on_path
 
 every_collective = pytest.mark.parametrize("name", MOVES + REDUCTIONS)
 both_paths = pytest.mark.parametrize("path", PATHS)
 
 
-def run_cases(comm, name, count, most_elements):
+def run_cases(comm, name, count, most_elements, reproducible=False):
+    in_rank_order = reproducible or promises_rank_order(comm)
     for index in range(count):
         seed = [zlib.crc32(name.encode()), comm.size, most_elements, index]
         case = draw_case(np.random.default_rng(seed), name, comm.size, most_elements)
-        start_case(comm, case, np.random.default_rng([*seed, 1 + comm.rank]))()
+        start_case(comm, case, np.random.default_rng([*seed, 1 + comm.rank]), in_rank_order)()
+
+
+def run_every_dtype_and_op(comm, name, reproducible=False):
+    in_rank_order = reproducible or promises_rank_order(comm)
+    shared, own = np.random.default_rng(comm.size), np.random.default_rng([1, comm.rank])
+    for dtype in REDUCIBLE:
+        for op in ops_for(dtype):
+            case = draw_reduction_of(shared, name, comm.size, dtype, op, [301])
+            start_case(comm, case, own, in_rank_order)()
+
+
+@pytest.mark.hosts_matter
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.ranks(2, 3, 4)
+def test_every_dtype_with_every_op(comm, name):
+    run_every_dtype_and_op(comm, name)
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.ranks(3, 5, reproducible=True)
+def test_reproducible_gives_the_fold_in_rank_order(comm, name, thinning):
+    run_every_dtype_and_op(comm, name, reproducible=True)
+    run_cases(comm, name, 60 // thinning, 0, reproducible=True)
+    run_cases(comm, name, 9 // thinning, 200_000, reproducible=True)
 
 
 @every_collective
-@both_paths
-@pytest.mark.ranks(1, 2, 3, 5, 8)
-def test_small_arrays(comm, path, name):
-    run_cases(on_path(comm, path), name, 240 // max(comm.size, 2), 0)
+@pytest.mark.ranks(3, 5, check=False)
+def test_unchecked_calls_give_the_same_results(comm, name, thinning):
+    run_cases(comm, name, 60 // thinning, 0)
+    run_cases(comm, name, 6 // thinning, 200_000)
 
 
+@pytest.mark.hosts_matter
 @every_collective
 @both_paths
 @pytest.mark.ranks(1, 2, 3, 5, 8)
-def test_arrays_of_several_chunks(comm, path, name):
-    run_cases(on_path(comm, path), name, 40 // max(comm.size, 2), 800_000 // max(comm.size, 4))
+def test_small_arrays(comm, path, name, thinning):
+    run_cases(on_path(comm, path), name, 240 // max(comm.size, 2) // thinning, 0)
 
 
+@pytest.mark.hosts_matter
+@every_collective
+@both_paths
+@pytest.mark.ranks(1, 2, 3, 5, 8)
+def test_arrays_of_several_chunks(comm, path, name, thinning):
+    count = 40 // max(comm.size, 2) // thinning
+    run_cases(on_path(comm, path), name, count, 800_000 // max(comm.size, 4))
+
+
+@pytest.mark.by_default_on("shm", "shm+mpi")
 @every_collective
 @both_paths
 @pytest.mark.ranks(2, 3, 5, chunk_bytes=1500)
-def test_chunks_that_end_inside_elements_and_rows(comm, path, name):
-    run_cases(on_path(comm, path), name, 60 // comm.size, 12_000)
+def test_chunks_that_end_inside_elements_and_rows(comm, path, name, thinning):
+    run_cases(on_path(comm, path), name, 60 // comm.size // thinning, 12_000)
 
 
-@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize(
+    "pooled", [False, pytest.param(True, marks=pytest.mark.by_default_on("shm"))]
+)
 @pytest.mark.ranks(2, 3)
 def test_arrays_larger_than_the_cache(comm, pooled):
     length = 3 * 2**20 * comm.size // 2 + 6

@@ -114,12 +114,13 @@ def test_shift(comm):
 
 
 @pytest.mark.ranks(3)
-def test_compare(comm):
+def test_compare(comm, configuration):
+    is_one_host = len(set(configuration.hosts[:3])) == 1
     inter = comm.intercomm(comm.rank == 0)
     for left, right, relation in [
         (comm, comm, "IDENTICAL"),
         (comm, comm.dup(), "CONGRUENT"),
-        (comm, comm.split_by_host(), "CONGRUENT"),
+        (comm, comm.split_by_host(), "CONGRUENT" if is_one_host else "UNEQUAL"),
         (comm, comm.subgroup([2, 1, 0]), "SIMILAR"),
         (comm, comm.subgroup([comm.rank]), "UNEQUAL"),
         (inter, inter.dup(), "CONGRUENT"),
@@ -170,3 +171,26 @@ def test_letting_go_is_seen_whatever_came_before(comm, after):
     gc.enable()
     comm.barrier()
     assert request is None or request.wait() == 2
+
+
+@pytest.mark.parametrize("leaver", range(3))
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3)
+def test_a_freed_peer_is_named_to_every_rank_that_needs_it(comm, leaver):
+    for_messages, for_collectives = comm.dup(), comm.dup()
+    assert for_collectives.all_reduce(comm.rank) == 3
+    if comm.rank == leaver:
+        for other in {0, 1, 2} - {leaver}:
+            for_messages.send(np.arange(100_000) + other, other, tag=1)
+        for_messages.free()
+        for_collectives.free()
+    else:
+        for call in (
+            lambda: for_messages.recv(leaver, tag=2),
+            lambda: for_collectives.all_reduce(np.arange(100_000) + comm.rank),
+        ):
+            with pytest.raises(rm.PeerError, match=f"rank {leaver} has freed") as caught:
+                call()
+            assert caught.value.rank == leaver
+        assert (for_messages.recv(leaver) == np.arange(100_000) + comm.rank).all()
+    assert comm.all_reduce(comm.rank) == 3

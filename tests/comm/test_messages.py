@@ -1,4 +1,5 @@
 import time
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -14,10 +15,10 @@ def numbers(length, mark):
 
 
 @pytest.mark.ranks(1, 2, 3)
-def test_any_array_goes_around_a_ring(comm):
+def test_any_array_goes_around_a_ring(comm, thinning):
     source, dest = comm.shift(periodic=True)
     own = np.random.default_rng(comm.rank)
-    for seed in range(150):
+    for seed in range(150 // thinning):
         rng = np.random.default_rng(seed)
         dtype, shape = pick(rng, MOVABLE), draw_shape(rng, 0, pick(rng, [0, 0, 9000, 150_000]))
         values = [fill(rng, shape, dtype) for _ in range(comm.size)]
@@ -147,6 +148,83 @@ def test_a_cancelled_receive_takes_nothing(comm):
     assert matched.wait() == 1 - comm.rank
 
 
+@SIZES
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3)
+def test_posted_receives_keep_their_order_whoever_sends(comm, length):
+    """On two levels, rank 0 shares a host with one sender and not with the other."""
+    for first, second in [(1, 2), (2, 1)]:
+        if comm.rank == 0:
+            posted = [comm.irecv(source) for source in (rm.ANY, first, rm.ANY, second, rm.ANY)]
+            comm.send(0, first)
+            rm.wait_all(posted[:2])
+            assert not any(request.done() for request in posted[2:])
+            comm.send(0, second)
+            arrivals = [(first, 0), (first, 1), (second, 0), (second, 1), (second, 2)]
+            for request, (sender, tag) in zip(posted, arrivals, strict=True):
+                assert_same(request.wait(), numbers(length, 10 * sender + tag))
+                assert request.status[:2] == (sender, tag)
+        else:
+            comm.recv(0)
+            for tag in range(2 if comm.rank == first else 3):
+                comm.send(numbers(length, 10 * comm.rank + tag), 0, tag)
+
+
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3, 5)
+def test_wildcards_take_each_racing_message_once_and_in_its_senders_order(comm):
+    lengths = [1, 50_000, 0, 300] * 10
+    if comm.rank:
+        for index, length in enumerate(lengths):
+            comm.send(numbers(length, 100 * comm.rank + index), 0, index)
+        return
+    posted = [comm.irecv() for _ in range(len(lengths) * (comm.size - 1))]
+    taken = dict.fromkeys(range(1, comm.size), 0)
+    for request in posted:
+        x, (sender, index, *_) = request.wait(), request.status
+        assert index == taken[sender]
+        assert_same(x, numbers(lengths[index], 100 * sender + index))
+        taken[sender] += 1
+
+
+@SIZES
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3)
+def test_a_cancelled_wildcard_leaves_every_senders_message_to_later_receives(comm, length):
+    if comm.rank:
+        comm.recv(0)
+        comm.send(numbers(length, comm.rank), 0)
+        return
+    untouched = np.zeros(length, int)
+    cancelled, *later = comm.irecv(out=untouched), comm.irecv(), comm.irecv()
+    assert cancelled.cancel()
+    for sender in (1, 2):
+        comm.send(0, sender)
+    for request in later:
+        assert_same(request.wait(), numbers(length, request.status.source))
+    assert {request.status.source for request in later} == {1, 2}
+    assert cancelled.wait() is None
+    assert not untouched.any()
+
+
+@pytest.mark.parametrize("waits_in", ["recv", "another communicator's barrier"])
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3)
+def test_a_rank_that_waits_for_another_takes_in_a_large_message(comm, waits_in):
+    for sender, receiver, third in permutations(range(3)):
+        pair = comm.subgroup([receiver, third])
+        if comm.rank == sender:
+            comm.send(numbers(2**20, sender), receiver, tag=1)
+            comm.send(0, third, tag=2)
+        elif comm.rank == third:
+            comm.recv(sender, tag=2)
+            pair.send(0, 0) if waits_in == "recv" else pair.barrier()
+        else:
+            pair.recv(1) if waits_in == "recv" else pair.barrier()
+            assert_same(comm.recv(sender, tag=1), numbers(2**20, sender))
+
+
+@pytest.mark.by_default_on("shm", "mpi")
 @pytest.mark.ranks(2, unexpected_bytes="1MiB")
 def test_senders_wait_beyond_the_limit_but_later_messages_pass(comm):
     if comm.rank == 0:
@@ -169,8 +247,10 @@ def test_senders_wait_beyond_the_limit_but_later_messages_pass(comm):
             assert_same(comm.recv(), numbers(1000, index))
 
 
-@SIZES
-def test_a_message_survives_its_sender(length):
+@pytest.mark.parametrize(
+    "length", [pytest.param(3, marks=pytest.mark.by_default_on("shm")), 1_000_000]
+)
+def test_a_message_survives_its_sender(launch, length):
     def main(comm):
         if comm.rank == 0:
             return comm.send(np.arange(length), 1)
@@ -178,11 +258,11 @@ def test_a_message_survives_its_sender(length):
             comm.recv(0, tag=1)
         return comm.recv(0)
 
-    assert_same(rm.launch(main, 2)[1], np.arange(length))
+    assert_same(launch(main, 2)[1], np.arange(length))
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-@pytest.mark.ranks(2, timeout=0.5)
+@pytest.mark.ranks(2, timeout=1)
 def test_a_send_that_times_out_is_withdrawn(comm, pooled, tmp_path):
     if comm.rank == 0:
         x = (comm.empty if pooled else np.empty)(10**6, int)

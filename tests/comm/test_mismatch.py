@@ -176,6 +176,7 @@ def test_different_lambdas_disagree(comm):
         comm.all_reduce(3, (lambda a, b: a + b) if comm.rank else (lambda a, b: a * b))
 
 
+@pytest.mark.by_default_on("shm")
 @pytest.mark.ranks(2, max_message_bytes=1000)
 def test_the_limit_applies_to_out_as_well(comm):
     with pytest.raises(ValueError, match=r"out is .* max_message_bytes allows 1000"):
@@ -183,8 +184,9 @@ def test_the_limit_applies_to_out_as_well(comm):
 
 
 @pytest.mark.measures_memory
+@pytest.mark.by_default_on("shm")
 @pytest.mark.parametrize("needs", ["a result", "a copy of x"])
-def test_a_rank_that_runs_out_of_memory_still_takes_its_turn(needs):
+def test_a_rank_that_runs_out_of_memory_still_takes_its_turn(launch, needs):
     def main(comm):
         import resource
         from pathlib import Path
@@ -199,4 +201,4 @@ def test_a_rank_that_runs_out_of_memory_still_takes_its_turn(needs):
             comm.all_reduce(x, out=None if needs == "a result" else x[::-1])
         return comm.all_reduce(comm.rank + 1)
 
-    assert rm.launch(main, 2) == [3, 3]
+    assert launch(main, 2) == [3, 3]

@@ -16,6 +16,7 @@ def of(rank, length=2_000_000):
     return np.arange(length) * (rank + 1)
 
 
+@pytest.mark.only_on("shm", reason="only its requests are advanced by native threads")
 @pytest.mark.ranks(2)
 def test_requests_advance_while_the_caller_holds_the_gil(comm, tmp_path):
     fifo = tmp_path / "fifo"
@@ -63,6 +64,25 @@ def test_blocking_and_asynchronous_calls_match_in_the_order_issued(comm, path):
     for index, result in reversed(list(enumerate(results))):
         value = result.wait() if isinstance(result, rm.Request) else result
         assert_same(value, np.full(index * 500, 3 * index + 3))
+
+
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3, 4)
+def test_many_collectives_in_flight_on_two_communicators_in_opposite_orders(comm):
+    ranks, direction = range(comm.size), -1 if comm.rank % 2 else 1
+    pending = []
+    for mark, part in [(1000, comm.dup()), (2000, comm.dup())][::direction]:
+        for index in range(30):
+            xs = [of(rank, [3, 700, 90_000, 1][index % 4]) + mark + index for rank in ranks]
+            x, root = xs[comm.rank], index % comm.size
+            if index % 3 == 0:
+                pending.append((part.all_reduce(x, async_op=True), sum(xs)))
+            elif index % 3 == 1:
+                pending.append((part.all_gather(x, async_op=True), np.concatenate(xs)))
+            else:
+                pending.append((part.broadcast(x, root, async_op=True), xs[root]))
+    for request, expected in pending[:: 1 if comm.rank else -1]:
+        assert_same(request.wait(), expected)
 
 
 @pytest.mark.ranks(2)
@@ -142,12 +162,12 @@ def test_a_dropped_request_still_completes(comm):
 
 
 @pytest.mark.ranks(2, 3)
-def test_threads_with_a_dup_each(comm):
+def test_threads_with_a_dup_each(comm, thinning):
     parts = [comm.dup() for _ in range(4)]
     source, dest = comm.shift(periodic=True)
 
     def work(index):
-        for step in range(100):
+        for step in range(0, 100, thinning):
             length = 1 + step * 997 % 60_000
             total = parts[index].all_reduce(np.full(length, index + step))
             assert_same(total, np.full(length, (index + step) * comm.size))
@@ -175,8 +195,9 @@ def test_out_is_written_once_done_says_so(comm):
     assert x.tolist() == [3, 3]
 
 
-def test_the_error_of_a_dropped_request_is_a_warning(capfd):
-    rm.launch(lambda comm: comm.all_reduce(np.ones(comm.rank), async_op=True) and None, 2)
+@pytest.mark.by_default_on("shm")
+def test_the_error_of_a_dropped_request_is_a_warning(launch, capfd):
+    launch(lambda comm: comm.all_reduce(np.ones(comm.rank), async_op=True) and None, 2)
     assert capfd.readouterr().err.count("never waited for: MismatchError") == 2
 
 

@@ -1,0 +1,144 @@
+"""Runs the tests in comm/ on every engine.
+
+A test takes part if it is marked `ranks` or uses the `launch` fixture. On shm the package's own
+plugin runs it. Elsewhere it goes to a `RankPool`, and tests that share a pool run together, so that
+each pool is started once and only one is alive.
+"""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import selection
+from configurations import CONFIGURATIONS, SHM
+from rank_pool import RankPool
+
+import rankmesh as rm
+from rankmesh import pytest_plugin
+
+RUNS_BEYOND_SHM = False
+
+SUITE = Path(__file__).with_name("comm")
+POOL = pytest.StashKey[RankPool]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engine",
+        action="append",
+        choices=[each.name for each in CONFIGURATIONS],
+        help="run only the conformance tests of this configuration; may be repeated",
+    )
+    parser.addoption(
+        "--every-engine",
+        action="store_true",
+        help="run each conformance test in full, on each engine and at each rank count",
+    )
+
+
+def pytest_configure(config):
+    for marker in selection.MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def configuration_of(item):
+    return selection.parameters_of(item).get("configuration")
+
+
+def pool_name_of(item):
+    """Empty for a test that uses no shared pool."""
+    ranks = item and item.get_closest_marker("ranks")
+    if not ranks or configuration_of(item) in (None, SHM):
+        return ""
+    settings = [f"{name}={value}" for name, value in sorted(ranks.kwargs.items())]
+    return ",".join([configuration_of(item).name, *settings])
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    takes_part = test.get_closest_marker("ranks") or "launch" in metafunc.fixturenames
+    if takes_part and test.path.is_relative_to(SUITE):
+        if "configuration" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("configuration")
+        metafunc.parametrize("configuration", CONFIGURATIONS, ids=lambda each: each.name)
+
+
+def is_selected(item):
+    configuration, options = configuration_of(item), item.config.option
+    if configuration is None:
+        return not options.engine
+    if options.engine:
+        is_wanted = configuration.name in options.engine
+    else:
+        is_wanted = RUNS_BEYOND_SHM or configuration == SHM
+    return (
+        is_wanted
+        and selection.applies(item, configuration)
+        and (options.every_engine or selection.is_in_default_run(item, configuration))
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(config, items):
+    items[:] = sorted(filter(is_selected, items), key=pool_name_of)
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in filter(pool_name_of, items):
+            item.add_marker(pytest.mark.xdist_group(pool_name_of(item)))
+
+
+def pool_for(item):
+    pool = item.config.stash.get(POOL, None)
+    if not (pool and pool.is_alive):
+        name = pool_name_of(item)
+        sharers = [each for each in item.session.items if pool_name_of(each) == name]
+        size = max(each.callspec.params["_rank_count"] for each in sharers)
+        settings = item.get_closest_marker("ranks").kwargs
+        pool = item.config.stash[POOL] = RankPool(configuration_of(item), size, settings)
+    return pool
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pool_name_of(pyfuncitem):
+        return None
+    test, values = pyfuncitem.obj, pyfuncitem.funcargs | {"comm": None}
+    pytest_plugin._pickle_by_value(test.__module__)
+    fixtures = {name: values[name] for name in inspect.signature(test).parameters}
+    size = pyfuncitem.callspec.params["_rank_count"]
+    outcomes = pool_for(pyfuncitem).call(size, pytest_plugin._run_on_rank, test, fixtures)
+    for name, reason in filter(None, outcomes):
+        getattr(pytest, name)(reason)
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A pool that does not end cleanly is an error of its last test."""
+    try:
+        return (yield)
+    finally:
+        pool = item.config.stash.get(POOL, None)
+        if pool and pool.is_alive and pool_name_of(nextitem) != pool_name_of(item):
+            pool.close()
+
+
+def pytest_unconfigure(config):
+    if pool := config.stash.get(POOL, None):
+        pool.kill()
+
+
+@pytest.fixture
+def launch(request, configuration):
+    """Like `rm.launch`, for tests in which ranks must really exit."""
+    if configuration == SHM:
+        return rm.launch
+    pytest_plugin._pickle_by_value(request.module.__name__)
+    return lambda function, size: RankPool(configuration, size, {}).call(
+        size, function, is_last=True
+    )
+
+
+@pytest.fixture
+def thinning(request, configuration):
+    """What a property test divides its number of cases by."""
+    return 1 if configuration == SHM or request.config.option.every_engine else 3
