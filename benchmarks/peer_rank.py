@@ -27,6 +27,7 @@ GLOO_CALLS = {
     "send": "comm.send(x, {peer})",
     "recv": "comm.recv(out, {peer})",
 }
+GLOO_IN_PLACE = ("broadcast", "all_reduce")  # torch has no all_reduce into another tensor.
 
 
 def time_mpi(directory: str) -> None:
@@ -42,9 +43,8 @@ def time_gloo(directory: str) -> None:
 
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    in_place = ("broadcast", "all_reduce")  # torch has no all_reduce into another tensor.
     loop["run"](
-        loop["Library"](dist, rank, size, GLOO_CALLS, in_place, torch.from_numpy), directory
+        loop["Library"](dist, rank, size, GLOO_CALLS, GLOO_IN_PLACE, torch.from_numpy), directory
     )
     dist.destroy_process_group()
 

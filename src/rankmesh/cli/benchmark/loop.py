@@ -88,7 +88,11 @@ class Timer:
 
     def measure(self, op: str, nbytes: int) -> tuple[float, bool]:
         """The case's seconds per call, and whether every rank's result was right."""
-        x, out = map(_array, _lengths(op, nbytes, self.library.size))
+        x, out = buffers(op, nbytes, self.library.size)
+        return self.prepare(op, nbytes, x, out)(MIN_SAMPLES), self.verify(op, x, out)
+
+    def prepare(self, op: str, nbytes: int, x: Floats, out: Floats) -> Callable[[int], float]:
+        """Warm a case up. The result takes at least so many samples and gives the case's time."""
         sample = self.library.bind(op, x, out)
         large = nbytes >= LARGE_BYTES
         if large:
@@ -98,19 +102,24 @@ class Timer:
             estimate = self.largest(min(sample(MIN_CALLS) for _ in range(3)))
             calls = max(MIN_CALLS, int(SAMPLE_SECONDS / estimate))
 
-        samples: list[float] = []
-        start = time.perf_counter()
-        while not samples or self.largest(time.perf_counter() - start) < CASE_SECONDS:
-            for _ in range(MIN_SAMPLES):
-                if large:
-                    x.fill(len(samples))
-                samples.append(sample(calls))
-        seconds = self.largest(float(np.median(samples)))
-        if op == "ping_pong":
-            seconds /= 2  # One way, as is customary.
+        def time_case(min_samples: int) -> float:
+            samples: list[float] = []
+            start = time.perf_counter()
+            while not samples or self.largest(time.perf_counter() - start) < CASE_SECONDS:
+                for _ in range(min_samples):
+                    if large:
+                        x.fill(len(samples))
+                    samples.append(sample(calls))
+            seconds = self.largest(float(np.median(samples)))
+            return seconds / 2 if op == "ping_pong" else seconds  # One way, as is customary.
 
+        return time_case
+
+    def verify(self, op: str, x: Floats, out: Floats) -> bool:
+        """Whether every rank's result is right."""
+        sample = self.library.bind(op, x, out)
         right = self._holds(sample) if op == "barrier" else self._delivers(op, sample, x, out)
-        return seconds, not self.largest(not right)
+        return not self.largest(not right)
 
     def _holds(self, sample: Callable[[int], float]) -> bool:
         """Whether this rank stays in a barrier until a late rank has come."""
@@ -143,6 +152,12 @@ class Timer:
             np.array_equal(block, _input(source, first, len(block)))
             for source, block in zip(sources, blocks, strict=True)
         )
+
+
+def buffers(op: str, nbytes: int, size: int) -> tuple[Floats, Floats]:
+    """A case's `x` and `out` on one of `size` ranks."""
+    x, out = map(_array, _lengths(op, nbytes, size))
+    return x, out
 
 
 def _lengths(op: str, nbytes: int, size: int) -> tuple[int, int]:
