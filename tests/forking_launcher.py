@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 
+import ml_dtypes  # noqa: F401
 import pytest  # noqa: F401
 import torch.distributed  # noqa: F401
 

@@ -4,12 +4,12 @@ Every rank draws the same case from the same seed, so each can work out everyone
 """
 
 import functools
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
+from comparing import assert_between, assert_same, assert_same_on_all_ranks
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", ml_dtypes.bfloat16, "float32", "float64", "complex64", "complex128"]
@@ -105,28 +105,6 @@ def promises_rank_order(comm):
 def horner(left, right):
     """Gives another result for any other order of the ranks."""
     return left + left + right
-
-
-def assert_same(actual, expected, context=""):
-    if expected is None:
-        assert actual is None, context
-        return
-    assert type(actual) is np.ndarray, context
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), context
-    assert actual.tobytes() == expected.tobytes(), context
-
-
-def assert_between(actual, low, high, context=""):
-    assert type(actual) is np.ndarray, context
-    assert (actual.dtype, actual.shape) == (low.dtype, low.shape), context
-    actual, low, high = (each.astype(np.complex128) for each in (actual, low, high))
-    for part in (np.real, np.imag):
-        assert ((part(low) <= part(actual)) & (part(actual) <= part(high))).all(), context
-
-
-def assert_same_on_all_ranks(comm, x, context=""):
-    digests = comm.all_gather_object(hashlib.blake2b(x.tobytes()).digest())
-    assert len(set(digests)) == 1, f"the ranks have different bits: {context}"
 
 
 def strided(rng, shape, dtype):

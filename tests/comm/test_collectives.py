@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 import pytest
+from comparing import assert_same
 from oracle import (
     MOVES,
     REDUCIBLE,
     REDUCTIONS,
-    assert_same,
     draw_case,
     draw_reduction_of,
     ops_for,

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from comparing import assert_same
 
 import rankmesh as rm
 

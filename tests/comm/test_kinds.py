@@ -4,7 +4,7 @@ import array
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from comparing import assert_same
 
 
 @pytest.mark.ranks(2)

@@ -3,7 +3,8 @@ from itertools import permutations
 
 import numpy as np
 import pytest
-from oracle import MOVABLE, assert_same, draw_shape, fill, pick, strided
+from comparing import assert_same
+from oracle import MOVABLE, draw_shape, fill, pick, strided
 
 import rankmesh as rm
 

@@ -5,8 +5,9 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+from comparing import assert_same, assert_same_on_all_ranks
 from ml_dtypes import bfloat16
-from oracle import INTEGERS, assert_same, assert_same_on_all_ranks, fill
+from oracle import INTEGERS, fill
 from plain_engine import PATHS, on_path
 
 both_paths = pytest.mark.parametrize("path", PATHS)

@@ -17,6 +17,8 @@ def wait_for_files(directory, count):
 @pytest.mark.ranks(3, timeout=1)
 def test_a_collective_names_itself_and_the_late_rank_and_breaks(comm, late, tmp_path):
     comm.name = "trainers"
+    (tmp_path / f"{comm.rank} has started").touch()
+    wait_for_files(tmp_path, 3)
     if comm.rank != late:
         call = re.escape("all_reduce(int64[4], op=sum)")
         with pytest.raises(rm.TimeoutError, match=rf"{call}.*test_timeouts.py:\d+") as caught:
@@ -24,11 +26,11 @@ def test_a_collective_names_itself_and_the_late_rank_and_breaks(comm, late, tmp_
         assert "'trainers'" in str(caught.value)
         assert caught.value.ranks == (late,)
         (tmp_path / str(comm.rank)).touch()
-    wait_for_files(tmp_path, 2)
+    wait_for_files(tmp_path, 5)
     with pytest.raises(rm.TimeoutError, match="the communicator broke when all_reduce"):
         comm.barrier()
     (tmp_path / f"{comm.rank} is done").touch()
-    wait_for_files(tmp_path, 5)
+    wait_for_files(tmp_path, 8)
 
 
 @pytest.mark.ranks(3, timeout=1)

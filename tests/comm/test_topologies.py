@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracle import assert_same
+from comparing import assert_same
 from plain_engine import PATHS, on_path
 
 import rankmesh as rm
