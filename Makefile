@@ -4,16 +4,30 @@ VENV := .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-PIP := $(BIN)/python -m pip install --quiet
+# The suite starts Python about a thousand times, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# CI uses its environment once, and imports only a small part of what it installs.
+PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
+WORKERS ?= 3
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test lint format bench mistakes soak tsan asan clean
+.PHONY: demo test conformance lint format bench bench-engines mistakes soak tsan asan clean
 
 demo: $(VENV)/built
 	$(BIN)/rankmesh run -n 4 examples/digits.py
 
+# With ARGS, this is one plain run of pytest.
 test: $(VENV)/tools
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m "not runs_alone" --numprocesses $(WORKERS) --dist loadgroup
+	$(BIN)/pytest -m runs_alone
+endif
+
+conformance: $(VENV)/tools
+	$(BIN)/pytest tests/comm --every-engine $(ARGS)
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
@@ -28,6 +42,9 @@ format: $(VENV)/tools
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-engines: $(VENV)/tools
+	$(BIN)/python benchmarks/engines.py $(ARGS)
 
 mistakes: $(VENV)/tools
 	$(BIN)/python benchmarks/mistakes.py $(ARGS)

@@ -6,6 +6,11 @@ from xml.etree import ElementTree
 import jobs
 import pytest
 
+# The inner run starts a dozen jobs in a row, so one job's patience is too little.
+INNER_SECONDS = 3 * jobs.PATIENCE
+
+pytestmark = [pytest.mark.xdist_group("inner-run"), pytest.mark.timeout(INNER_SECONDS + 30)]
+
 SUITE = """
 import pytest
 
@@ -84,7 +89,9 @@ def run_pytest(directory, source):
     jobs.write(directory, source, "test_inner.py")
     flags = ["-p", "rankmesh.pytest_plugin", "--strict-markers", "--junitxml=report.xml"]
     command = [sys.executable, "-m", "pytest", *flags, "-o", "junit_logging=system-out"]
-    return jobs.execute(command, directory, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1})
+    with jobs.Started(command, directory, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}) as inner:
+        inner.wait(INNER_SECONDS)
+        return inner.finish()
 
 
 @pytest.fixture(scope="module")

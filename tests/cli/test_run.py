@@ -130,12 +130,12 @@ def test_binding_and_thread_limits(tmp_path):
     ],
 )
 def test_exit_code(tmp_path, statement, code, report):
-    result = jobs.run(tmp_path, 2, f"if rm.world().rank: {statement}")
+    result = jobs.run(tmp_path, 2, f"if rm.world().rank: {statement}", "--grace=60")
     assert (result.code, result.err) == (code, report)
 
 
 def test_syntax_error_is_shown_once(tmp_path):
-    result = jobs.run(tmp_path, 3, "def")
+    result = jobs.run(tmp_path, 3, "def", "--grace=60")
     assert result.code == 1
     assert result.err.count("SyntaxError") == 1
     assert "rank.py" not in result.err

@@ -7,6 +7,8 @@ from sklearn.neural_network import MLPClassifier
 import rankmesh as rm
 from examples import digits
 
+pytestmark = pytest.mark.xdist_group("digits")
+
 
 @pytest.fixture(scope="module")
 def data():

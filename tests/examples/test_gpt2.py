@@ -6,6 +6,8 @@ from huggingface_hub import snapshot_download
 
 from examples import gpt2
 
+pytestmark = pytest.mark.xdist_group("gpt2")
+
 # Prompts and their continuations by openai-community/gpt2 in Hugging Face transformers 5.27.1 on
 # PyTorch 2.13.0 (CPU, float32), from `model.generate(max_new_tokens=24, do_sample=False)`. At every
 # step the best logit leads by more than 0.017, far more than the order of a sum can change.
