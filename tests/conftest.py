@@ -16,7 +16,6 @@ from rank_pool import RankPool
 import rankmesh as rm
 from rankmesh import pytest_plugin
 
-RUNS_BEYOND_SHM = False
 
 SUITE = Path(__file__).with_name("comm")
 POOL = pytest.StashKey[RankPool]()
@@ -67,12 +66,8 @@ def is_selected(item):
     configuration, options = configuration_of(item), item.config.option
     if configuration is None:
         return not options.engine
-    if options.engine:
-        is_wanted = configuration.name in options.engine
-    else:
-        is_wanted = RUNS_BEYOND_SHM or configuration == SHM
     return (
-        is_wanted
+        (not options.engine or configuration.name in options.engine)
         and selection.applies(item, configuration)
         and (options.every_engine or selection.is_in_default_run(item, configuration))
     )

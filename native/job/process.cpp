@@ -148,9 +148,15 @@ bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
   return sys::futex_wait(seat().bell, bell, std::min(timeout_ns, limit));
 }
 
-bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager) {
-  const auto any_done = [&] { return std::ranges::any_of(operations, &Operation::done); };
-  const auto watch = [&] { return std::ranges::all_of(operations, &Operation::mark_watched); };
+bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager,
+                       i64 nudges) {
+  const auto nudged = [&] { return nudges_.load() > nudges; };
+  const auto any_done = [&] {
+    return std::ranges::any_of(operations, &Operation::done) || nudged();
+  };
+  const auto watch = [&] {
+    return std::ranges::all_of(operations, &Operation::mark_watched) && !nudged();
+  };
   const Streams::Visit visit(streams_);
   const i64 spin_time = crowded() ? 0 : kSpinTime;
   i64 now = sys::now();

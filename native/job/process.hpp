@@ -50,7 +50,15 @@ class Process : public std::enable_shared_from_this<Process> {
 
   // Returns when one of the operations is done, the time is up, or a signal comes. An `eager` wait
   // spins and yields before it sleeps. Operations of other jobs may be among them.
-  bool wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager);
+  // Given a count of `nudges`, it also returns as soon as there have been more.
+  bool wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager,
+                i64 nudges = INT64_MAX);
+  // Tells waiting threads of news from outside the job, such as from another host.
+  void nudge() {
+    ++nudges_;
+    seat().wake();
+  }
+  i64 nudges() const { return nudges_.load(); }
 
   // Passes that moved something, and whole passes that found nothing to do. A process whose second
   // count grows while its first stands still has nothing deliverable.
@@ -76,7 +84,7 @@ class Process : public std::enable_shared_from_this<Process> {
   std::mutex active_lock_;
   std::vector<std::weak_ptr<Team>> active_;
   std::atomic<int> active_count_ = 0;
-  std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, last_inspection_ = 0;
+  std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, last_inspection_ = 0, nudges_ = 0;
 
   std::thread lifeline_;
   std::atomic<u32> closed_ = 0;

@@ -7,7 +7,7 @@ namespace rankmesh {
 namespace {
 
 // Change the last byte with the layout of anything in shared memory.
-constexpr u64 kMagic = 0x726b6d6573680001;
+constexpr u64 kMagic = 0x726b6d6573680002;
 constexpr i64 kFileBytes = i64{1} << 62;
 constexpr i64 kLargestPage = 64 * kKiB;
 
@@ -56,6 +56,11 @@ int Segment::add_seats(int count) {
   control_->seat_count += count;
   control_->present += count;
   return first;
+}
+
+void Segment::mark_elsewhere(int index) {
+  seat(index).state = SeatState::elsewhere;
+  --control_->present;
 }
 
 void Segment::vacate(int index, SeatState state, i64 cause) {

@@ -11,12 +11,13 @@
 
 namespace rankmesh {
 
-constexpr int kMaxSeats = 4096;
+constexpr int kMaxSeats = 65536;
 constexpr int kMaxMembers = 1024;
 constexpr int kMaxEntries = 1 << 17;
 
+// `elsewhere`: a rank of another host, which has a seat so that seats are ranks of the world.
 // `vanished`: the process is gone and nobody has said why.
-enum class SeatState : u32 { empty, running, finished, failed, vanished };
+enum class SeatState : u32 { empty, elsewhere, running, finished, failed, vanished };
 
 struct alignas(128) Seat {
   std::atomic<SeatState> state;
@@ -86,6 +87,7 @@ class Segment {
   Seat& seat(int index) const { return control_->seats[index]; }
   int seat_count() const { return control_->seat_count.load(std::memory_order_relaxed); }
   int add_seats(int count);  // Returns the first.
+  void mark_elsewhere(int seat);
   // Records how a process ended. The first cause stands.
   void vacate(int seat, SeatState state, i64 cause);
   void wake_all() const;

@@ -55,6 +55,7 @@ void bind_segment(nb::module_& module) {
           },
           nb::rv_policy::reference_internal)
       .def("add_seats", &Segment::add_seats)
+      .def("mark_elsewhere", &Segment::mark_elsewhere)
       .def("vacate", &Segment::vacate)
       .def("allocate", &Segment::allocate)
       .def_prop_ro("abort_note", [](Segment& self) { return self.abort_note().load(); })
@@ -81,12 +82,12 @@ nb::object allocate_in_pool(const std::shared_ptr<Process>& process, i64 bytes) 
 }
 
 bool wait_any(Process& process, const std::vector<OperationHandle*>& handles, double timeout,
-              bool eager) {
+              bool eager, i64 nudges) {
   std::vector<Operation*> operations;
   for (OperationHandle* handle : handles) operations.push_back(handle->operation.get());
   note_thread();
   const ReleasedGil released;
-  const bool done = process.wait_any(operations, nanoseconds(timeout), eager);
+  const bool done = process.wait_any(operations, nanoseconds(timeout), eager, nudges);
   process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
   return done;
 }
@@ -109,7 +110,9 @@ void bind_process(nb::module_& module) {
           "allocate_in_pool",
           [](Process& self, i64 bytes) { return allocate_in_pool(self.shared_from_this(), bytes); })
       .def_prop_ro("unused_pool_bytes", [](Process& self) { return self.pool().unused_bytes(); })
-      .def("wait_any", &wait_any);
+      .def("nudge", &Process::nudge)
+      .def_prop_ro("nudges", &Process::nudges)
+      .def("wait_any", &wait_any, nb::arg(), nb::arg(), nb::arg(), nb::arg("nudges") = INT64_MAX);
 }
 
 }  // namespace

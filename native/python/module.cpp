@@ -63,6 +63,7 @@ void bind_enums(nb::module_& module) {
       .value("no_memory", Outcome::no_memory);
   nb::enum_<SeatState>(module, "SeatState")
       .value("empty", SeatState::empty)
+      .value("elsewhere", SeatState::elsewhere)
       .value("running", SeatState::running)
       .value("finished", SeatState::finished)
       .value("failed", SeatState::failed)

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from rankmesh.geometry import Relation as Relation
     from rankmesh.geometry import balanced_dims as balanced_dims
     from rankmesh.geometry import partition as partition
+    from rankmesh.runtime.adoption import from_mpi4py as from_mpi4py
+    from rankmesh.runtime.adoption import from_torch as from_torch
     from rankmesh.runtime.connect import connect as connect
     from rankmesh.runtime.launch import launch as launch
     from rankmesh.runtime.spawn import parent as parent
@@ -54,6 +56,7 @@ else:
         "buffers.packing": "pack pack_into pack_size unpack_into",
         "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
         "geometry": "Group Layout Placement Relation balanced_dims partition",
+        "runtime.adoption": "from_mpi4py from_torch",
         "runtime.connect": "connect",
         "runtime.launch": "launch",
         "runtime.spawn": "parent spawn",

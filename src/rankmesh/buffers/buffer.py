@@ -48,6 +48,12 @@ class Buffer(NamedTuple):
         return self.over(self.array.copy()) if overlaps else self
 
 
+def is_same_view(one: Array, other: Array) -> bool:
+    return one is other or (
+        np.may_share_memory(one, other) and one.__array_interface__ == other.__array_interface__
+    )
+
+
 def describe_array(dtype: DType, shape: tuple[int, ...]) -> str:
     return f"{dtype}{list(shape)}"
 

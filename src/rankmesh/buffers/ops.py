@@ -14,16 +14,16 @@ from rankmesh.buffers.flavors import flavor_of, restore, view_of
 
 ReduceOp: TypeAlias = str | Callable[[Any, Any], Any]
 
-_BY_NAME = {op.name.rstrip("_"): op for op in Op if op not in (Op.none, Op.custom)}
+OPS_BY_NAME = {op.name.rstrip("_"): op for op in Op if op not in (Op.none, Op.custom)}
 
 
 def parse_op(op: object) -> Op:
-    if isinstance(op, str) and op in _BY_NAME:
-        return _BY_NAME[op]
+    if isinstance(op, str) and op in OPS_BY_NAME:
+        return OPS_BY_NAME[op]
     if callable(op):
         return Op.custom
     raise (ValueError if isinstance(op, str) else TypeError)(
-        f"op must be one of {', '.join(map(repr, _BY_NAME))} or a function of two arrays, "
+        f"op must be one of {', '.join(map(repr, OPS_BY_NAME))} or a function of two arrays, "
         f"not {op!r}"
     )
 

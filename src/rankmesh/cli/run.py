@@ -9,7 +9,7 @@ import click
 from rankmesh import settings
 from rankmesh.runtime.crew import MAX_RANKS
 from rankmesh.runtime.launcher import run_job
-from rankmesh.runtime.supervisor import GRACE_SECONDS
+from rankmesh.settings import GRACE_SECONDS
 
 
 class _RunCommand(click.Command):

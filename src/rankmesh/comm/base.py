@@ -15,17 +15,11 @@ from rankmesh.diagnostics.calls import Call, Purpose
 from rankmesh.diagnostics.trace import NO_SPAN
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.background import background
-from rankmesh.engines.contract import Engine, Transfer
+from rankmesh.engines.contract import Engine, NoShortcuts, Transfer
 from rankmesh.engines.waiting import complete
 from rankmesh.geometry import integer
 
-
-class _NoShortcuts:
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: NotImplemented
-
-
-NO_SHORTCUTS: Any = _NoShortcuts()
+NO_SHORTCUTS: Any = NoShortcuts()
 
 
 class _Refusing(NamedTuple):

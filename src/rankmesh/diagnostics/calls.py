@@ -16,6 +16,7 @@ from rankmesh.errors import MismatchError
 ROOTED = (Kind.broadcast, Kind.gather, Kind.scatter, Kind.reduce)
 JOINED = (Kind.all_gather, Kind.gather, Kind.all_to_all)
 CUT = (Kind.scatter, Kind.all_to_all, Kind.reduce_scatter)
+REDUCTIONS = (Kind.all_reduce, Kind.reduce, Kind.scan, Kind.exclusive_scan, Kind.reduce_scatter)
 
 _native.skip_frames_under(os.fsencode(os.path.dirname(os.path.dirname(__file__)) + os.sep))
 

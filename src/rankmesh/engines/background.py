@@ -10,7 +10,7 @@ from rankmesh import errors
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.composite import Task
-from rankmesh.engines.contract import Transfer
+from rankmesh.engines.contract import Transfer, engine_to_wait_on
 from rankmesh.engines.waiting import complete
 
 # Bounds how long a new task waits for the driver to notice it.
@@ -77,7 +77,7 @@ class _Background:
                 tasks = self.tasks = [task for task in self.tasks if task not in finished]
             if tasks:
                 previous, leaves = leaves, [leaf for task in tasks for leaf in task.leaves()]
-                tasks[0].engine.wait(leaves, _DRIVER_SLICE, leaves != previous)
+                engine_to_wait_on(tasks).wait(leaves, _DRIVER_SLICE, leaves != previous)
 
     def flush(self) -> None:
         """Finishes what peers may be counting on, before the process ends."""

@@ -5,8 +5,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from rankmesh import _native
+from rankmesh.diagnostics.failures import reworded
 from rankmesh.diagnostics.wording import name_site
-from rankmesh.engines.contract import Engine, Transfer
+from rankmesh.engines.contract import Engine, Transfer, to_raise
 from rankmesh.errors import MismatchError
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ class Together(_Composite[list[Any]]):
 
     def result(self) -> list[Any]:
         if self._error:
-            raise self._error
+            raise to_raise(self._error)
         return [part.result() for part in self._parts]
 
     def abandon(self, reason: BaseException) -> None:
@@ -122,7 +123,8 @@ class Task(_Composite[T]):
             self._error = verdict.error
             self._current = None
         except BaseException as error:
-            self._stop(error, poison=self._steps_taken > 0 or not isinstance(error, MismatchError))
+            poison = self._steps_taken > 0 or not isinstance(error, MismatchError)
+            self._stop(reworded(error, self.name_failure()), poison)
 
     def _stop(self, reason: BaseException, poison: bool) -> None:
         if self._current:
@@ -135,7 +137,7 @@ class Task(_Composite[T]):
 
     def result(self) -> T:
         if self._error:
-            raise self._error
+            raise to_raise(self._error)
         return self._value
 
     def abandon(self, reason: BaseException) -> None:

@@ -4,8 +4,9 @@ An engine object serves one communicator on one rank. Its methods may be called 
 Only `wait` blocks; the others start something and return.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
@@ -15,7 +16,9 @@ import numpy as np
 from rankmesh.buffers.buffer import Buffer, Form
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
+from rankmesh.diagnostics.failures import name_failure
 from rankmesh.diagnostics.trace import Tracer
+from rankmesh.errors import Error
 from rankmesh.settings import Settings
 
 T = TypeVar("T")
@@ -37,6 +40,11 @@ class Arrival(NamedTuple):
     source: int = WILDCARD
     tag: int = WILDCARD  # For a collective, its place in the communicator's history.
     counts: Sequence[int] = ()
+
+
+def to_raise(error: BaseException) -> BaseException:
+    """A kept error's traceback would lead back to its keeper, and keep the communicator alive."""
+    return copy.copy(error) if isinstance(error, Error) else error
 
 
 class Transfer(ABC, Generic[T]):
@@ -73,6 +81,11 @@ class Transfer(ABC, Generic[T]):
     def progress(self) -> object:
         """A value that changes whenever it gets further."""
 
+    def name_failure(self) -> str:
+        call, site = self.describe()
+        engine = self.engine
+        return name_failure(call, engine.label, site, engine.members[engine.rank])
+
     def leaves(self) -> list["Transfer[Any]"]:
         """The engine's own transfers that it is waiting for."""
         return [self]
@@ -80,6 +93,13 @@ class Transfer(ABC, Generic[T]):
     def cancel(self) -> bool:
         """Withdraws a receive that no message has matched."""
         return False
+
+
+def engine_to_wait_on(transfers: Sequence[Transfer[Any]]) -> "Engine":
+    for transfer in transfers:
+        if transfer.engine.waits_for_others:
+            return transfer.engine
+    return transfers[0].engine
 
 
 class Wait(NamedTuple):
@@ -90,11 +110,17 @@ class Wait(NamedTuple):
     endless: bool
 
 
+class NoShortcuts:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: NotImplemented
+
+
 class Engine(ABC):
-    name: ClassVar[str]
+    name: str
     # An object with a method for each of the commonest calls; see native/python/shortcuts.cpp.
     shortcuts: Any = None
     tracer: Tracer | None = None
+    waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
     origin: object = None  # The same for all engines whose members are ranks of one world.
 
     def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:
@@ -103,6 +129,8 @@ class Engine(ABC):
         self.size = len(self.members)
         self.settings = settings
         self.label = "world"
+        # Its ranks in the communicator that it serves, of which it may be one host's part.
+        self.places: Sequence[int] = range(self.size)
         self.first_peer = 0
         self._closing = False
         self.tasks: WeakSet[Transfer[Any]] = WeakSet()  # Those that may yet start more.
@@ -163,6 +191,9 @@ class Engine(ABC):
     def face(self, peers: range) -> None:
         """Only these ranks will be peers, and reports count from the first of them."""
         self.first_peer = peers.start
+
+    def peer_as_shown(self, rank: int) -> int:
+        return WILDCARD if rank == WILDCARD else self.places[rank] - self.first_peer
 
     def ranks_on_host(self) -> Sequence[int]:
         """The ranks known to share this one's host."""

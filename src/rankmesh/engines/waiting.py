@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from rankmesh import errors
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.composite import Task
-from rankmesh.engines.contract import Transfer, Wait
+from rankmesh.engines.contract import Transfer, Wait, engine_to_wait_on
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = Non
     """The index of one that is done. If `timeout` passes first, raises and leaves them pending."""
     since = time.monotonic()
     deadline = math.inf if timeout is None else since + timeout
-    engine = transfers[0].engine
+    engine = engine_to_wait_on(transfers)
     longest = _TASK_SLICE if any(isinstance(each, Task) for each in transfers) else _SLICE
     leaves: list[Transfer[Any]] | None = None
     watched_at = None

@@ -12,7 +12,7 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankmesh import errors
@@ -21,10 +21,11 @@ from rankmesh.comm.arguments import rank_in
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
+from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.geometry import integer
 from rankmesh.runtime import cores
 from rankmesh.runtime.crew import MAX_RANKS
-from rankmesh.runtime.seating import check_engine, take_seat
+from rankmesh.runtime.seating import check_engine, on_named_engine, take_seat
 from rankmesh.runtime.stores import DirectoryStore, Store, look_up
 from rankmesh.settings import Settings, resolve
 
@@ -33,6 +34,8 @@ _KEY = "rankmesh-address"
 _PATIENCE_WITH_FOREIGN_ADDRESS = 10.0
 _MOST_BYTES = 2**16
 _LOOK_FOR_RIVAL_SECONDS = 0.25
+
+Sit = Callable[[int], ShmEngine]  # Takes this rank's seat in the shared file of that descriptor.
 
 
 def connect(
@@ -45,21 +48,27 @@ def connect(
     """
     if not 1 <= integer("size", size) <= MAX_RANKS:
         raise ValueError(f"size must be from 1 to {MAX_RANKS} ranks, not {size}")
-    return connect_with(store, rank_in(size, rank, "rank"), int(size), resolve(settings))
-
-
-def connect_with(
-    store: Store | str | os.PathLike[str], rank: int, size: int, settings: Settings
-) -> Communicator:
-    check_engine(settings)
-    deadline = time.monotonic() + (settings.timeout or math.inf)
+    rank, size, resolved = rank_in(size, rank, "rank"), int(size), resolve(settings)
+    check_engine(resolved, size)
     if isinstance(store, str | os.PathLike):
         store = DirectoryStore(store)
     elif not (hasattr(store, "set") and hasattr(store, "get")):
         raise TypeError(f"store must be a directory or have `set` and `get`, and is {store!r}")
+    return on_named_engine(connect_on_host(store, rank, range(size), size, resolved))
+
+
+def connect_on_host(
+    store: Store, rank: int, seats: Sequence[int], world_size: int, settings: Settings
+) -> ShmEngine:
+    """Among the ranks of the world that are on this host. `rank` counts among those."""
+    deadline = time.monotonic() + (settings.timeout or math.inf)
+
+    def sit(fd: int) -> ShmEngine:
+        return take_seat(fd, seats[rank], seats, settings)
+
     if rank == 0:
-        return _host(store, size, settings, deadline)
-    return _visit(store, rank, size, settings, deadline)
+        return _host(store, seats, world_size, sit, deadline)
+    return _visit(store, rank, len(seats), sit, deadline)
 
 
 def _seconds_until(deadline: float) -> float | None:
@@ -71,7 +80,7 @@ def _is_same_user(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
-def _whereabouts() -> bytes:
+def whereabouts() -> bytes:
     """Abstract sockets belong to one network namespace of one running kernel."""
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return file.read().strip() + os.readlink(b"/proc/self/ns/net")
@@ -140,10 +149,13 @@ def _gather_guests(
     return cpus
 
 
-def _host(store: Store, size: int, settings: Settings, deadline: float) -> Communicator:
+def _host(
+    store: Store, seats: Sequence[int], world_size: int, sit: Sit, deadline: float
+) -> ShmEngine:
+    size = len(seats)
     guests: dict[int, socket.socket] = {}
     name = f"rankmesh-{os.urandom(16).hex()}".encode()
-    address = name + b" " + _whereabouts()
+    address = name + b" " + whereabouts()
 
     def look_for_rival() -> None:
         if (listed := look_up(store, _KEY)) and listed != address:
@@ -164,8 +176,10 @@ def _host(store: Store, size: int, settings: Settings, deadline: float) -> Commu
             finally:
                 if isinstance(store, DirectoryStore):
                     store.delete(_KEY)
-        segment = Segment(size, cores.usable_cores(cpus))
-        comm = take_seat(segment.fd, 0, range(size), settings)
+        segment = Segment(world_size, cores.usable_cores(cpus))
+        for seat in set(range(world_size)).difference(seats):
+            segment.mark_elsewhere(seat)
+        engine = sit(segment.fd)
         for guest in guests.values():
             with contextlib.suppress(OSError):
                 socket.send_fds(guest, [b"{}"], [segment.fd])
@@ -173,9 +187,9 @@ def _host(store: Store, size: int, settings: Settings, deadline: float) -> Commu
         for rank, guest in guests.items():
             with contextlib.suppress(ConnectionResetError):
                 guest.recv(1)
-            if segment.seat(rank).state is SeatState.empty:
-                notes.record_ending(segment, rank, SeatState.failed, {"cause": _lost(rank).cause})
-        return comm
+            if segment.seat(seat := seats[rank]).state is SeatState.empty:
+                notes.record_ending(segment, seat, SeatState.failed, {"cause": _lost(seat).cause})
+        return engine
     except errors.Error as error:
         refusal = {"error": type(error).__name__, "text": str(error), "details": vars(error)}
         for guest in guests.values():
@@ -194,18 +208,18 @@ def _dial(store: Store, deadline: float) -> socket.socket:
         if host := _knock(address):
             return host
         now = time.monotonic()
-        is_foreign = address.startswith(b"rankmesh-") and not address.endswith(_whereabouts())
+        is_foreign = address.startswith(b"rankmesh-") and not address.endswith(whereabouts())
         if is_foreign and now - started > _PATIENCE_WITH_FOREIGN_ADDRESS:
             raise errors.UnsupportedError(
                 "rank 0 is on another host or in another network namespace, "
-                "and the shm engine serves only one host"
+                "and connect serves only one host: use mpiexec or torchrun"
             )
         if now > deadline:
             raise errors.TimeoutError("connect timed out waiting for rank 0", [0])
         time.sleep(0.01)
 
 
-def _visit(store: Store, rank: int, size: int, settings: Settings, deadline: float) -> Communicator:
+def _visit(store: Store, rank: int, size: int, sit: Sit, deadline: float) -> ShmEngine:
     with _dial(store, deadline) as host:
         if not _is_same_user(host):
             raise errors.Error("rank 0 belongs to another user, and a job has only one")
@@ -224,6 +238,6 @@ def _visit(store: Store, rank: int, size: int, settings: Settings, deadline: flo
             refusal = json.loads(reply)
             raise getattr(errors, refusal["error"])(refusal["text"], **refusal["details"])
         try:
-            return take_seat(fds[0], rank, range(size), settings)
+            return sit(fds[0])
         finally:
             os.close(fds[0])

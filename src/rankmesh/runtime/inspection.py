@@ -41,6 +41,8 @@ def _is_stopped(pid: int) -> bool:
 
 def _describe(segment: Segment, rank: int) -> list[RankStatus]:
     seat, now = segment.seat(rank), time.monotonic()
+    if seat.state is SeatState.elsewhere:
+        return []
     if seat.state is SeatState.empty:
         return [RankStatus(rank, 0, "has not joined yet")]
     if seat.state is not SeatState.running:

@@ -40,7 +40,7 @@ class Workers:
 
     def __init__(self, size: int, settings: dict[str, Any]) -> None:
         size = check_rank_count(size)
-        check_engine(resolve(settings))
+        check_engine(resolve(settings), size)
         environment = as_environment(settings)
         self._crew = Crew(size)
         self._connections: list[Connection] = []

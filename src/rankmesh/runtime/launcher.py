@@ -11,7 +11,8 @@ from typing import IO
 
 from rankmesh.runtime.crew import Crew, rank_command
 from rankmesh.runtime.ending import describe_failure
-from rankmesh.runtime.supervisor import GRACE_SECONDS, Supervisor
+from rankmesh.runtime.supervisor import Supervisor
+from rankmesh.settings import GRACE_SECONDS
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _CUT_OFF = ("raised BrokenPipeError: [Errno 32] Broken pipe", "was killed by SIGPIPE")

@@ -10,8 +10,9 @@ from types import TracebackType
 
 from rankmesh._native import SeatState
 from rankmesh.engines.background import background
+from rankmesh.engines.network import couriers
 from rankmesh.engines.shm.job import Job, joined
-from rankmesh.engines.shm.notes import Ending, read_ending
+from rankmesh.engines.shm.notes import VANISHED, Ending, read_ending
 from rankmesh.runtime import rank
 from rankmesh.runtime.ending import ending_for, is_interactive, is_success
 
@@ -34,6 +35,8 @@ def _leave_at_exit() -> None:
                 job.leave(SeatState.failed, failures[0])
             else:
                 job.leave(SeatState.finished, {"cause": "has finished"})
+        _say_goodbye(failures[0] if failures else {"cause": "has finished"})
+    _see_out()
     for hook in after_leaving:
         hook(bool(failures))
 
@@ -41,6 +44,25 @@ def _leave_at_exit() -> None:
 def _fail(ending: Ending) -> None:
     for job in _own_jobs():
         job.leave(SeatState.failed, ending)
+    _say_goodbye(ending)
+
+
+def leave_links() -> None:
+    """Ahead of the exit, for a program that shuts MPI down itself."""
+    background.flush()
+    _say_goodbye({"cause": "has finished"})
+    _see_out()
+
+
+def _say_goodbye(ending: Ending) -> None:
+    """To the ranks of every link at once, which may be waiting on any of them."""
+    for courier in list(couriers):
+        courier.say_goodbye(ending.get("cause", VANISHED), ending.get("code", 0))
+
+
+def _see_out() -> None:
+    for courier in list(couriers):
+        courier.see_out()
 
 
 def _leave_as_child() -> None:
@@ -48,6 +70,7 @@ def _leave_as_child() -> None:
     error = sys.exc_info()[1]
     if error and not is_success(error):
         _fail(ending_for(error))
+        _see_out()
     elif sum(not thread.daemon for thread in threading.enumerate()) == 1:
         _leave_at_exit()
 

@@ -11,19 +11,32 @@ from rankmesh.runtime.leaving import leave_when_exiting
 from rankmesh.settings import Settings
 
 
-def check_engine(settings: Settings) -> None:
-    if settings.engine not in (None, "shm"):
+def check_engine(settings: Settings, size: int) -> None:
+    """For ranks that no MPI launcher has started."""
+    if settings.engine == "mpi" and size > 1:
         raise UnsupportedError(
-            f"this version of rankmesh has no {settings.engine!r} engine; "
-            "'shm' serves the processes of one host"
+            f"the 'mpi' engine needs its {size} ranks to be started by mpiexec or srun; "
+            "'shm' and 'gloo' work with any launcher"
         )
 
 
 def take_seat(
     fd: int, seat: int, seats: Sequence[int], settings: Settings, *, supervised: bool = False
-) -> Communicator:
-    """The world of `seats`. `fd` stays the caller's."""
+) -> ShmEngine:
+    """The engine among `seats`. `fd` stays the caller's."""
     job = Job(fd, seat, settings, supervised=supervised)
     leave_when_exiting()
-    identity = digest("world", seats[0])
-    return Communicator(ShmEngine(job, seats, identity), identity)
+    return ShmEngine(job, seats, digest("world", seats[0]))
+
+
+def as_world(engine: ShmEngine) -> Communicator:
+    return Communicator(engine, digest("world", engine.members[0]))
+
+
+def on_named_engine(engine: ShmEngine) -> Communicator:
+    """The world of these ranks, which have met on shared memory and may want another engine."""
+    if engine.settings.engine in (None, "shm"):
+        return as_world(engine)
+    from rankmesh.runtime.joining import join_from_host
+
+    return join_from_host(as_world(engine), engine.job)

@@ -19,6 +19,7 @@ from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import Job
+from rankmesh.errors import UnsupportedError
 from rankmesh.runtime import pickling, worker
 from rankmesh.runtime.crew import Recipe, check_rank_count, rank_command
 from rankmesh.runtime.keeper import Keeper
@@ -41,6 +42,11 @@ def spawn(
         raise TypeError(f"comm must be a Communicator, not {comm!r}")
     with comm._refusing(Kind.all_gather, Purpose.spawn):
         worker.refuse_while_loading("spawn")
+        if not isinstance(comm._engine, ShmEngine):
+            raise UnsupportedError(
+                f"spawn needs the shm engine, and {comm.name!r} is on {comm.engine}; "
+                "with no engine named, split_by_host() gives a communicator that is on shm"
+            )
         n = check_rank_count(n)
         command, function = _prepare(fn_or_argv, tuple(args)) if comm.rank == 0 else ([], b"")
     comm._insist(Purpose.spawn, f"n={n}")
@@ -114,6 +120,8 @@ def _job_of(comm: Communicator) -> Job:
 
 def _recipe_of(own: Communicator) -> Recipe:
     """Empty unless this world was spawned."""
+    if not isinstance(own._engine, ShmEngine):
+        return {}  # type: ignore[typeddict-item]
     segment = _job_of(own).segment
     recipe: Recipe = notes.read_note(segment, segment.seat(own._engine.members[0]).recipe)
     return recipe

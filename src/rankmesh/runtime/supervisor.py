@@ -10,9 +10,8 @@ from rankmesh._native import SeatState
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
 from rankmesh.runtime.crew import Crew
+from rankmesh.settings import GRACE_SECONDS
 
-# How long survivors get to handle a failure, and then to react to SIGTERM.
-GRACE_SECONDS = 3.0
 _MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
@@ -23,7 +22,7 @@ class Supervisor:
         announce: Callable[[int, notes.Ending], None],
         grace: float = GRACE_SECONDS,
     ) -> None:
-        """`announce` is called once, with the root cause."""
+        """`announce` is called once, with the root cause. SIGTERM gets a `grace` of its own."""
         self.crew = crew
         self.failures: dict[int, notes.Ending] = {}
         self.forgiven: set[int] = set()  # Ranks that had failed before this crew began.

@@ -7,9 +7,10 @@ from typing import Any
 from rankmesh import errors
 from rankmesh._native import SeatState, Segment
 from rankmesh.comm.communicator import Communicator
+from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import SeatTaken
 from rankmesh.runtime import launchers
-from rankmesh.runtime.seating import check_engine, take_seat
+from rankmesh.runtime.seating import check_engine, on_named_engine, take_seat
 from rankmesh.runtime.ticket import VARIABLE, Ticket, read_ticket
 from rankmesh.settings import Settings, resolve
 
@@ -41,7 +42,6 @@ def init(**settings: Any) -> Communicator:
     resolved = resolve(settings)
     with _state.lock:
         if _state.world is None:
-            check_engine(resolved)
             _state.world, _state.settings = _join(resolved), resolved
         for name in settings:
             if (asked := getattr(resolved, name)) != (used := getattr(_state.settings, name)):
@@ -55,26 +55,32 @@ def init(**settings: Any) -> Communicator:
 def _join(settings: Settings) -> Communicator:
     ticket, launch = read_ticket(), launchers.find_launch()
     if ticket:
-        comm = _take_ticket(ticket, settings)
+        check_engine(settings, ticket.size)
+        comm = on_named_engine(_take_ticket(ticket, settings))
     elif os.environ.get(_JOINED) == repr(launch):
-        comm = _alone(settings._replace(trace=None))
+        comm = on_named_engine(_as_subprocess(settings))
     elif launch and launch.size > 1:
-        from rankmesh.runtime.connect import connect_with
+        from rankmesh.runtime.joining import join_launch
 
-        comm = connect_with(launchers.open_store(launch), launch.rank, launch.size, settings)
+        comm = join_launch(launch, settings)
     else:
-        comm = _alone(settings)
+        comm = on_named_engine(_alone(settings))
     os.environ.pop(VARIABLE, None)
     os.environ[_JOINED] = repr(launch)
     return comm
 
 
-def _alone(settings: Settings) -> Communicator:
+def _alone(settings: Settings) -> ShmEngine:
     segment = Segment(1, len(os.sched_getaffinity(0)))
     return take_seat(segment.fd, 0, [0], settings)
 
 
-def _take_ticket(ticket: Ticket, settings: Settings) -> Communicator:
+def _as_subprocess(settings: Settings) -> ShmEngine:
+    """It has inherited the settings of a rank, whose trace and engine are not for it."""
+    return _alone(settings._replace(trace=None, engine=None))
+
+
+def _take_ticket(ticket: Ticket, settings: Settings) -> ShmEngine:
     try:
         fd = ticket.open()
     except OSError as error:
@@ -88,7 +94,7 @@ def _take_ticket(ticket: Ticket, settings: Settings) -> Communicator:
         seat = Segment(fd).seat(ticket.seat)
         # A subprocess that was started before its parent joined still has the parent's ticket.
         if seat.state is SeatState.running and os.getppid() != ticket.launcher:
-            return _alone(settings._replace(trace=None))
+            return _as_subprocess(settings)
         raise errors.Error(
             f"process {seat.pid} has already joined as rank {ticket.seat}; a rank must call "
             "rankmesh.world() before it starts a process that does"

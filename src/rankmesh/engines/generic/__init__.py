@@ -8,7 +8,7 @@ from rankmesh._native import Kind, Op
 from rankmesh.diagnostics.calls import Call, describe_call
 from rankmesh.engines.composite import Steps, Task
 from rankmesh.engines.contract import Arrival, Engine, Transfer
-from rankmesh.engines.generic.agreement import agree
+from rankmesh.engines.generic.agreement import hear_all, judge, testify
 from rankmesh.engines.generic.moves import move
 from rankmesh.engines.generic.reductions import fold_in_chain, fold_in_slices
 from rankmesh.engines.generic.route import Route
@@ -23,23 +23,26 @@ class GenericCollectives(Engine):
         self._turns = itertools.count()
 
     def collective(self, call: Call) -> Transfer[Arrival]:
-        return self._run_generically(call, agree(Route(self, next(self._turns)), call))
+        route = Route(self, next(self._turns))
 
-    def _run_generically(self, call: Call, agreement: Steps[Arrival]) -> Task[Arrival]:
+        def steps() -> Steps[Arrival]:
+            agreed = judge(route, (yield from hear_all(route, testify(call))))
+            return (yield from carry_out(self, call, agreed))
+
+        return self._task_for(call, steps())
+
+    def _task_for(self, call: Call, steps: Steps[Arrival]) -> Task[Arrival]:
         size = self.size
-        return Task(
-            self,
-            self._steps(call, agreement),
-            lambda: describe_call(_native.write_record(call), size, call.note),
-        )
+        return Task(self, steps, lambda: describe_call(_native.write_record(call), size, call.note))
 
-    def _steps(self, call: Call, agreement: Steps[Arrival]) -> Steps[Arrival]:
-        agreed = yield from agreement
-        route = Route(self, agreed.tag)
-        if call.op is Op.custom:
-            yield from fold_in_chain(route, call)
-        elif call.op is not Op.none:
-            yield from fold_in_slices(route, call)
-        elif call.kind is not Kind.barrier:
-            return (yield from move(route, call, agreed))
-        return agreed
+
+def carry_out(engine: Engine, call: Call, agreed: Arrival) -> Steps[Arrival]:
+    """A collective on which the ranks agree, by messages."""
+    route = Route(engine, agreed.tag)
+    if call.op is Op.custom:
+        yield from fold_in_chain(route, call)
+    elif call.op is not Op.none:
+        yield from fold_in_slices(route, call)
+    elif call.kind is not Kind.barrier:
+        return (yield from move(route, call, agreed))
+    return agreed

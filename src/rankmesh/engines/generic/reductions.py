@@ -4,7 +4,7 @@ import numpy as np
 
 from rankmesh import _native
 from rankmesh._native import Kind
-from rankmesh.buffers.buffer import buffer_of
+from rankmesh.buffers.buffer import buffer_of, is_same_view
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import folded_dtype
 from rankmesh.diagnostics.calls import Call
@@ -38,7 +38,7 @@ def fold_in_slices(route: Route, call: Call) -> Steps[None]:
     rank, size = route.rank, route.size
     x, dtype = call.x.array, folded_dtype(call.x, call.op)
     out = call.out.array if call.out else np.empty(0, dtype)
-    if x.__array_interface__ != out.__array_interface__:
+    if not is_same_view(x, out):
         x = call.x.apart_from(call.out).array
     if call.kind is Kind.reduce_scatter:
         slices = [(piece, range(piece.size)) for piece in pieces_of(x, call, size)]

@@ -7,11 +7,13 @@ from rankmesh._native import Op, Operation, Team
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
+from rankmesh.diagnostics.failures import Breakage, breakage_for
 from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
-from rankmesh.engines.generic import GenericCollectives
+from rankmesh.engines.generic import GenericCollectives, carry_out
+from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import Job
-from rankmesh.engines.shm.transfer import ShmTransfer, write_breakage
+from rankmesh.engines.shm.transfer import ShmTransfer, native_operations
 
 
 class ShmEngine(GenericCollectives):
@@ -48,28 +50,28 @@ class ShmEngine(GenericCollectives):
         if call.op is not Op.custom:
             return native
 
-        def agreement() -> Steps[Arrival]:
-            agreed: Arrival = yield native
-            return agreed
+        def steps() -> Steps[Arrival]:
+            return (yield from carry_out(self, call, (yield native)))
 
-        return self._run_generically(call, agreement())
+        return self._task_for(call, steps())
 
     def resume(self, operation: Operation, allocates: bool = False) -> Transfer[Arrival]:
         return ShmTransfer(self, self.job, operation, allocates)
 
     def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
         self.job.check_process()
-        operations = [leaf.operation for leaf in leaves if isinstance(leaf, ShmTransfer)]
-        pending = [operation for operation in operations if operation is not None]
-        if len(pending) == len(operations):
-            self.job.process.wait_any(pending, seconds, eager)
+        if (operations := native_operations(leaves)) is not None:
+            self.job.process.wait_any(operations, seconds, eager)
 
     def derive(self, ranks: Sequence[int], identity: bytes) -> Engine:
         self.job.check_process()
         return ShmEngine(self.job, [self.members[rank] for rank in ranks], identity)
 
     def poison(self, reason: BaseException) -> None:
-        self._team.break_with(write_breakage(self.job, reason))
+        self.break_with(breakage_for(reason, self.job.seat))
+
+    def break_with(self, note: Breakage) -> None:
+        self._team.break_with(notes.write_note(self.job.segment, note))
 
     def free(self) -> None:
         self._team.release()
@@ -86,20 +88,10 @@ class ShmEngine(GenericCollectives):
         return range(self.size)
 
     def empty(self, nbytes: int) -> Array:
-        self.job.check_process()
-        ceiling = self.settings.pool_bytes
-        block = self.job.process.allocate_in_pool(nbytes) if nbytes <= ceiling else None
-        if block is None:
-            raise MemoryError(
-                f"the shared pool has no gap of {nbytes} bytes: pool_bytes is {ceiling}, "
-                f"of which {self.job.process.unused_pool_bytes} are unused"
-            )
-        return block
+        return self.job.allocate_in_pool(nbytes)
 
     def watch(self, wait: Wait) -> None:
-        # A rank of another job, whose board is out of sight, could end the wait.
-        foreign = any(each.engine.origin is not self.job for each in wait.transfers)
-        self.job.watch.update(wait._replace(endless=False) if foreign else wait)
+        self.job.report_wait(wait)
 
     def unwatch(self) -> None:
         self.job.watch.leave()

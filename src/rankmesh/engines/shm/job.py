@@ -6,11 +6,14 @@ import signal
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from typing import NoReturn
 
 from rankmesh import errors
 from rankmesh._native import Process, SeatState, Segment
+from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.threads import ServiceThread
+from rankmesh.engines.contract import Wait
 from rankmesh.engines.shm import notes, timeline
 from rankmesh.engines.shm.watch import Watch
 from rankmesh.settings import Settings
@@ -47,6 +50,8 @@ class Job:
         self.hears_causes = supervised  # Someone records how each process ends.
         self.watch = Watch(process, seat, settings.detect_deadlock)
         self._causes_due: dict[int, float] = {}
+        # Ends the other hosts' ranks too, where there are any.
+        self.abort_elsewhere: Callable[[int], object] = lambda code: None
         self.tracer = None
         if settings.trace:
             self.tracer = timeline.open_tracer(self.segment, seat, settings.trace)
@@ -60,10 +65,11 @@ class Job:
 
     def abort(self, code: int) -> NoReturn:
         ending = notes.Ending(cause=f"called abort({code})", code=code, aborts=True)
-        _flush_output()
+        flush_output()
         self.segment.post_abort(notes.write_note(self.segment, ending))
         try:
             self.leave(SeatState.failed, ending)  # First, so that no peer's exit seems the cause.
+            self.abort_elsewhere(code)
         finally:
             for seat in range(self.segment.seat_count):
                 if seat != self.seat:
@@ -80,13 +86,29 @@ class Job:
     def fate_of(self, seat: int) -> str | None:
         """What became of a process, or None while it runs."""
         place = self.segment.seat(seat)
-        if place.state in (SeatState.empty, SeatState.running):
+        if place.state in (SeatState.empty, SeatState.elsewhere, SeatState.running):
             return None
         _follow_abort(self.segment)
         deadline = self._causes_due.setdefault(seat, time.monotonic() + _WAIT_FOR_CAUSE)
         while self.hears_causes and not place.cause and time.monotonic() < deadline:
             time.sleep(0.002)
         return notes.read_ending(self.segment, seat).get("cause", notes.VANISHED)
+
+    def report_wait(self, wait: Wait) -> None:
+        # A rank of another job, whose board is out of sight, could end the wait.
+        foreign = any(each.engine.origin is not self for each in wait.transfers)
+        self.watch.update(wait._replace(endless=False) if foreign else wait)
+
+    def allocate_in_pool(self, nbytes: int) -> Array:
+        self.check_process()
+        ceiling = self.settings.pool_bytes
+        block = self.process.allocate_in_pool(nbytes) if nbytes <= ceiling else None
+        if block is None:
+            raise MemoryError(
+                f"the shared pool has no gap of {nbytes} bytes: pool_bytes is {ceiling}, "
+                f"of which {self.process.unused_pool_bytes} are unused"
+            )
+        return block
 
     def check_process(self) -> None:
         if self.process.forked:
@@ -121,7 +143,7 @@ def _drop(process: Process, seat: int, supervised: bool, attendant: "_Attendant"
         process.close()
 
 
-def _flush_output() -> None:
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
@@ -129,7 +151,7 @@ def _flush_output() -> None:
 
 def _follow_abort(segment: Segment) -> None:
     if ending := notes.read_note(segment, segment.abort_note):
-        _flush_output()
+        flush_output()
         os._exit(ending["code"])
 
 

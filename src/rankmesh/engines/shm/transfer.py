@@ -1,20 +1,20 @@
 """A native operation as a transfer, and its outcome as an error that says what happened."""
 
-import copy
 import threading
+from collections.abc import Sequence
+from typing import Any
 
-from rankmesh import errors
-from rankmesh._native import Dtype, Operation, Outcome
+from rankmesh._native import Operation, Outcome
 from rankmesh.buffers.buffer import Form
+from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import (
     Testimony,
     describe_call,
     describe_message_call,
     disagreement,
-    name_members,
 )
-from rankmesh.diagnostics.wording import name_error, name_site
-from rankmesh.engines.contract import Arrival, Engine, Transfer
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.contract import Arrival, Engine, Transfer, to_raise
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import Job
 
@@ -40,11 +40,8 @@ class ShmTransfer(Transfer[Arrival]):
         return self.operation is None
 
     def result(self) -> Arrival:
-        if isinstance(self._outcome, errors.Error):
-            # Its traceback leads back here, and that cycle would keep the communicator alive.
-            raise copy.copy(self._outcome)
         if isinstance(self._outcome, BaseException):
-            raise self._outcome
+            raise to_raise(self._outcome)
         return self._outcome
 
     def abandon(self, reason: BaseException) -> None:
@@ -52,7 +49,8 @@ class ShmTransfer(Transfer[Arrival]):
             operation = self.operation
             if operation is None or self.done():
                 return
-            operation.abandon(0 if operation.address else write_breakage(self._job, reason))
+            note = failures.breakage_for(reason, self._job.seat)
+            operation.abandon(0 if operation.address else notes.write_note(self._job.segment, note))
             if operation.outcome is not Outcome.success:
                 self._outcome, self.operation = reason, None
             self.done()
@@ -87,7 +85,7 @@ class ShmTransfer(Transfer[Arrival]):
     def _describe(self, operation: Operation) -> tuple[str, str]:
         if address := operation.address:
             name, peer, tag, form = address
-            peer -= self.engine.first_peer
+            peer = self.engine.peer_as_shown(peer)
             call = describe_message_call(name, peer, tag, Form(*form) if form else None)
         else:
             call = describe_call(operation.record, self.engine.size)
@@ -100,7 +98,8 @@ class ShmTransfer(Transfer[Arrival]):
         form = Form(*fields) if (fields := operation.form) else None
         array = operation.take_result(form.dtype) if form and self._allocates else None
         if address:
-            return Arrival(array, form, *operation.found)
+            source, tag = operation.found
+            return Arrival(array, form, self.engine.places[source], tag)
         return Arrival(array, form, tag=operation.sequence, counts=operation.counts)
 
     def _error(self, operation: Operation) -> BaseException:
@@ -110,58 +109,31 @@ class ShmTransfer(Transfer[Arrival]):
             return disagreement(
                 testimonies, operation.sequence, engine.label, engine.members, engine.rank
             )
-        call, site = self._describe(operation)
-        failed = f"{call} on {engine.label!r} at {site} failed on rank {self._job.seat}"
+        failed = self.name_failure()
         if outcome is Outcome.mismatch:
-            return errors.MismatchError(f"{failed}: {self._misfit(operation)}")
+            assert operation.form
+            source, tag = operation.found
+            sender = engine.peer_as_shown(source), engine.members[source]
+            wanted = Form(*operation.wanted) if operation.wanted else None
+            return failures.misfit(failed, sender, tag, Form(*operation.form), wanted)
         if outcome is Outcome.no_memory:
-            return MemoryError(f"{failed}: there is no memory for its result")
+            return failures.no_memory(failed)
         # The first rank to hear of a deadlock may end, or break the communicator, before the rest.
         if deadlock := self._job.watch.verdict_since():
             return deadlock
         if outcome is Outcome.broken and operation.broken > 0:
-            return read_breakage(self._job, operation.broken, failed)
+            return failures.broken(failed, notes.read_note(self._job.segment, operation.broken))
         rank = operation.culprit if outcome is Outcome.lost else -1 - operation.broken
         seat = engine.members[rank]
         cause = self._job.fate_of(seat) or (
-            "has freed the communicator" if operation.has_freed(rank) else "gave up a collective"
+            failures.FREED if operation.has_freed(rank) else "gave up a collective"
         )
-        error = errors.PeerError(f"{failed}: rank {seat} {cause}", seat, cause)
-        error._is_orderly = outcome is Outcome.lost and not self._job.has_failed(seat)
-        return error
-
-    def _misfit(self, operation: Operation) -> str:
-        assert operation.form
-        message, (source, tag) = Form(*operation.form), operation.found
-        if message.code is Dtype.pickle:
-            problem = "which needs recv_object"
-        elif wanted := operation.wanted:
-            problem = f"and out is {Form(*wanted)}"
-        else:
-            problem = "which needs recv"
-        first = self.engine.first_peer
-        sender = name_members([source - first], self.engine.members[first:])
-        return f"the message from {sender} with tag {tag} is {message}, {problem}; it stays queued"
+        orderly = outcome is Outcome.lost and not self._job.has_failed(seat)
+        return failures.lost(failed, seat, cause, orderly)
 
 
-def write_breakage(job: Job, reason: BaseException) -> int:
-    """A note that tells the other members, and later calls, why a collective was cut short."""
-    note: dict[str, object] = {"text": str(reason)}
-    if isinstance(reason, errors.TimeoutError):
-        note["late"] = reason.ranks
-    elif isinstance(reason, errors.PeerError):
-        note |= {"rank": reason.rank, "cause": reason.cause}
-    elif not isinstance(reason, errors.DeadlockError):
-        note |= {"rank": job.seat, "cause": f"left a collective with {name_error(reason)}"}
-    return notes.write_note(job.segment, note)
-
-
-def read_breakage(job: Job, offset: int, failed: str) -> errors.Error:
-    note = notes.read_note(job.segment, offset)
-    if "rank" in note:
-        rank, cause = note["rank"], note["cause"]
-        return errors.PeerError(f"{failed}: rank {rank} {cause}", rank, cause)
-    message = f"{failed}: the communicator broke when {note['text']}"
-    if "late" in note:
-        return errors.TimeoutError(message, note["late"])
-    return errors.DeadlockError(message.replace("broke when", "broke because", 1))
+def native_operations(leaves: Sequence[Transfer[Any]]) -> list[Operation] | None:
+    """Of those leaves that are native. None if one of them is done already."""
+    operations = [leaf.operation for leaf in leaves if isinstance(leaf, ShmTransfer)]
+    pending = [operation for operation in operations if operation is not None]
+    return pending if len(pending) == len(operations) else None

@@ -23,12 +23,16 @@ class Watch:
         self._process = process
         self._segment = process.segment
         self._seat = seat
-        self._detect_deadlock = detect_deadlock
+        self.detects_deadlock = detect_deadlock
         self._lock = threading.RLock()
         self._waits: dict[int, Wait] = {}
         self._board = Board()
         # The state of affairs at the last posting, with its time and its count of calm passes.
         self._last: tuple[object, float, int] = (None, 0.0, 0)
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waits)
 
     def update(self, wait: Wait) -> None:
         with self._lock:
@@ -75,7 +79,7 @@ class Watch:
         tasks = background.tasks
         transfers = [transfer for wait in waits for transfer in wait.transfers] + tasks
         blocked = (
-            self._detect_deadlock
+            self.detects_deadlock
             and all(wait.endless for wait in waits)
             and not any(task.running for task in tasks)
             and all_blocked(self._waits)

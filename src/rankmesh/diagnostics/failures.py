@@ -1,0 +1,81 @@
+"""The errors of a call that cannot complete, in the same words on every engine."""
+
+import copy
+from typing import TypedDict
+
+from rankmesh import errors
+from rankmesh._native import Dtype
+from rankmesh.buffers.buffer import Form
+from rankmesh.diagnostics.wording import name_error
+
+FREED = "has freed the communicator"
+_FAILED = " failed on rank "
+
+
+class Breakage(TypedDict, total=False):
+    """Tells the other members, and later calls, why a collective was cut short."""
+
+    text: str
+    late: list[int]  # After a timeout.
+    rank: int  # These two when one rank is the cause.
+    cause: str
+
+
+def name_failure(call: str, label: str, site: str, rank: int) -> str:
+    """How each of these errors begins."""
+    return f"{call} on {label!r} at {site}{_FAILED}{rank}"
+
+
+def reworded(error: BaseException, failed: str) -> BaseException:
+    """The error of one step as that of the whole call, which is what the user knows."""
+    _, found, rest = str(error).partition(_FAILED)
+    if not (found and isinstance(error, errors.Error)) or isinstance(error, errors.MismatchError):
+        return error
+    error = copy.copy(error)
+    error.args = (failed + rest.lstrip("0123456789"),)
+    return error
+
+
+def breakage_for(reason: BaseException, own_rank: int) -> Breakage:
+    note = Breakage(text=str(reason))
+    if isinstance(reason, errors.TimeoutError):
+        note["late"] = list(reason.ranks)
+    elif isinstance(reason, errors.PeerError):
+        note["rank"], note["cause"] = reason.rank, reason.cause
+    elif not isinstance(reason, errors.DeadlockError):
+        note["rank"], note["cause"] = own_rank, f"left a collective with {name_error(reason)}"
+    return note
+
+
+def broken(failed: str, note: Breakage) -> errors.Error:
+    if "rank" in note:
+        return lost(failed, note["rank"], note["cause"], orderly=False)
+    if "late" in note:
+        message = f"{failed}: the communicator broke when {note['text']}"
+        return errors.TimeoutError(message, note["late"])
+    return errors.DeadlockError(f"{failed}: the communicator broke because {note['text']}")
+
+
+def lost(failed: str, rank: int, cause: str, orderly: bool) -> errors.PeerError:
+    error = errors.PeerError(f"{failed}: rank {rank} {cause}", rank, cause)
+    error._is_orderly = orderly
+    return error
+
+
+def misfit(
+    failed: str, sender: tuple[int, int], tag: int, message: Form, wanted: Form | None
+) -> errors.MismatchError:
+    """`sender` is its rank as the receiver knows it, and its rank in the world."""
+    if message.code is Dtype.pickle:
+        problem = "which needs recv_object"
+    else:
+        problem = f"and out is {wanted}" if wanted else "which needs recv"
+    rank, in_world = sender
+    name = f"rank {rank}" + f" (world rank {in_world})" * (rank != in_world)
+    return errors.MismatchError(
+        f"{failed}: the message from {name} with tag {tag} is {message}, {problem}; it stays queued"
+    )
+
+
+def no_memory(failed: str) -> MemoryError:
+    return MemoryError(f"{failed}: there is no memory for its result")

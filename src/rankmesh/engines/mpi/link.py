@@ -1,0 +1,158 @@
+"""A link on MPI. Only non-blocking calls carry traffic, so that any wait can be cut short."""
+
+import os
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+
+from rankmesh._native import Kind, Op
+from rankmesh.buffers.dtypes import Array, DType
+from rankmesh.engines.mpi.library import MpiLibrary, gives_numpys_result
+from rankmesh.engines.network.link import FRAME_BYTES, Handle, Library, Link, Then, keep_for_good
+from rankmesh.errors import UnsupportedError
+
+_FRAME_TAG = 0
+_END = b"\0"  # No pickle starts with it.
+# With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
+_SECONDS_FOR_ABORT = 4
+_LEVELS = {
+    MPI.THREAD_SINGLE: "SINGLE",
+    MPI.THREAD_FUNNELED: "FUNNELED",
+    MPI.THREAD_SERIALIZED: "SERIALIZED",
+}
+
+
+class MpiLink(Link):
+    name = "mpi"
+    is_polled = True
+    has_quick_collectives = True
+
+    def __init__(self, comm: MPI.Intracomm, on_finalize: Callable[[], None]) -> None:
+        if level := _LEVELS.get(MPI.Query_thread()):
+            raise UnsupportedError(
+                f"the MPI library grants MPI_THREAD_{level}, and the mpi engine needs "
+                "MPI_THREAD_MULTIPLE: leave mpi4py.rc.thread_level at 'multiple', or use "
+                "engine='gloo'"
+            )
+        super().__init__(comm.rank, comm.size)
+        self._comm = comm.Dup()
+        self._parent = comm.Dup()  # Making a communicator may use its parent's tags.
+        for each in (self._comm, self._parent):
+            each.Set_errhandler(MPI.ERRORS_RETURN)
+        self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+        self._frame = bytearray(FRAME_BYTES)
+        self._next_frame = self._comm.Recv_init(self._frame, MPI.ANY_SOURCE, _FRAME_TAG)
+        self._posted: list[MPI.Request] = []
+        self._followed: dict[Then, list[Handle]] = {}
+        self._open_peers = len(self.peers)
+        self._is_closing = self._is_closed = False
+        self._on_finalize = on_finalize
+        key = MPI.Comm.Create_keyval(delete_fn=self._before_finalize)
+        MPI.COMM_SELF.Set_attr(key, None)
+
+    def _before_finalize(self, *_: object) -> None:
+        """MPI.Finalize starts by deleting the attributes of COMM_SELF."""
+        if not self._is_closed:
+            self._on_finalize()
+
+    def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
+        self._on_frame = on_frame  # When a rank is lost, MPI's launcher ends the job.
+        self._next_frame.Start()
+
+    def post(self, peer: int, frame: bytes) -> None:
+        if not self._is_closing:
+            self._post(peer, frame)
+
+    def _post(self, peer: int, frame: bytes) -> None:
+        request = self._comm.Isend(frame, peer, _FRAME_TAG)
+        if not request.Test():
+            self._posted.append(request)
+
+    def push(self, peer: int, ticket: int, part: Array) -> Handle:
+        return self._comm.Issend([part, MPI.BYTE], peer, 1 + ticket % self._tags)
+
+    def pull(self, peer: int, ticket: int, part: Array) -> Handle:
+        return self._comm.Irecv([part, MPI.BYTE], peer, 1 + ticket % self._tags)
+
+    def follow(self, handle: Handle, then: Then) -> None:
+        self._followed.setdefault(then, []).append(handle)
+
+    def poll(self) -> bool:
+        if self._is_closed:
+            return False
+        # A request that has ended tests true again, so Ctrl-C just after a test loses nothing.
+        while self._next_frame.Test():
+            try:
+                if self._frame[0] == _END[0]:
+                    self._open_peers -= 1
+                else:
+                    self._on_frame(self._frame)
+            finally:
+                self._next_frame.Start()
+        if self._posted and MPI.Request.Testsome(self._posted):
+            self._posted = [request for request in self._posted if request]
+        if self._followed:
+            for then, handles in list(self._followed.items()):
+                self._check(then, handles)
+        return bool(self._posted or self._followed)
+
+    def _check(self, then: Then, handles: list[Handle]) -> None:
+        while handles:
+            failure = None
+            try:
+                if not handles[0].Test():
+                    return
+            except MPI.Exception as error:
+                failure = error
+            del handles[0]
+            then(failure)
+        del self._followed[then]
+
+    def performs(self, kind: Kind, op: Op, dtype: DType) -> bool:
+        return op is Op.none or (kind is not Kind.exclusive_scan and gives_numpys_result(op, dtype))
+
+    def make_library(self, members: Sequence[int], identity: bytes) -> Library | None:
+        whole = self._parent.Get_group()
+        group = whole.Incl(members)
+        try:
+            # The tag only tells apart communicators that are being made at the same moment.
+            return MpiLibrary(
+                self._parent.Create_group(group, int.from_bytes(identity) % self._tags)
+            )
+        except MPI.Exception:  # MPICH has room for about 2,000, and fails on all members alike.
+            return None
+        finally:
+            group.Free()
+            whole.Free()
+
+    def close(self) -> None:
+        with self.lock:
+            self._is_closing = True
+            for peer in self.peers:
+                self._post(peer, _END)
+        while self._open_peers or self._posted:
+            with self.lock:
+                self.poll()
+            os.sched_yield()
+        with self.lock:
+            self.poll()
+            self._is_closed = True
+            self._next_frame.Cancel()
+            self._next_frame.Wait()
+            self._next_frame.Free()
+            if self._followed:
+                keep_for_good(self._followed)
+            self._comm.Free()
+            self._parent.Free()
+
+    def abort(self, code: int) -> NoReturn:
+        signal.alarm(_SECONDS_FOR_ABORT)
+        MPI.COMM_WORLD.Abort(code)
+
+    def desert(self, code: int) -> None:
+        self._is_closing = self._is_closed = True
+        signal.alarm(_SECONDS_FOR_ABORT)
+        set_abort_status(code)

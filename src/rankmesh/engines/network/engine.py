@@ -1,0 +1,273 @@
+"""The engine contract on a link.
+
+A collective waits for its turn, has the ranks agree, and then goes to the library if that gives the
+promised result. Otherwise it is carried out by messages.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from rankmesh import _native, errors
+from rankmesh._native import Kind, Op, Outcome
+from rankmesh.buffers.buffer import Buffer
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics import failures
+from rankmesh.diagnostics.calls import REDUCTIONS, Call, Testimony, describe_call
+from rankmesh.engines.composite import Steps, Task
+from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
+from rankmesh.engines.generic import GenericCollectives, carry_out
+from rankmesh.engines.generic.agreement import FAN, hear_all, judge, share, testify
+from rankmesh.engines.generic.route import Route
+from rankmesh.engines.network.delegation import Extent, extent_of, flatten, suits_library
+from rankmesh.engines.network.frames import WHOLE_BYTES
+from rankmesh.engines.network.link import Errand, Handle, Library
+from rankmesh.engines.network.mailbox import Mailbox
+from rankmesh.engines.network.network import Network
+from rankmesh.engines.network.transfers import Flight, NetworkTransfer, Receive, Send
+from rankmesh.engines.network.turns import Turn
+
+T = TypeVar("T", bound=NetworkTransfer)
+
+
+@lru_cache(maxsize=1024)
+def ballot_for(record: bytes) -> Array:
+    """The maximum of the ranks' ballots is a rank's own only if all have the same record."""
+    digest = np.frombuffer(hashlib.blake2b(record, digest_size=16).digest(), np.int64)
+    return np.concatenate([digest, ~digest])
+
+
+@lru_cache(maxsize=1024)
+def is_sound(record: bytes, size: int) -> bool:
+    """Whether the collective works if every rank has this record."""
+    return _native.compare_records([record] * size, 0)[0] is Outcome.success
+
+
+class NetworkEngine(GenericCollectives):
+    waits_for_others = True
+
+    def __init__(self, network: Network, members: Sequence[int], mailbox: Mailbox) -> None:
+        own = network.link.rank
+        super().__init__(members.index(own), members, network.settings)
+        self.name = network.name
+        self.origin = self.job = network.job
+        self.tracer = network.job.tracer
+        self.network = network
+        self.mailbox = mailbox
+        self.others = [member for member in members if member != own]
+        self.wildcard_senders: Sequence[int] = self.others
+        self.rank_of = {member: rank for rank, member in enumerate(members)}
+        self.line: deque[Turn] = deque()
+        # A vote does not know who is late, so a timeout is better served without one.
+        self.votes = not (network.any_timeout and self.size <= FAN)
+        self.cast: tuple[Handle, Array] | None = None  # A vote that a shortcut has started.
+
+    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+        self.job.check_process()
+        send = Send(self, x, dest, tag)
+        with self.network.lock:
+            if self.mailbox.is_troubled:
+                send.review()
+            if send.outcome is None:
+                self.mailbox.pending.add(send)
+                try:
+                    self.network.outbox.send(send, x, tag, lane)
+                except BaseException as error:
+                    send.abandon(error)
+                    raise
+        return send
+
+    def receive(
+        self,
+        out: Buffer | None,
+        source: int,
+        tag: int,
+        lane: Lane,
+        *,
+        pickle: bool = False,
+        peek: bool = False,
+    ) -> Transfer[Arrival]:
+        self.job.check_process()
+        return self._post(Receive(self, out, source, tag, lane, pickle, peek))
+
+    def _post(self, receive: Receive) -> Receive:
+        with self.network.lock:
+            self.mailbox.pending.add(receive)
+            if not self.mailbox.breakage:
+                self.network.inbox.post(receive)
+            if self.mailbox.is_troubled:
+                receive.review()
+        return receive
+
+    def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
+        self.job.check_process()
+        self.network.wait(leaves, seconds, eager)
+
+    def derive(self, ranks: Sequence[int], identity: bytes) -> Engine:
+        self.job.check_process()
+        return self.among(self.network, [self.members[rank] for rank in ranks], identity)
+
+    @classmethod
+    def among(cls, network: Network, members: Sequence[int], identity: bytes) -> Engine:
+        return cls(network, members, network.open(identity, members))
+
+    def poison(self, reason: BaseException) -> None:
+        self.network.poison(self.mailbox, failures.breakage_for(reason, self.job.seat))
+
+    def free(self) -> None:
+        self.network.courier.let_go(self.mailbox)
+
+    def face(self, peers: range) -> None:
+        super().face(peers)
+        facing = {self.members[rank] for rank in peers}
+        self.wildcard_senders = [peer for peer in self.wildcard_senders if peer in facing]
+
+    def abort(self, code: int) -> NoReturn:
+        self.job.check_process()
+        self.job.abort(code)
+
+    def ranks_on_host(self) -> Sequence[int]:
+        hosts = self.network.hosts
+        return [
+            rank for member, rank in self.rank_of.items() if hosts[member] == hosts[self.job.seat]
+        ]
+
+    def empty(self, nbytes: int) -> Array:
+        return self.job.allocate_in_pool(nbytes)
+
+    def watch(self, wait: Wait) -> None:
+        self.job.report_wait(wait)
+
+    def unwatch(self) -> None:
+        self.job.watch.leave()
+
+    def collective(self, call: Call) -> Transfer[Arrival]:
+        self.job.check_process()
+        testimony, mailbox = testify(call), self.mailbox
+        with self.network.lock:
+            route, turn = Route(self, mailbox.turns), Turn(self, self.line)
+            mailbox.turns += 1
+        task = turn.task = self._task_for(call, self._steps(turn, route, call, testimony))
+        task.done()
+        return task
+
+    def _steps(self, turn: Turn, route: Route, call: Call, own: Testimony) -> Steps[Arrival]:
+        try:
+            yield turn
+            testimonies = yield from self._agree(route, call, own)
+            agreed = judge(route, testimonies)
+            if call.kind is Kind.barrier:
+                return agreed
+            extent = extent_of([each.record for each in testimonies], self.size)
+            return (yield from self.perform(call, agreed, extent))
+        finally:
+            turn.leave()
+
+    def _agree(self, route: Route, call: Call, own: Testimony) -> Steps[list[Testimony]]:
+        if self.mailbox.breakage:
+            yield self._enter(Flight(self, route.turn, is_flowing=False))  # Which fails at once.
+        if not self.settings.check and call.kind in REDUCTIONS:
+            if call.refused:
+                cause = f"refused its arguments with {call.note.decode(errors='replace')}"
+                raise errors.PeerError(cause, self.job.seat, cause)
+            if call.op is not Op.custom:
+                return [own] * self.size
+        if self.votes and self.has_quick_vote(route.turn):
+            ballot = ballot_for(own.record)
+            tally = yield from self.vote(route.turn, ballot)
+            # Ranks that all make the same mistake still tell each other their lines.
+            if tally.tobytes() == ballot.tobytes() and is_sound(own.record, self.size):
+                return [own] * self.size
+        return (yield from hear_all(route, own))
+
+    def has_quick_vote(self, turn: int) -> bool:
+        # Many communicators serve just one collective, which does not repay the library's own.
+        return self.network.link.has_quick_collectives and turn > 0 and self.size > 1
+
+    def vote(self, turn: int, ballot: Array) -> Steps[Array]:
+        """The maximum of the members' ballots."""
+        library = (yield from self._library(turn)) if self.has_quick_vote(turn) else None
+        if not library:
+            ballots = yield from share(Route(self, turn), ballot.tobytes())
+            tally: Array = np.frombuffer(b"".join(ballots), np.int64).reshape(self.size, -1).max(0)
+            return tally
+        cast, self.cast = self.cast, None
+        with self.network.lock:
+            handle, tally = cast or start_vote(library, ballot)
+        yield self.follow(handle, turn, is_flowing=False)
+        return tally
+
+    def follow(self, handle: Handle, turn: int, is_flowing: bool) -> Flight:
+        with self.network.lock:
+            flight = self._enter(Flight(self, turn, is_flowing))
+            self.network.link.follow(handle, flight.land)
+        return flight
+
+    def follow_as(self, record: bytes, handle: Handle, turn: int) -> Transfer[Arrival]:
+        """The collective whose last step a shortcut has started."""
+
+        def steps() -> Steps[Arrival]:
+            arrival: Arrival = yield self.follow(handle, turn, is_flowing=True)
+            return arrival
+
+        return Task(self, steps(), partial(describe_call, record, self.size))
+
+    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
+        transfer: Transfer[Arrival] = operation
+        return transfer
+
+    def _enter(self, transfer: T) -> T:
+        with self.network.lock:
+            self.mailbox.pending.add(transfer)
+            if self.mailbox.is_troubled:
+                transfer.review()
+        return transfer
+
+    def _library(self, turn: int) -> Steps[Library | None]:
+        """Making one takes a thread on every member, so it is put off until each has one free."""
+        mailbox, network = self.mailbox, self.network
+        if mailbox.has_sought_library:
+            return mailbox.library
+        has_thread = network.makers.acquire(blocking=False)
+        try:
+            if not all((yield from share(Route(self, turn), has_thread))):
+                return None
+            mailbox.has_sought_library = True
+            flight = self._enter(Flight(self, turn, is_flowing=False))
+
+            def make() -> None:
+                failure = None
+                try:
+                    mailbox.library = network.link.make_library(self.members, mailbox.identity)
+                except Exception as error:
+                    failure = error
+                with network.lock:
+                    flight.land(failure)
+
+            network.helpers.run(make)
+            yield flight
+        finally:
+            if has_thread:
+                network.makers.release()
+        return mailbox.library
+
+    def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
+        link, turn = self.network.link, agreed.tag
+        is_worth_it = self.has_quick_vote(turn) or extent.nbytes > WHOLE_BYTES
+        suits = is_worth_it and suits_library(link, call, extent, self.size, self.settings)
+        if suits and (library := (yield from self._library(turn))):
+            errand, finish = flatten(call, agreed, extent, self.rank, self.size)
+            with self.network.lock:
+                flight = self.follow(library.start(errand), turn, is_flowing=True)
+            yield flight
+            return finish()
+        return (yield from carry_out(self, call, agreed))
+
+
+def start_vote(library: Library, ballot: Array) -> tuple[Handle, Array]:
+    tally = np.empty_like(ballot)
+    return library.start(Errand(Kind.all_reduce, Op.max, 0, ballot, tally, (), (), True)), tally

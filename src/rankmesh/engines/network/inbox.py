@@ -1,0 +1,245 @@
+"""Matching messages with receives, and pulling those that were offered."""
+
+import math
+import time
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rankmesh._native import Dtype
+from rankmesh.buffers.buffer import Form
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics import failures
+from rankmesh.engines.contract import Arrival, Lane
+from rankmesh.engines.network import frames
+from rankmesh.engines.network.link import PART_BYTES, Then
+from rankmesh.engines.network.mailbox import Mailbox
+from rankmesh.engines.network.outbox import cost_of
+from rankmesh.engines.network.transfers import Receive
+
+if TYPE_CHECKING:
+    from rankmesh.engines.network.network import Network
+
+_DTYPES = {code.value: code for code in Dtype}
+# Below this, a message is through before a sender's polling has slackened.
+_ACCEPT_BYTES = 2**21
+# A receive that is posted within this time spares the copy that taking its message in would cost.
+_PATIENCE = 0.0005
+
+
+class Message:
+    ticket = 0
+    array: Array | None = None  # Where it is, or is being pulled to.
+    missing = 0  # Of its parts.
+    awaits_seal = False
+    is_withdrawn = False
+    place = 0  # Among the messages that its communicator's receives have taken.
+    receive: Receive | None = None
+    held = 0  # What it counts against `unexpected_bytes`.
+    since = 0.0
+
+    def __init__(self, mailbox: Mailbox, peer: int, lane: int, tag: int, form: Form) -> None:
+        self.mailbox = mailbox
+        self.peer = peer
+        self.lane = lane
+        self.tag = tag
+        self.form = form
+        self.nbytes = math.prod(form.shape) * form.dtype.itemsize
+
+
+class Inbox:
+    def __init__(self, network: "Network") -> None:
+        self._network = network
+        self._link = network.link
+        self._offers: dict[tuple[int, int], Message] = {}  # Until they are here or withdrawn.
+        self.unasked: dict[Message, None] = {}  # Offers that no receive has matched, oldest first.
+        self.pulling = 0
+        self._held = 0
+        self._repaid: Counter[int] = Counter()
+
+    def post(self, receive: Receive) -> None:
+        mailbox = receive.engine.mailbox
+        for message in mailbox.queue:
+            if receive.wants(message):
+                if self._match(receive, message):
+                    mailbox.queue.remove(message)
+                return
+        mailbox.receives.append(receive)
+
+    def on_message(
+        self,
+        peer: int,
+        identity: bytes,
+        lane: int,
+        tag: int,
+        code: int,
+        text: bytes,
+        flavor: int,
+        shape: tuple[int, ...],
+        data: bytes | None,
+        ticket: int = 0,
+        has_seal: bool = False,
+    ) -> None:
+        mailbox = self._network.mailbox_of(identity)
+        form = Form(_DTYPES[code], text, flavor, shape)
+        message = Message(mailbox, peer, lane, tag, form)
+        if data is None:
+            message.ticket = ticket
+            message.missing = len(range(0, message.nbytes or 1, PART_BYTES))
+            message.awaits_seal = has_seal
+            self._offers[peer, ticket] = message
+        else:
+            message.array = np.ndarray(shape, form.dtype, data)
+        if mailbox.is_closed:
+            self.drop(message)
+            return
+        for receive in [each for each in mailbox.receives if each.wants(message)]:
+            mailbox.receives.remove(receive)
+            if self._match(receive, message):
+                return
+        mailbox.queue.append(message)
+        if lane == Lane.USER and data is None:
+            message.since = time.monotonic()
+            self.unasked[message] = None
+        elif lane == Lane.USER:
+            self._hold(message)
+
+    def _match(self, receive: Receive, message: Message) -> bool:
+        """Whether the receive takes the message. Either way, it waits for no other."""
+        if receive.claim and not receive.claim():
+            receive.finish(Arrival())
+        elif receive.peek:
+            source = receive.engine.rank_of[message.peer]
+            receive.finish(Arrival(None, message.form, source, message.tag))
+        elif not receive.fits(message.form):
+            receive.refuse(message)
+        else:
+            try:
+                self._take(receive, message)
+            except MemoryError:
+                receive.finish(failures.no_memory(receive.name_failure()))
+            else:
+                return True
+        return False
+
+    def _take(self, receive: Receive, message: Message) -> None:
+        if message.array is None:
+            out = receive.out
+            is_direct = out is not None and out.array.flags.c_contiguous
+            self._pull(message, out.array if out and is_direct else None)
+        self._release(message)
+        message.place = message.mailbox.messages_taken = message.mailbox.messages_taken + 1
+        if message.missing or message.awaits_seal:
+            message.receive, receive.message, receive.is_flowing = receive, message, True
+        else:
+            self._deliver(receive, message)
+
+    def _deliver(self, receive: Receive, message: Message) -> None:
+        array = message.array
+        assert array is not None
+        if receive.out:
+            if array is not receive.out.array:
+                receive.out.array[...] = array
+            array = None
+        elif not message.ticket:
+            array = array.copy()  # The frame's bytes are read-only.
+        source = receive.engine.rank_of[message.peer]
+        receive.finish(Arrival(array, message.form, source, message.tag))
+
+    def _pull(self, message: Message, array: Array | None) -> None:
+        form = message.form
+        message.array = np.empty(form.shape, form.dtype) if array is None else array
+        data = frames.bytes_of(message.array)
+        parts = [data[at : at + PART_BYTES] for at in range(0, data.size or 1, PART_BYTES)]
+        self.unasked.pop(message, None)
+        self._pull_parts(message, parts, partial(self._on_pulled, message))
+        if self._link.is_polled and data.size >= _ACCEPT_BYTES:
+            self._network.post(message.peer, frames.ACCEPTED, message.ticket)
+
+    def _pull_parts(self, message: Message, parts: list[Array], then: Then) -> None:
+        self.pulling += len(parts)
+        for part in parts:
+            self._link.follow(self._link.pull(message.peer, message.ticket, part), then)
+
+    def _on_pulled(self, message: Message, error: Exception | None) -> None:
+        self.pulling -= 1
+        if not error:
+            message.missing -= 1
+            self._settle(message)
+        elif message.receive:
+            message.receive.fail_by_library(error)
+
+    def on_sealed(self, peer: int, ticket: int) -> None:
+        if message := self._offers.get((peer, ticket)):
+            message.awaits_seal = False
+            self._settle(message)
+
+    def _settle(self, message: Message) -> None:
+        receive = message.receive
+        if receive:
+            receive.parts_done += 1
+        if message.missing or message.awaits_seal:
+            return
+        self._offers.pop((message.peer, message.ticket), None)
+        message.receive = None
+        if not receive or receive.done():
+            return
+        if not message.is_withdrawn:
+            self._deliver(receive, message)
+        elif message.place == message.mailbox.messages_taken and not message.mailbox.receives:
+            receive.message, receive.is_flowing = None, False
+            self.post(receive)
+            receive.review()
+        else:  # A later receive has, or would get, the message that is now due to this one.
+            cause = "gave up a send in the middle of its message"
+            receive.fail_by_loss(message.peer, frames.Departure(cause, is_orderly=False))
+
+    def on_withdrawn(self, peer: int, ticket: int) -> None:
+        message = self._offers.pop((peer, ticket), None)
+        if message is None:
+            return
+        if message in message.mailbox.queue:
+            message.mailbox.queue.remove(message)
+        self._release(message)
+        message.is_withdrawn, message.awaits_seal = True, False
+        if message.array is None:  # The library cannot take a send back, so it goes to waste.
+            waste = np.empty(min(message.nbytes, PART_BYTES), np.uint8)
+            starts = range(0, message.nbytes or 1, PART_BYTES)
+            parts = [waste[: message.nbytes - start] for start in starts]
+            self._pull_parts(message, parts, partial(self._on_pulled, message))
+        else:
+            self._settle(message)
+
+    def take_in(self) -> None:
+        """Pulls what nobody has asked for, so that its senders can go on."""
+        limit, now = self._network.settings.unexpected_bytes, time.monotonic()
+        for message in list(self.unasked):
+            if now - message.since >= _PATIENCE and self._held + cost_of(message.nbytes) <= limit:
+                try:
+                    self._pull(message, None)
+                except MemoryError:
+                    return
+                self._hold(message)
+
+    def drop(self, message: Message) -> None:
+        """Its communicator has been let go."""
+        self._release(message)
+        if message.array is None:
+            cause = self._network.cause_of_leaving
+            self._network.post(message.peer, frames.DECLINED, message.ticket, cause)
+
+    def _hold(self, message: Message) -> None:
+        message.held = cost_of(message.nbytes)
+        self._held += message.held
+
+    def _release(self, message: Message) -> None:
+        self._held -= message.held
+        message.held = 0
+        self.unasked.pop(message, None)
+        peer = message.peer
+        if not message.ticket and message.lane == Lane.USER and peer != self._link.rank:
+            self._repaid[peer] += cost_of(message.nbytes)
+            if 2 * self._repaid[peer] >= self._network.outbox.credit:
+                self._network.post(peer, frames.CREDIT, self._repaid.pop(peer))

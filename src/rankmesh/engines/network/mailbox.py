@@ -1,0 +1,53 @@
+"""What a rank knows of one communicator's traffic across the link."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rankmesh.diagnostics.failures import Breakage
+from rankmesh.engines.network.frames import Departure
+from rankmesh.engines.network.link import Library
+
+if TYPE_CHECKING:
+    from rankmesh.engines.network.inbox import Message
+    from rankmesh.engines.network.transfers import NetworkTransfer, Receive
+
+
+class Mailbox:
+    """It may be there before its communicator is, and stays until all members have let go."""
+
+    def __init__(self, identity: bytes, endings: Mapping[int, Departure]) -> None:
+        self.identity = identity
+        self.others: Sequence[int] | None = None  # Known once this rank has made the communicator.
+        self.queue: deque[Message] = deque()
+        self.receives: deque[Receive] = deque()
+        self.pending: set[NetworkTransfer] = set()
+        self.messages_taken = 0
+        self.turns = 0
+        self.library: Library | None = None
+        self.has_sought_library = False
+        self.departures: dict[int, Departure] = {}
+        self.breakage: Breakage | None = None
+        self.on_breakage: Callable[[Breakage], None] = lambda note: None
+        self.is_closed = False
+        self._endings = endings
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.breakage or self.departures or self._endings)
+
+    def departure_of(self, peer: int) -> Departure | None:
+        ending = self._endings.get(peer)
+        if ending and not ending.is_orderly:
+            return ending
+        return self.departures.get(peer, ending)
+
+    def review(self) -> None:
+        for transfer in list(self.pending):
+            transfer.review()
+
+    def break_with(self, note: Breakage) -> None:
+        if not self.breakage:
+            self.breakage = note
+            self.on_breakage(note)
+            self.review()

@@ -1,0 +1,93 @@
+"""Sending messages. A small one travels in its frame; a large one is offered, and then pulled."""
+
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rankmesh.buffers.buffer import Buffer
+from rankmesh.engines.contract import Arrival, Lane
+from rankmesh.engines.network import frames
+from rankmesh.engines.network.link import PART_BYTES
+from rankmesh.engines.network.transfers import Send
+
+if TYPE_CHECKING:
+    from rankmesh.engines.network.network import Network
+
+_MOST_CREDIT = 2**22
+_SENT = Arrival()
+
+
+class Outbox:
+    def __init__(self, network: "Network") -> None:
+        self._network = network
+        self._link = network.link
+        self._tickets: Counter[int] = Counter()
+        self._offers: dict[tuple[int, int], Send] = {}
+        self._debts: Counter[int] = Counter()  # What each peer may still hold of whole messages.
+        # Half of what a rank may hold is promised to its peers, so that they need not ask.
+        self.credit = min(network.settings.unexpected_bytes // 2 // self._link.size, _MOST_CREDIT)
+        # After a timeout the sender may change its array, while the receiver still pulls from it.
+        self._seals = network.settings.timeout is not None
+
+    def send(self, send: Send, x: Buffer, tag: int, lane: int) -> None:
+        network, peer, array = self._network, send.peer, x.array
+        nbytes = array.nbytes
+        head = send.engine.mailbox.identity, int(lane), tag, x.code.value, x.text, int(x.flavor)
+        if peer == self._link.rank:
+            network.inbox.on_message(peer, *head, array.shape, array.tobytes())
+            send.finish(_SENT)
+        elif nbytes <= frames.WHOLE_BYTES and (lane is Lane.COLLECTIVE or self._borrow(peer, x)):
+            network.post(peer, frames.MESSAGE, *head, array.shape, array.tobytes())
+            send.finish(_SENT)
+        else:
+            data = frames.bytes_of(array)
+            ticket = send.ticket = self._tickets[peer] = self._tickets[peer] + 1
+            self._offers[peer, ticket] = send
+            network.post(peer, frames.MESSAGE, *head, array.shape, None, ticket, self._seals)
+            starts = range(0, nbytes or 1, PART_BYTES)
+            then = partial(self._on_pushed, send, len(starts))
+            for start in starts:
+                part = data[start : start + PART_BYTES]
+                self._link.follow(self._link.push(peer, ticket, part), then)
+
+    def _borrow(self, peer: int, x: Buffer) -> bool:
+        debt = self._debts[peer] + cost_of(x.array.nbytes)
+        if debt > self.credit:
+            return False
+        self._debts[peer] = debt
+        return True
+
+    def _on_pushed(self, send: Send, parts: int, error: Exception | None) -> None:
+        send.parts_done += 1
+        if error:
+            send.fail_by_library(error)
+        elif send.parts_done == parts and (send.peer, send.ticket) in self._offers:
+            del self._offers[send.peer, send.ticket]
+            if self._seals:
+                self._network.post(send.peer, frames.SEALED, send.ticket)
+            send.finish(_SENT)
+
+    def withdraw(self, peer: int, ticket: int) -> None:
+        if self._offers.pop((peer, ticket), None):
+            self._network.post(peer, frames.WITHDRAWN, ticket)
+
+    def withdraw_all(self) -> None:
+        for peer, ticket in list(self._offers):
+            self.withdraw(peer, ticket)
+
+    def on_accepted(self, peer: int, ticket: int) -> None:
+        if send := self._offers.get((peer, ticket)):
+            send.is_flowing = True
+            self._network.courier.wake()
+
+    def on_declined(self, peer: int, ticket: int, cause: str) -> None:
+        if send := self._offers.get((peer, ticket)):
+            send.fail_by_loss(peer, frames.Departure(cause, is_orderly=True))
+
+    def on_credit(self, peer: int, nbytes: int) -> None:
+        self._debts[peer] -= nbytes
+
+
+def cost_of(nbytes: int) -> int:
+    """What it takes to hold a message, its description included."""
+    return nbytes + 512

@@ -1,0 +1,224 @@
+"""The transfers of a network engine. Whichever thread holds the link's lock may finish one."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rankmesh import _native, errors
+from rankmesh._native import Dtype
+from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.diagnostics import failures
+from rankmesh.diagnostics.calls import describe_message_call
+from rankmesh.diagnostics.wording import name_error, name_site
+from rankmesh.engines.contract import WILDCARD, Arrival, Transfer, to_raise
+from rankmesh.engines.network.frames import Departure
+
+if TYPE_CHECKING:
+    from rankmesh.engines.network.engine import NetworkEngine
+    from rankmesh.engines.network.inbox import Message
+
+Loss = tuple[int, Departure]
+
+
+class NetworkTransfer(Transfer[Arrival]):
+    engine: "NetworkEngine"
+    outcome: Arrival | BaseException | None = None
+    parts_done = 0
+    is_flowing = False  # Both ends are at work, so a polled link should be polled hard.
+
+    def __init__(self, engine: "NetworkEngine") -> None:
+        self.engine = engine
+        self._site = _native.find_site()
+
+    def done(self) -> bool:
+        return self.outcome is not None
+
+    def result(self) -> Arrival:
+        outcome = self.outcome
+        if isinstance(outcome, Arrival):
+            return outcome
+        assert outcome is not None
+        raise to_raise(outcome)
+
+    def finish(self, outcome: Arrival | BaseException) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            self.engine.mailbox.pending.discard(self)
+            self.engine.network.ring()
+
+    def fail_by_library(self, error: Exception) -> None:
+        name = self.engine.network.link.name
+        self.abandon(errors.Error(f"{self.name_failure()}: {name} raised {name_error(error)}"))
+
+    def abandon(self, reason: BaseException) -> None:
+        with self.engine.network.lock:
+            if self.outcome is None:
+                self.finish(reason)
+                self._give_up(reason)
+
+    def review(self) -> None:
+        """Fails it if what it waits for can no longer happen."""
+        if self.outcome is not None:
+            return
+        if note := self.engine.mailbox.breakage:
+            self.abandon(failures.broken(self.name_failure(), note))
+        elif loss := self._find_loss():
+            self.fail_by_loss(*loss)
+
+    def fail_by_loss(self, peer: int, departure: Departure) -> None:
+        cause, is_orderly, _ = departure
+        self.abandon(failures.lost(self.name_failure(), peer, cause, is_orderly))
+
+    def detach(self) -> None:
+        self.engine.network.courier.wake()
+
+    def progress(self) -> object:
+        return self.parts_done, self.is_flowing, self.done()
+
+    def describe(self) -> tuple[str, str]:
+        return self._describe(), name_site(*self._site)
+
+    def _departures(self, peers: Sequence[int]) -> list[Loss]:
+        """Those of ranks that failed come first."""
+        found = [(peer, self.engine.mailbox.departure_of(peer)) for peer in peers]
+        return sorted(((p, d) for p, d in found if d), key=lambda loss: loss[1].is_orderly)
+
+    @abstractmethod
+    def _describe(self) -> str: ...
+
+    @abstractmethod
+    def _find_loss(self) -> Loss | None: ...
+
+    def _give_up(self, reason: BaseException) -> None:
+        pass
+
+
+class Send(NetworkTransfer):
+    ticket = 0  # None is needed by a message that fits in its frame.
+
+    def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
+        super().__init__(engine)
+        self.peer = engine.members[dest]
+        self._address = dest, tag, x.form
+
+    def awaited(self) -> list[int]:
+        return [self.peer]
+
+    def _describe(self) -> str:
+        dest, tag, form = self._address
+        return describe_message_call("send", self.engine.peer_as_shown(dest), tag, form)
+
+    def _find_loss(self) -> Loss | None:
+        # A peer may have pulled all and left before the link says so. If it has not, it declines.
+        losses = self._departures([self.peer])
+        return losses[0] if losses and not (self.ticket and losses[0][1].is_orderly) else None
+
+    def _give_up(self, reason: BaseException) -> None:
+        if self.ticket:
+            self.engine.network.outbox.withdraw(self.peer, self.ticket)
+
+
+class Receive(NetworkTransfer):
+    message: "Message | None" = None  # The one that it has matched, while that is on its way.
+    # Asked just before it matches. False if a receive elsewhere has got a message in its place.
+    claim: Callable[[], bool] | None = None
+
+    def __init__(
+        self,
+        engine: "NetworkEngine",
+        out: Buffer | None,
+        source: int,
+        tag: int,
+        lane: int,
+        pickle: bool,
+        peek: bool,
+    ) -> None:
+        super().__init__(engine)
+        self.out = out
+        self.tag = tag
+        self.lane = lane
+        self.peek = peek
+        self.peer = WILDCARD if source == WILDCARD else engine.members[source]
+        self._source = source
+        self._pickle = pickle
+
+    def wants(self, message: "Message") -> bool:
+        return (
+            self.lane == message.lane
+            and self.peer in (message.peer, WILDCARD)
+            and self.tag in (message.tag, WILDCARD)
+        )
+
+    def fits(self, form: Form) -> bool:
+        if out := self.out:
+            return (out.code, out.text, out.array.shape) == (form.code, form.text, form.shape)
+        return self._pickle == (form.code is Dtype.pickle)
+
+    def refuse(self, message: "Message") -> None:
+        engine, wanted = self.engine, self.out.form if self.out else None
+        sender = engine.peer_as_shown(engine.rank_of[message.peer]), message.peer
+        self.finish(failures.misfit(self.name_failure(), sender, message.tag, message.form, wanted))
+
+    def cancel(self) -> bool:
+        with self.engine.network.lock:
+            if self.outcome is not None or self.message:
+                return False
+            self.engine.mailbox.receives.remove(self)
+            self.finish(Arrival())
+            return True
+
+    def awaited(self) -> list[int]:
+        departure_of = self.engine.mailbox.departure_of
+        return [peer for peer in self._senders() if not departure_of(peer)]
+
+    def _senders(self) -> Sequence[int]:
+        if message := self.message:
+            return [message.peer]
+        return self.engine.wildcard_senders if self.peer == WILDCARD else [self.peer]
+
+    def _describe(self) -> str:
+        name = "probe" if self.peek else "recv_object" if self._pickle else "recv"
+        return describe_message_call(name, self.engine.peer_as_shown(self._source), self.tag, None)
+
+    def _find_loss(self) -> Loss | None:
+        # A wildcard outlives ranks that finish, but not one that fails: the message may be its.
+        senders = self._senders()
+        losses = self._departures(senders)
+        if losses and not losses[0][1].is_orderly:
+            return losses[0]
+        return losses[-1] if losses and len(losses) == len(senders) and not self.message else None
+
+    def _give_up(self, reason: BaseException) -> None:
+        if self.message:  # It is lost, and the sender's later messages must not take its place.
+            self.engine.poison(reason)
+        elif self in self.engine.mailbox.receives:
+            self.engine.mailbox.receives.remove(self)
+
+
+class Flight(NetworkTransfer):
+    """Something that all members do in the library, as a step of the collective of one turn."""
+
+    value: Any = None
+
+    def __init__(self, engine: "NetworkEngine", turn: int, is_flowing: bool) -> None:
+        super().__init__(engine)
+        self.is_flowing = is_flowing
+        self._turn = turn
+
+    def land(self, error: Exception | None) -> None:
+        if error:
+            self.fail_by_library(error)
+        else:
+            self.finish(Arrival())
+
+    def awaited(self) -> list[int]:
+        return self.engine.others
+
+    def _describe(self) -> str:
+        return f"collective {self._turn + 1}"
+
+    def _find_loss(self) -> Loss | None:
+        for peer, departure in self._departures(self.engine.others):
+            if not departure.is_orderly or departure.turns <= self._turn:
+                return peer, departure
+        return None

@@ -1,0 +1,1 @@
+"""Shared memory within each host, and a link between the hosts."""

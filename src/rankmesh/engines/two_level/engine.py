@@ -1,0 +1,120 @@
+"""The engines of a world whose hosts each have a shared-memory job."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from rankmesh.buffers.buffer import Buffer
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics.calls import Call
+from rankmesh.engines.composite import Steps
+from rankmesh.engines.contract import WILDCARD, Arrival, Engine, Lane, Transfer
+from rankmesh.engines.generic import carry_out
+from rankmesh.engines.network.delegation import Extent
+from rankmesh.engines.network.engine import NetworkEngine
+from rankmesh.engines.network.mailbox import Mailbox
+from rankmesh.engines.network.network import Network
+from rankmesh.engines.network.transfers import Receive
+from rankmesh.engines.shm.engine import ShmEngine
+from rankmesh.engines.two_level.levels import Levels
+from rankmesh.engines.two_level.shortcuts import HostShortcuts
+from rankmesh.engines.two_level.wildcard import EitherReceive
+
+
+class SpanningEngine(NetworkEngine):
+    """Itself serves one rank on each of several hosts."""
+
+    @classmethod
+    def among(cls, network: Network, members: Sequence[int], identity: bytes) -> Engine:
+        hosts = {network.hosts[member] for member in members}
+        if len(hosts) == 1:
+            return ShmEngine(network.job, members, identity)
+        kind = SpanningEngine if len(hosts) == len(members) else TwoLevelEngine
+        return kind(network, members, network.open(identity, members))
+
+
+class TwoLevelEngine(SpanningEngine):
+    def __init__(self, network: Network, members: Sequence[int], mailbox: Mailbox) -> None:
+        by_host: dict[int, list[int]] = {}
+        for rank, member in enumerate(members):
+            by_host.setdefault(network.hosts[member], []).append(rank)
+        here = by_host[network.hosts[network.link.rank]]
+        identity = hashlib.blake2b(mailbox.identity + repr(here).encode(), digest_size=32).digest()
+        inner = self._inner = ShmEngine(network.job, [members[rank] for rank in here], identity)
+        inner.places = here
+        super().__init__(network, members, mailbox)
+        # Messages to the rank itself go with those from other hosts, whose matching outlasts all.
+        self._inner_rank = {rank: index for index, rank in enumerate(here) if rank != self.rank}
+        self.wildcard_senders = [each for each in self.others if each not in inner.members]
+        self._hears_from_host = bool(self._inner_rank)
+        if inner.shortcuts:
+            self.shortcuts = HostShortcuts(inner.shortcuts, self._inner_rank)
+        outer = None
+        if self.rank == here[0]:
+            outer = NetworkEngine(
+                network, [members[ranks[0]] for ranks in by_host.values()], mailbox
+            )
+        self._levels = Levels(inner, outer, list(by_host.values()))
+        with network.lock:
+            mailbox.on_breakage = inner.break_with
+            if mailbox.breakage:
+                inner.break_with(mailbox.breakage)
+
+    @property
+    def label(self) -> str:
+        return self._inner.label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._inner.label = label
+
+    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+        if dest in self._inner_rank:
+            return self._inner.send(x, self._inner_rank[dest], tag, lane)
+        return super().send(x, dest, tag, lane)
+
+    def receive(
+        self,
+        out: Buffer | None,
+        source: int,
+        tag: int,
+        lane: Lane,
+        *,
+        pickle: bool = False,
+        peek: bool = False,
+    ) -> Transfer[Arrival]:
+        if source in self._inner_rank:
+            sender = self._inner_rank[source]
+            return self._inner.receive(out, sender, tag, lane, pickle=pickle, peek=peek)
+        if source != WILDCARD or not self._hears_from_host:
+            return super().receive(out, source, tag, lane, pickle=pickle, peek=peek)
+        near = self._inner.receive(out, source, tag, lane, pickle=pickle, peek=peek)
+        far = Receive(self, out, source, tag, lane, pickle, peek)
+        either = EitherReceive(near, far)
+        self._post(far)
+        return either
+
+    def face(self, peers: range) -> None:
+        super().face(peers)
+        near = [index for rank, index in self._inner_rank.items() if rank in peers]
+        self._hears_from_host = bool(near)
+        if near:
+            self._inner.face(range(near[0], near[-1] + 1))
+        self._inner.first_peer = peers.start
+
+    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
+        return self._inner.resume(operation, allocates)
+
+    def free(self) -> None:
+        self._inner.free()
+        super().free()
+
+    def has_quick_vote(self, turn: int) -> bool:
+        return True
+
+    def vote(self, turn: int, ballot: Array) -> Steps[Array]:
+        return self._levels.vote(turn, ballot)
+
+    def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
+        steps = self._levels.steps_for(call, agreed, extent)
+        return carry_out(self, call, agreed) if steps is None else steps

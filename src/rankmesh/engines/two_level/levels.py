@@ -1,0 +1,183 @@
+"""Collectives in which data crosses between hosts once per host.
+
+Each host's first rank is its *leader*. The *inner* engine joins a host's ranks, and the *outer* one
+the leaders. What is bound for just one rank crosses once anyway, and goes by plain messages.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from rankmesh._native import Dtype, Kind, Op
+from rankmesh.buffers.buffer import Buffer, Form, allocate, buffer_of
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics.calls import Call
+from rankmesh.engines.composite import Steps
+from rankmesh.engines.contract import Arrival, Engine, Lane
+from rankmesh.engines.generic.route import cut_at, pieces_of
+from rankmesh.engines.network.delegation import Extent, join_flat, split_flat
+from rankmesh.engines.network.engine import NetworkEngine
+
+
+class Levels:
+    def __init__(
+        self, inner: Engine, outer: NetworkEngine | None, hosts: Sequence[Sequence[int]]
+    ) -> None:
+        """`hosts` has the ranks of each host. Only leaders have an `outer`."""
+        self.inner = inner
+        self.outer = outer
+        self._hosts = hosts
+        self._host = hosts.index(inner.places)
+        self._order = [rank for ranks in hosts for rank in ranks]
+        self._is_in_order = self._order == sorted(self._order)
+
+    def steps_for(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival] | None:
+        """None where plain messages do as well, or are needed for the fold in rank order."""
+        if call.kind is Kind.broadcast:
+            return self._broadcast(call, agreed, extent)
+        if call.kind is Kind.all_gather:
+            return self._all_gather(call, agreed)
+        if call.op in (Op.none, Op.custom) or call.kind in (Kind.scan, Kind.exclusive_scan):
+            return None
+        is_integer = extent.form.dtype.kind in "biu"
+        if call.op is Op.mean if is_integer else self.inner.settings.reproducible:
+            return None
+        return self._reduce(call, agreed)
+
+    def _within(self, call: Call) -> Steps[None]:
+        if self.inner.size > 1:
+            yield self.inner.collective(call)
+        elif call.x and call.out and call.x.array is not call.out.array:
+            call.out.array[...] = call.x.array
+
+    def _spread_within(self, buffer: Buffer, root: int = 0) -> Steps[None]:
+        x = buffer if self.inner.rank == root else None
+        return self._within(Call(Kind.broadcast, x=x, out=buffer, root=root))
+
+    def _locate(self, rank: int) -> tuple[int, int]:
+        """Its host, and its place there."""
+        return next(
+            (at, ranks.index(rank)) for at, ranks in enumerate(self._hosts) if rank in ranks
+        )
+
+    def vote(self, turn: int, ballot: Array) -> Steps[Array]:
+        tally = buffer_of(ballot.copy())
+        out = tally if self.outer else None
+        yield from self._within(Call(Kind.reduce, x=tally, out=out, op=Op.max))
+        if self.outer:
+            tally.array[...] = yield from self.outer.vote(turn, tally.array)
+        yield from self._spread_within(tally)
+        return tally.array
+
+    def _broadcast(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
+        out, agreed = _out_of(call, agreed)
+        host, place = self._locate(call.root)
+        is_source = host == self._host
+        if is_source:
+            yield from self._within(Call(Kind.broadcast, x=call.x, out=out, root=place))
+        if self.outer:
+            across = Call(Kind.broadcast, x=out if is_source else None, out=out, root=host)
+            yield from self.outer.perform(across, Arrival(tag=agreed.tag), extent)
+        if not is_source:
+            yield from self._spread_within(out)
+        return agreed
+
+    def _all_gather(self, call: Call, agreed: Arrival) -> Steps[Arrival]:
+        assert call.x
+        out, agreed = _out_of(call, agreed)
+        axis, counts = call.join_axis, agreed.counts
+        [filled] = cut_at(out.array, axis, [0, sum(counts)])
+        lengths = [sum(counts[rank] for rank in ranks) for ranks in self._hosts]
+        if not self.outer:
+            yield from self._within(Call(Kind.gather, x=call.x, join_axis=axis))
+        else:
+            shapes = [(*filled.shape[:axis], n, *filled.shape[axis + 1 :]) for n in lengths]
+            block = allocate(out.form._replace(shape=shapes[self._host]))
+            yield from self._within(Call(Kind.gather, x=call.x, out=block, join_axis=axis))
+            by_host = filled if self._is_in_order else np.empty(filled.shape, filled.dtype)
+            largest = out.form._replace(shape=shapes[lengths.index(max(lengths))])
+            yield from self.outer.perform(
+                Call(Kind.all_gather, x=block, out=out.over(by_host), join_axis=axis),
+                Arrival(tag=agreed.tag, counts=lengths),
+                Extent(largest, len(set(lengths)) == 1),
+            )
+            if not self._is_in_order:
+                places = cut_at(filled, axis, [0, *accumulate(counts)])
+                bounds = [0, *accumulate(counts[rank] for rank in self._order)]
+                for rank, piece in zip(self._order, cut_at(by_host, axis, bounds), strict=True):
+                    places[rank][...] = piece
+        yield from self._spread_within(out.over(filled))
+        return agreed
+
+    def _reduce(self, call: Call, agreed: Arrival) -> Steps[Arrival]:
+        """Folds in the carrying dtype, which is rounded, or divided for a mean, only at the end."""
+        assert call.x
+        x, out, op = call.x.array, call.out, Op.sum if call.op is Op.mean else call.op
+        is_short = call.x.code in (Dtype.float16, Dtype.bfloat16)
+        carry = np.dtype(np.float32) if is_short else x.dtype
+        total = out
+        if out and out.array.dtype != carry:
+            total = buffer_of(np.empty(out.array.shape, carry))
+        if call.kind is Kind.reduce_scatter:
+            assert total
+            pieces = pieces_of(x, call, len(self._order))
+            yield from self._reduce_scatter(pieces, total, op, agreed.tag)
+        else:
+            carried = buffer_of(x.astype(carry, copy=False))
+            root = call.root if call.kind is Kind.reduce else None
+            yield from self._fold(carried, total, op, root, agreed.tag)
+        if out and total:
+            with np.errstate(all="ignore"):
+                if call.op is Op.mean:
+                    np.divide(total.array, carry.type(len(self._order)), out=total.array)
+                if total is not out:
+                    out.array[...] = total.array
+        return agreed
+
+    def _fold(
+        self, x: Buffer, out: Buffer | None, op: Op, root: int | None, turn: int
+    ) -> Steps[None]:
+        """For the root, or with None for everyone."""
+        host, place = (None, 0) if root is None else self._locate(root)
+        partial = None
+        if self.outer:
+            partial = out if root is None else allocate(x.form)
+        yield from self._within(Call(Kind.reduce, x=x, out=partial, op=op))
+        if self.outer:
+            across = Call(Kind.all_reduce, x=partial, out=partial, op=op)
+            if host is not None:
+                partial = (out or allocate(x.form)) if host == self._host else None
+                across = across._replace(kind=Kind.reduce, out=partial, root=host)
+            yield from self.outer.perform(across, Arrival(tag=turn), Extent(x.form, True))
+        if root is None:
+            assert out
+            yield from self._spread_within(out)
+        elif out and place:
+            yield self.inner.receive(out, 0, turn, Lane.COLLECTIVE)
+        elif partial and place:
+            yield self.inner.send(partial, place, turn, Lane.COLLECTIVE)
+
+    def _reduce_scatter(self, pieces: list[Array], out: Buffer, op: Op, turn: int) -> Steps[None]:
+        sizes = [[pieces[rank].size for rank in ranks] for ranks in self._hosts]
+        by_host = out.over(np.empty(sum(map(sum, sizes)), out.array.dtype))
+        join_flat([pieces[rank] for rank in self._order], by_host.array)
+        own = sizes[self._host]
+        partial, share = by_host if self.outer else None, None
+        yield from self._within(Call(Kind.reduce, x=by_host, out=partial, op=op))
+        if self.outer:
+            share = allocate(Form(out.code, out.text, out.flavor, (sum(own),)))
+            bounds = [0, *accumulate(map(sum, sizes))]
+            across = Call(Kind.reduce_scatter, x=by_host, out=share, op=op, bounds=bounds)
+            yield from self.outer.perform(across, Arrival(tag=turn), Extent(by_host.form, True))
+        flat = out.over(np.empty(out.array.size, out.array.dtype))
+        yield from self._within(Call(Kind.scatter, x=share, out=flat, bounds=[0, *accumulate(own)]))
+        split_flat(flat.array, [out.array])
+
+
+def _out_of(call: Call, agreed: Arrival) -> tuple[Buffer, Arrival]:
+    if call.out:
+        return call.out, agreed
+    assert agreed.form
+    out = allocate(agreed.form)
+    return out, agreed._replace(array=out.array)

@@ -1,0 +1,140 @@
+"""From a meeting to a world: which ranks share a host, and which engine joins them."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
+
+from rankmesh import errors
+from rankmesh._native import SeatState
+from rankmesh.comm.base import digest
+from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.wording import name_ranks, table
+from rankmesh.engines.network.engine import NetworkEngine
+from rankmesh.engines.network.link import Link
+from rankmesh.engines.network.network import Network
+from rankmesh.engines.shm.job import Job
+from rankmesh.engines.two_level.engine import SpanningEngine
+from rankmesh.runtime import leaving
+from rankmesh.runtime.connect import connect_on_host, whereabouts
+from rankmesh.runtime.launchers import Launch
+from rankmesh.runtime.meetings import HostMeeting, Meeting, MpiMeeting, meet, require
+from rankmesh.runtime.seating import as_world, check_engine
+from rankmesh.settings import GRACE_SECONDS, Settings
+
+# Ranks choose their methods by these, so they must not differ.
+_COMMON_SETTINGS = ("engine", "reproducible", "check", "chunk_bytes")
+
+
+class _Introduction(NamedTuple):
+    host: tuple[str, bytes, int]
+    common_settings: tuple[object, ...]
+    has_timeout: bool
+
+
+def join_launch(launch: Launch, settings: Settings) -> Communicator:
+    if launch.launcher.startswith("torch"):
+        check_engine(settings, launch.size)
+    return join(meet(launch, settings.engine, settings.timeout), settings, ends_job=True)
+
+
+def join(meeting: Meeting, settings: Settings, *, ends_job: bool = False) -> Communicator:
+    everyone = _introduce(meeting, settings)
+    hosts = _number_hosts(everyone)
+    seats = [rank for rank, host in enumerate(hosts) if host == hosts[meeting.rank]]
+    is_one_host = len(seats) == meeting.size
+    if settings.engine == "shm" and not is_one_host:
+        raise errors.UnsupportedError(
+            f"the {meeting.size} ranks are on {len(set(hosts))} hosts, and the 'shm' engine serves "
+            "only one; with no engine named, 'mpi' or 'gloo' joins the hosts"
+        )
+    if settings.trace and seats[0]:  # The hosts may well share a file system.
+        stem, suffix = os.path.splitext(settings.trace)
+        settings = settings._replace(trace=f"{stem}.host{hosts[meeting.rank]}{suffix}")
+    store = meeting.store_among(seats)
+    engine = connect_on_host(store, seats.index(meeting.rank), seats, meeting.size, settings)
+    if is_one_host and settings.engine in (None, "shm"):
+        if meeting.mpi_comm is not None:
+            _abort_mpi_after_failure(engine.job)
+        return as_world(engine)
+    engine.free()
+    return _span(meeting, engine.job, everyone, ends_job)
+
+
+def join_from_host(comm: Communicator, job: Job) -> Communicator:
+    with comm:
+        meeting: Meeting = HostMeeting(comm)
+        if job.settings.engine == "mpi":
+            meeting = MpiMeeting(require("mpi4py.MPI", "the 'mpi' engine needs").COMM_SELF)
+        return _span(meeting, job, _introduce(meeting, job.settings), ends_job=False)
+
+
+def _introduce(meeting: Meeting, settings: Settings) -> list[_Introduction]:
+    if settings.engine in ("gloo", "nccl"):
+        require("torch.distributed", f"the {settings.engine!r} engine needs")
+    host = socket.gethostname(), whereabouts(), os.geteuid()
+    common = tuple(getattr(settings, name) for name in _COMMON_SETTINGS)
+    everyone = meeting.gather(_Introduction(host, common, settings.timeout is not None))
+    _check_common_settings(everyone)
+    return everyone
+
+
+def _number_hosts(everyone: Sequence[_Introduction]) -> list[int]:
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(each.host, len(numbers)) for each in everyone]
+
+
+def _check_common_settings(everyone: Sequence[_Introduction]) -> None:
+    for index, name in enumerate(_COMMON_SETTINGS):
+        ranks: dict[object, list[int]] = {}
+        for rank, each in enumerate(everyone):
+            ranks.setdefault(each.common_settings[index], []).append(rank)
+        if len(ranks) > 1:
+            rows = [(name_ranks(alike), f"{name}={value!r}") for value, alike in ranks.items()]
+            raise errors.MismatchError(f"ranks disagree on a setting\n{table(rows)}")
+
+
+def _span(
+    meeting: Meeting, job: Job, everyone: Sequence[_Introduction], ends_job: bool
+) -> Communicator:
+    settings, hosts = job.settings, _number_hosts(everyone)
+    link, named_engine = _open_link(meeting, settings, is_one_host=not any(hosts))
+    any_timeout = any(each.has_timeout for each in everyone)
+    network = Network(link, job, hosts, settings, any_timeout=any_timeout, ends_job=ends_job)
+    identity = digest("world of all hosts")
+    kind = SpanningEngine if network.is_two_level else named_engine
+    engine = kind.among(network, range(meeting.size), identity)
+    network.start()
+    return Communicator(engine, identity)
+
+
+def _open_link(
+    meeting: Meeting, settings: Settings, is_one_host: bool
+) -> tuple[Link, type[NetworkEngine]]:
+    if meeting.mpi_comm is not None and settings.engine in (None, "mpi"):
+        from rankmesh.engines.mpi.engine import MpiEngine
+        from rankmesh.engines.mpi.link import MpiLink
+
+        return MpiLink(meeting.mpi_comm, on_finalize=leaving.leave_links), MpiEngine
+    from rankmesh.engines.gloo import GlooLink
+
+    store = meeting.torch_store(is_one_host)
+    return GlooLink(store, meeting.rank, meeting.size, is_one_host), NetworkEngine
+
+
+def _abort_mpi_after_failure(job: Job) -> None:
+    """A rank that has failed would otherwise wait in MPI_Finalize for as long as the others run."""
+    segment = job.segment
+
+    def abort_if_others_go_on(has_failed: bool) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        seats = [segment.seat(seat) for seat in range(segment.seat_count)]
+        while has_failed and any(seat.state is SeatState.running for seat in seats):
+            if time.monotonic() > deadline:
+                import_module("mpi4py.run").set_abort_status(1)
+                return
+            time.sleep(0.01)
+
+    leaving.after_leaving.append(abort_if_others_go_on)

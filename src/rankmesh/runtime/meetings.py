@@ -1,0 +1,161 @@
+"""How ranks that another project has started find out about each other, before there is a job."""
+
+import datetime
+import math
+import os
+import pickle
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from rankmesh import errors
+from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.wording import name_error, name_ranks
+from rankmesh.runtime.launchers import Launch
+from rankmesh.runtime.stores import Store
+
+_EXTRAS = {"mpi4py.MPI": "mpi", "torch.distributed": "torch"}
+
+
+def require(module: str, needer: str) -> Any:
+    """`needer` completes "... mpi4py.MPI"."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise errors.Error(
+            f"{needer} {module}: install rankmesh with its [{_EXTRAS[module]}] extra"
+        ) from error
+    except RuntimeError as error:  # What mpi4py raises when it finds no library.
+        raise errors.Error(
+            f"{needer} {module}, which cannot load ({name_error(error).splitlines()[0]}): "
+            "install an MPI library, for example with `pip install mpich`"
+        ) from error
+
+
+class Meeting(ABC):
+    """All ranks make the same calls in the same order."""
+
+    rank: int
+    size: int
+    mpi_comm: Any = None
+
+    @abstractmethod
+    def gather(self, own: object) -> list[Any]:
+        """Every rank's object."""
+
+    def store_among(self, ranks: Sequence[int]) -> Store:
+        """For the ranks of one host. Each rank passes those of its own."""
+        return _GatheringStore(self, ranks[0])
+
+    def torch_store(self, is_one_host: bool) -> Any:
+        """Rank 0 serves it, on loopback if that is enough."""
+        distributed = import_module("torch.distributed")
+        host, store = "127.0.0.1" if is_one_host else socket.gethostname(), None
+        if self.rank == 0:
+            listener = socket.create_server((host if is_one_host else "", 0), backlog=self.size)
+            store = distributed.TCPStore(
+                "127.0.0.1",
+                listener.getsockname()[1],
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+        host, port = self.gather((host, store.port) if store else None)[0]
+        return store or distributed.TCPStore(host, port)
+
+
+class _GatheringStore:
+    """Enough of a store for `connect`: a host's first rank sets one key, and the others get it."""
+
+    def __init__(self, meeting: Meeting, first: int) -> None:
+        self._meeting = meeting
+        self._first = first
+        self._value = b""
+
+    def set(self, key: str, value: bytes) -> None:
+        self._value = self._meeting.gather(value)[self._first]
+
+    def get(self, key: str) -> bytes:
+        self._value = self._value or self._meeting.gather(None)[self._first]
+        return self._value
+
+
+class MpiMeeting(Meeting):
+    def __init__(self, comm: Any) -> None:
+        self.rank, self.size, self.mpi_comm = comm.rank, comm.size, comm
+
+    def gather(self, own: object) -> list[Any]:
+        everyone: list[Any] = self.mpi_comm.allgather(own)
+        return everyone
+
+
+class HostMeeting(Meeting):
+    def __init__(self, comm: Communicator) -> None:
+        self.rank, self.size, self._comm = comm.rank, comm.size, comm
+
+    def gather(self, own: object) -> list[Any]:
+        everyone: list[Any] = self._comm.all_gather_object(own)
+        return everyone
+
+
+class TorchMeeting(Meeting):
+    def __init__(self, store: Any, rank: int, size: int, timeout: float | None) -> None:
+        self.rank, self.size = rank, size
+        self._prefixed = import_module("torch.distributed").PrefixStore
+        # A store may serve several worlds, and outlives torchrun's restarts.
+        self._store = self._prefixed(f"rankmesh/{store.add(f'rankmesh/joins/{rank}', 1)}", store)
+        self._timeout = timeout or math.inf
+        self._round = 0
+
+    def gather(self, own: object) -> list[Any]:
+        self._round += 1
+        store = self._prefixed(f"round{self._round}", self._store)
+        store.set(str(self.rank), pickle.dumps(own))
+        keys = [str(rank) for rank in range(self.size)]
+        if store.add("arrivals", 1) == self.size:
+            store.set("all", pickle.dumps([store.get(key) for key in keys]))
+        # A blocking `get` would be deaf to Ctrl-C, and would have torch's time limit.
+        began = time.monotonic()
+        while not store.check(["all"]):
+            if (waited := time.monotonic() - began) > self._timeout:
+                late = [int(key) for key in keys if not store.check([key])]
+                raise errors.TimeoutError(f"joining timed out waiting for {name_ranks(late)}", late)
+            time.sleep(min(0.001 + waited / 10, 0.25))
+        return [pickle.loads(each) for each in pickle.loads(store.get("all"))]
+
+    def store_among(self, ranks: Sequence[int]) -> Store:
+        store: Store = self._prefixed(f"host{ranks[0]}", self._store)
+        return store
+
+    def torch_store(self, is_one_host: bool) -> Any:
+        return self._store
+
+
+def meet(launch: Launch, engine: str | None, timeout: float | None) -> Meeting:
+    needer = f"{launch.launcher} started {launch.size} ranks, which need"
+    has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+    if not launch.launcher.startswith("torch") and not (engine in ("gloo", "nccl") and has_address):
+        comm = require("mpi4py.MPI", needer).COMM_WORLD
+        if comm.size != launch.size:
+            raise errors.Error(
+                f"{launch.launcher} started {launch.size} ranks, and mpi4py's MPI library sees "
+                f"{comm.size}: use the launcher that came with that library"
+            )
+        return MpiMeeting(comm)
+    distributed = require("torch.distributed", needer)
+    if distributed.is_initialized() and distributed.get_world_size() == launch.size:
+        store = distributed.distributed_c10d._get_default_store()
+    elif has_address:
+        patience = datetime.timedelta(seconds=timeout or 86400)
+        store, _, _ = next(
+            distributed.rendezvous("env://", launch.rank, launch.size, timeout=patience)
+        )
+    else:
+        raise errors.Error(
+            f"RANK and WORLD_SIZE say that this is one of {launch.size} ranks, which need "
+            "MASTER_ADDR and MASTER_PORT to find each other: set those, or use `rankmesh run`"
+        )
+    return TorchMeeting(store, launch.rank, launch.size, timeout)
