@@ -1,12 +1,12 @@
 """MPI's own collectives."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from rankmesh._native import Kind, Op
-from rankmesh.buffers.dtypes import Array, DType
+from rankmesh.buffers.dtypes import DType
 from rankmesh.engines.network.link import Errand, Handle, Library
 
 OPS = {
@@ -18,24 +18,27 @@ OPS = {
     Op.or_: MPI.BOR,
     Op.xor: MPI.BXOR,
 }
-_SIGNED = ("int32", "int64")
-_INTEGERS = (*_SIGNED, "uint32", "uint64")
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_WIDE = ("int32", "int64", "uint32", "uint64", "float32", "float64")
+DATATYPES: dict[DType, MPI.Datatype] = {
+    **{np.dtype(name): getattr(MPI, f"{name.upper()}_T") for name in _INTEGERS},
+    np.dtype("float32"): MPI.FLOAT,
+    np.dtype("float64"): MPI.DOUBLE,
+    np.dtype("complex64"): MPI.C_FLOAT_COMPLEX,
+    np.dtype("complex128"): MPI.C_DOUBLE_COMPLEX,
+}
 # MPI has no 16-bit floats, and drops NaN in min and max. Some libraries saturate the sums of short
 # integers, and compare unsigned ones as signed.
-_DTYPES = {
-    Op.sum: (*_INTEGERS, "float32", "float64", "complex64", "complex128"),
-    Op.prod: (*_INTEGERS, "float32", "float64"),
-    Op.min: _SIGNED,
-    Op.max: _SIGNED,
-} | dict.fromkeys((Op.and_, Op.or_, Op.xor), (*_INTEGERS, "int8", "int16", "uint8", "uint16"))
+_SAFE = {
+    Op.sum: (*_WIDE, "complex64", "complex128"),
+    Op.prod: _WIDE,
+    **dict.fromkeys((Op.min, Op.max), ("int32", "int64")),
+    **dict.fromkeys((Op.and_, Op.or_, Op.xor), tuple(_INTEGERS)),
+}
 
 
 def gives_numpys_result(op: Op, dtype: DType) -> bool:
-    return dtype.name in _DTYPES[op]
-
-
-def _cut(array: Array | None, counts: Sequence[int]) -> Any:
-    return None if array is None else [array, counts]
+    return dtype.name in _SAFE[op]
 
 
 class MpiLibrary(Library):
@@ -45,30 +48,32 @@ class MpiLibrary(Library):
     def start(self, errand: Errand) -> Handle:
         comm: Any = self.comm
         kind, op, root, x, out, sent, received, is_even = errand
+        datatype = MPI.BYTE if op is Op.none or x is None else DATATYPES[x.dtype]
+        source, target = (None if each is None else (each, datatype) for each in (x, out))
         match kind:
             case Kind.all_reduce:
-                return comm.Iallreduce(MPI.IN_PLACE if x is out else x, out, OPS[op])
+                return comm.Iallreduce(MPI.IN_PLACE if x is out else source, target, OPS[op])
             case Kind.reduce:
-                return comm.Ireduce(x, out, OPS[op], root)
+                return comm.Ireduce(source, target, OPS[op], root)
             case Kind.reduce_scatter if is_even:
-                return comm.Ireduce_scatter_block(x, out, OPS[op])
+                return comm.Ireduce_scatter_block(source, target, OPS[op])
             case Kind.reduce_scatter:
-                return comm.Ireduce_scatter(x, out, sent, OPS[op])
+                return comm.Ireduce_scatter(source, target, sent, OPS[op])
             case Kind.scan:
-                return comm.Iscan(x, out, OPS[op])
+                return comm.Iscan(source, target, OPS[op])
             case Kind.broadcast:
-                return comm.Ibcast(out, root)
+                return comm.Ibcast(target, root)
             case Kind.all_gather if is_even:
-                return comm.Iallgather(x, out)
+                return comm.Iallgather(source, target)
             case Kind.all_gather:
-                return comm.Iallgatherv(x, [out, received])
+                return comm.Iallgatherv(source, (out, received, datatype))
             case Kind.gather:
-                return comm.Igatherv(x, _cut(out, received), root)
+                return comm.Igatherv(source, target and (out, received, datatype), root)
             case Kind.scatter:
-                return comm.Iscatterv(_cut(x, sent), out, root)
+                return comm.Iscatterv(source and (x, sent, datatype), target, root)
             case Kind.all_to_all if is_even:
-                return comm.Ialltoall(x, out)
-        return comm.Ialltoallv([x, sent], [out, received])
+                return comm.Ialltoall(source, target)
+        return comm.Ialltoallv((x, sent, datatype), (out, received, datatype))
 
     def close(self) -> None:
         self.comm.Free()

@@ -1,5 +1,6 @@
 """A link on MPI. Only non-blocking calls carry traffic, so that any wait can be cut short."""
 
+import functools
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -25,6 +26,12 @@ _LEVELS = {
 }
 
 
+@functools.cache
+def _call_before_finalize(function: Callable[[], None]) -> None:
+    """MPI.Finalize starts by deleting the attributes of COMM_SELF."""
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: function()), None)
+
+
 class MpiLink(Link):
     name = "mpi"
     is_polled = True
@@ -44,19 +51,12 @@ class MpiLink(Link):
             each.Set_errhandler(MPI.ERRORS_RETURN)
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._frame = bytearray(FRAME_BYTES)
-        self._next_frame = self._comm.Recv_init(self._frame, MPI.ANY_SOURCE, _FRAME_TAG)
+        self._next_frame = self._comm.Recv_init([self._frame, MPI.BYTE], MPI.ANY_SOURCE, _FRAME_TAG)
         self._posted: list[MPI.Request] = []
         self._followed: dict[Then, list[Handle]] = {}
         self._open_peers = len(self.peers)
         self._is_closing = self._is_closed = False
-        self._on_finalize = on_finalize
-        key = MPI.Comm.Create_keyval(delete_fn=self._before_finalize)
-        MPI.COMM_SELF.Set_attr(key, None)
-
-    def _before_finalize(self, *_: object) -> None:
-        """MPI.Finalize starts by deleting the attributes of COMM_SELF."""
-        if not self._is_closed:
-            self._on_finalize()
+        _call_before_finalize(on_finalize)
 
     def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
         self._on_frame = on_frame  # When a rank is lost, MPI's launcher ends the job.
@@ -67,7 +67,7 @@ class MpiLink(Link):
             self._post(peer, frame)
 
     def _post(self, peer: int, frame: bytes) -> None:
-        request = self._comm.Isend(frame, peer, _FRAME_TAG)
+        request = self._comm.Isend([frame, MPI.BYTE], peer, _FRAME_TAG)
         if not request.Test():
             self._posted.append(request)
 

@@ -18,7 +18,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import OPS_BY_NAME
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.contract import WILDCARD, Arrival, Lane, Transfer
-from rankmesh.engines.mpi.library import OPS
+from rankmesh.engines.mpi.library import DATATYPES, OPS
 from rankmesh.engines.network.delegation import extent_of, suits_library
 from rankmesh.engines.network.engine import NetworkEngine, ballot_for
 from rankmesh.engines.network.transfers import NetworkTransfer
@@ -104,7 +104,7 @@ class MpiShortcuts:
     def _agree(self, comm: Any, ballot: bytes) -> bool:
         tally, request = self._tally, None
         try:
-            request = comm.Iallreduce((ballot, MPI.INT64_T), tally, MPI.MAX)
+            request = comm.Iallreduce((ballot, MPI.INT64_T), (tally, MPI.INT64_T), MPI.MAX)
             if _ends_soon(request) and tally.tobytes() == ballot:
                 return True
         except BaseException as error:
@@ -160,15 +160,18 @@ class MpiShortcuts:
         comm, out = self._prepare(Kind.all_reduce, x, op, out) if op else (None, None)
         if not (comm and op):
             return NotImplemented
-        request = comm.Iallreduce(MPI.IN_PLACE if x is out else x, out, OPS[op])
-        return self._finish(owner, request, out)
+        datatype = DATATYPES[x.dtype]
+        source = MPI.IN_PLACE if x is out else (x, datatype)
+        return self._finish(owner, comm.Iallreduce(source, (out, datatype), OPS[op]), out)
 
     def reduce_scatter(self, owner: Any, x: Any, name: Any, out: Any) -> Any:
         op = OPS_BY_NAME.get(name) if type(name) is str else None
         comm, out = self._prepare(Kind.reduce_scatter, x, op, out) if op else (None, None)
         if not (comm and op):
             return NotImplemented
-        return self._finish(owner, comm.Ireduce_scatter_block(x, out, OPS[op]), out)
+        datatype = DATATYPES[x.dtype]
+        request = comm.Ireduce_scatter_block((x, datatype), (out, datatype), OPS[op])
+        return self._finish(owner, request, out)
 
     def all_gather(self, owner: Any, x: Any, out: Any) -> Any:
         comm, out = self._prepare(Kind.all_gather, x, Op.none, out)

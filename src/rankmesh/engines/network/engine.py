@@ -149,6 +149,7 @@ class NetworkEngine(GenericCollectives):
         self.job.check_process()
         testimony, mailbox = testify(call), self.mailbox
         with self.network.lock:
+            self.network.link.poll()  # It may have broken since the courier last looked.
             route, turn = Route(self, mailbox.turns), Turn(self, self.line)
             mailbox.turns += 1
         task = turn.task = self._task_for(call, self._steps(turn, route, call, testimony))
