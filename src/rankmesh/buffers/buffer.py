@@ -1,13 +1,19 @@
 """A checked array as engines take it, and the description of one that travels ahead of it."""
 
 import pickle
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rankmesh._native import Dtype
 from rankmesh.buffers.dtypes import Array, DType, decode_dtype, encode_dtype
 from rankmesh.buffers.flavors import USE_OBJECT_CALLS, WRITABLE, Flavor, flavor_of, view_of
+from rankmesh.buffers.tensors import plain_tensor
+
+if TYPE_CHECKING:
+    from rankmesh.buffers.staging import Mirror
+
+_CUDA = Flavor.CUDA  # Quicker to look up, on a path that every call takes.
 
 
 class Form(NamedTuple):
@@ -33,6 +39,8 @@ class Buffer(NamedTuple):
     code: Dtype
     text: bytes
     flavor: int
+    # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer only an outline.
+    mirror: "Mirror | None" = None
 
     @property
     def form(self) -> Form:
@@ -41,6 +49,16 @@ class Buffer(NamedTuple):
     def over(self, array: Array) -> "Buffer":
         """Another array of the same dtype."""
         return Buffer(array, self.code, self.text, self.flavor)
+
+    def read(self) -> "Buffer":
+        """Fills in a CUDA tensor's outline."""
+        assert self.mirror
+        return self._replace(array=self.mirror.read().reshape(self.array.shape))
+
+    def write_back(self, part: Any = ...) -> None:
+        """Once it has been filled as an `out`, brings a CUDA tensor up to date."""
+        if self.mirror:
+            self.mirror.write_back(part)
 
     def apart_from(self, *outs: "Buffer | None") -> "Buffer":
         """Itself, or a copy if writing to one of `outs` might change it."""
@@ -69,7 +87,14 @@ def allocate(form: Form) -> Buffer:
 def _checked(
     x: object, flavor: Flavor, argument: str, max_bytes: int, writing: bool = False
 ) -> Buffer:
-    array = view_of(x, flavor, argument, writing)
+    mirror = None
+    if flavor is _CUDA:
+        from rankmesh.buffers.staging import Mirror
+
+        mirror = Mirror(plain_tensor(x, argument, writing))
+        array = mirror.outline()
+    else:
+        array = view_of(x, flavor, argument, writing)
     if array.dtype.hasobject:
         raise TypeError(
             f"{argument} has dtype {array.dtype}, which holds references and not data; "
@@ -80,26 +105,32 @@ def _checked(
             f"{argument} is {describe_array(array.dtype, array.shape)}, {array.nbytes} bytes, "
             f"and max_message_bytes allows {max_bytes}"
         )
-    return buffer_of(array, flavor)
+    return Buffer(array, *encode_dtype(array.dtype), flavor, mirror)
 
 
-def as_input(x: object, max_bytes: int, argument: str = "x") -> Buffer:
-    return _checked(x, flavor_of(x), argument, max_bytes)
+def as_input(x: object, max_bytes: int, argument: str = "x", lazy: bool = False) -> Buffer:
+    """A CUDA tensor is copied to the host, unless that is left for later by `lazy`."""
+    buffer = _checked(x, flavor_of(x), argument, max_bytes)
+    return buffer.read() if buffer.mirror and not lazy else buffer
 
 
-def as_output(out: object, max_bytes: int, argument: str = "out") -> Buffer:
+def as_output(out: object, max_bytes: int, argument: str = "out", lazy: bool = False) -> Buffer:
+    """Whoever has it filled calls `write_back` afterwards."""
     flavor = flavor_of(out)
     if flavor not in WRITABLE:
         raise TypeError(
             f"{argument} must be a writable array, and the type {type(out).__name__} is immutable"
         )
     buffer = _checked(out, flavor, argument, max_bytes, writing=True)
-    array = buffer.array
+    mirror = buffer.mirror
+    array = mirror.layout() if mirror else buffer.array
     if not array.flags.forc and _overlaps_itself(array):
         raise ValueError(
             f"{argument} overlaps itself (shape {array.shape}, strides {array.strides}); "
             "each of its elements needs memory of its own"
         )
+    if mirror:
+        return buffer if lazy else buffer._replace(array=mirror.reserve())
     if array.dtype.names and _is_some_fields(array):
         raise ValueError(
             f"{argument} is a view of some fields of a structured array, and whole items are "

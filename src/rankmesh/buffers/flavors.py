@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.buffers.dtypes import Array, dtype_named
+from rankmesh.buffers.dtypes import Array
+from rankmesh.buffers.tensors import array_of, plain_tensor, tensor_of
 from rankmesh.errors import UnsupportedError
 
 USE_OBJECT_CALLS = "use the `_object` calls, such as broadcast_object, for picklable objects"
+_DLPACK_HOST_DEVICES = (1, 3, 11, 13)  # Plain memory, pinned by CUDA or ROCm, and managed by CUDA.
 
 
 class Flavor(IntEnum):
@@ -24,11 +26,13 @@ class Flavor(IntEnum):
     MEMORYVIEW = 7
     STDLIB_ARRAY = 8
     OTHER = 9
+    CUDA = 10  # A torch tensor on a GPU.
 
 
 WRITABLE = {
     Flavor.NUMPY,
     Flavor.TORCH,
+    Flavor.CUDA,
     Flavor.BYTEARRAY,
     Flavor.MEMORYVIEW,
     Flavor.STDLIB_ARRAY,
@@ -52,18 +56,22 @@ def flavor_of(x: object) -> Flavor:
         return known
     # A program that has such an array has imported its library.
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-        return Flavor.TORCH
+        return Flavor.CUDA if x.is_cuda else Flavor.TORCH
     if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         return Flavor.JAX
     return next((flavor for base, flavor in _BY_TYPE.items() if isinstance(x, base)), Flavor.OTHER)
 
 
 def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Array:
-    """A NumPy array over `x`'s own memory, where it has any."""
+    """A NumPy array over `x`'s own memory, where it has any on the host, and otherwise a copy."""
     if type(x) is np.ndarray:
         return x
     if flavor is Flavor.TORCH:
-        return _view_of_tensor(x, argument, writing)
+        return array_of(plain_tensor(x, argument, writing))
+    if flavor is Flavor.CUDA:
+        from rankmesh.buffers.staging import download
+
+        return download(plain_tensor(x, argument, writing))
     if flavor is Flavor.NUMBER:
         if isinstance(x, int) and not -(2**63) <= x < 2**63:
             raise ValueError(f"{argument} does not fit in 64 bits; {USE_OBJECT_CALLS}")
@@ -73,7 +81,7 @@ def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Arr
     if flavor in (Flavor.NUMPY, Flavor.NUMPY_SCALAR, Flavor.JAX):
         return np.asarray(x)
     if hasattr(x, "__dlpack__"):
-        return np.from_dlpack(x)
+        return _view_by_dlpack(x, argument)
     if isinstance(x, list | tuple | range) and not writing:
         return np.asarray(x)
     try:
@@ -84,40 +92,22 @@ def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Arr
         ) from None
 
 
-def _view_of_tensor(tensor: Any, argument: str, writing: bool) -> Array:
-    import torch
-
-    if not tensor.is_cpu:
+def _view_by_dlpack(x: Any, argument: str) -> Array:
+    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
         raise UnsupportedError(
-            f"{argument} is on {tensor.device}, and the shm engine moves only host memory"
+            f"{argument} is a {type(x).__name__} in a device's memory; for CUDA, pass "
+            f"torch.from_dlpack({argument}), which shares that memory"
         )
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(
-            f"{argument} must be a plain dense tensor, not a {type(tensor).__name__} "
-            f"of layout {tensor.layout} and dtype {tensor.dtype}"
-        )
-    if writing:  # So that autograd refuses to use what it had saved of the old values.
-        torch.autograd.graph.increment_version(tensor)
-    tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        if writing:
-            raise ValueError(f"{argument} is a lazily conjugated or negated view, and not writable")
-        tensor = tensor.resolve_conj().resolve_neg()
-    # DLPack, because `numpy()` would leave the tensor's storage unable to be resized.
-    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
-    if dtype.type.__module__ == "numpy":
-        return np.from_dlpack(tensor)
-    return np.from_dlpack(tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))).view(dtype)
+    return np.from_dlpack(x)
 
 
-def _tensor_of(result: Array) -> Any:
-    import torch
+def restore_tensor(result: Any, flavor: int, like: Any) -> Any:
+    """Like `restore`, for a result that is on a GPU already."""
+    from rankmesh.buffers import staging
 
-    if result.dtype.type.__module__ == "numpy":
-        return torch.from_numpy(result)
-    as_integers = torch.from_numpy(result.view(f"i{result.itemsize}"))
-    return as_integers.view(getattr(torch, result.dtype.name))
+    if flavor == Flavor.CUDA:
+        return staging.hand_over(result, like)
+    return restore(staging.download(result), flavor, like)
 
 
 def restore(result: Array, flavor: int, like: Any = None) -> Any:
@@ -128,7 +118,11 @@ def restore(result: Array, flavor: int, like: Any = None) -> Any:
         case Flavor.NUMBER if result.ndim == 0:
             return result.item()
         case Flavor.TORCH:
-            return _tensor_of(result)
+            return tensor_of(result)
+        case Flavor.CUDA:
+            from rankmesh.buffers.staging import upload
+
+            return upload(result, like)
         case Flavor.JAX:
             import jax
 

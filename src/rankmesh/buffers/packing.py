@@ -27,7 +27,7 @@ def _slot(buffer: Array, position: int, like: Array, verb: str) -> Array:
 
 def pack_size(*arrays: Any) -> int:
     """How many bytes `pack` makes of the arrays."""
-    return sum(as_input(x, _NO_LIMIT).array.nbytes for x in arrays)
+    return sum(as_input(x, _NO_LIMIT, lazy=True).array.nbytes for x in arrays)
 
 
 def pack(*arrays: Any) -> bytes:
@@ -38,12 +38,17 @@ def pack(*arrays: Any) -> bytes:
 def pack_into(buffer: Any, position: int, x: Any) -> int:
     """Writes `x` into the buffer at byte `position`, and returns the position after it."""
     source = as_input(x, _NO_LIMIT).array
-    _slot(as_output(buffer, _NO_LIMIT, "buffer").array, position, source, "pack")[...] = source
+    target = as_output(buffer, _NO_LIMIT, "buffer", lazy=True)
+    if target.mirror:  # All of it goes back.
+        target = target.read()
+    _slot(target.array, position, source, "pack")[...] = source
+    target.write_back()
     return int(position) + source.nbytes
 
 
 def unpack_into(buffer: Any, position: int, out: Any) -> int:
     """Fills `out` from the buffer at byte `position`, and returns the position after it."""
-    target = as_output(out, _NO_LIMIT).array
-    target[...] = _slot(as_input(buffer, _NO_LIMIT, "buffer").array, position, target, "unpack")
-    return int(position) + target.nbytes
+    target, source = as_output(out, _NO_LIMIT), as_input(buffer, _NO_LIMIT, "buffer")
+    target.array[...] = _slot(source.array, position, target.array, "unpack")
+    target.write_back()
+    return int(position) + target.array.nbytes

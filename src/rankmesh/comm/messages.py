@@ -87,7 +87,7 @@ class Messages(Base):
                 parts.append(engine.send(outgoing, receiver, tag, Lane.USER))
             return Together(engine, parts, lambda: f"sendrecv({dest=}, {source=}, {tag=})")
 
-        return self._run(start, lambda arrivals: deliver(arrivals[0], x, out), async_op)
+        return self._run(start, lambda arrivals: deliver(arrivals[0], x, out, target), async_op)
 
     def probe(self, source: Source = ANY, tag: Tag = ANY, *, block: bool = True) -> Status | None:
         """Describes the message that `recv` would take, and leaves it queued.
@@ -158,7 +158,7 @@ class Messages(Base):
             if pickle and arrival.array is not None:
                 value = unpickled(arrival.array)
             else:
-                value = deliver(arrival, None, out)
+                value = deliver(arrival, None, out, target)
             return (value, self._status(arrival)) if return_status else value
 
         return self._run(

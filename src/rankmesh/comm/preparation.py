@@ -8,8 +8,9 @@ import numpy as np
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
-from rankmesh.buffers.flavors import Flavor, flavor_of, restore
+from rankmesh.buffers.flavors import Flavor, flavor_of, restore, restore_tensor
 from rankmesh.buffers.ops import CustomOp, folded_dtype, parse_op
+from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.comm.arguments import axis_of, check_fit, counts_of, rank_in
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.contract import Arrival, Engine
@@ -22,17 +23,23 @@ def no_result(_: object) -> None:
     return None
 
 
-def deliver(arrival: Arrival, like: object, out: object) -> Any:
-    """`out` if it was given. Otherwise an array of `like`'s kind, or failing that the sender's."""
+def deliver(arrival: Arrival, like: object, out: object, target: Buffer | None = None) -> Any:
+    """`out` if it was given. Otherwise an array of `like`'s kind, or failing that the sender's.
+
+    `target` is the buffer that was made of `out`.
+    """
+    if target and target.mirror:
+        target.write_back()
     if out is not None or arrival.array is None or arrival.form is None:
         return out
     own = None if like is None else flavor_of(like)
     # A placeholder such as 0 or [], or bytes that were sent, say nothing about the kind wanted.
-    decides = own in (Flavor.NUMPY, Flavor.TORCH, Flavor.JAX) or (
+    decides = own in (Flavor.NUMPY, Flavor.TORCH, Flavor.JAX, Flavor.CUDA) or (
         own is Flavor.OTHER and hasattr(like, "__array_namespace__")
     )
     flavor = own if own is not None and decides else arrival.form.flavor
-    return restore(arrival.array, flavor, like if flavor == own else None)
+    convert = restore if isinstance(arrival.array, np.ndarray) else restore_tensor
+    return convert(arrival.array, flavor, like if flavor == own else None)
 
 
 def _bounds(counts: object, x: Buffer | None, axis: int, size: int) -> list[int]:
@@ -64,10 +71,10 @@ def from_root(
     engine: Engine, kind: Kind, x: object, root: object, axis: object, counts: object, out: object
 ) -> Prepared:
     """broadcast and scatter."""
-    limit = engine.settings.max_message_bytes
+    limit, lazy = engine.settings.max_message_bytes, engine.stages_for_itself
     root = rank_in(engine.size, root, "root")
-    source = as_input(x, limit) if engine.rank == root else None
-    target = None if out is None else as_output(out, limit)
+    source = as_input(x, limit, "x", lazy) if engine.rank == root else None
+    target = None if out is None else as_output(out, limit, "out", lazy)
     cut = kind is Kind.scatter
     axis = axis_of(source or target, axis, "axis") if cut else 0
     bounds = _bounds(counts, source, axis, engine.size)
@@ -75,7 +82,7 @@ def from_root(
         shape = _piece_shape(engine, source, axis, bounds) if cut else source.array.shape
         check_fit(target, source.array.dtype, shape)
     call = Call(kind, x=source, out=target, root=root, axis=axis, bounds=bounds)
-    return call, lambda arrival: deliver(arrival, x, out)
+    return call, lambda arrival: deliver(arrival, x, out, target)
 
 
 def join(
@@ -92,9 +99,9 @@ def join(
     recv_counts: object = None,
 ) -> Prepared:
     """gather, all_gather and all_to_all."""
-    limit, size = engine.settings.max_message_bytes, engine.size
+    limit, size, lazy = engine.settings.max_message_bytes, engine.size, engine.stages_for_itself
     root = rank_in(size, root, "root")
-    source = as_input(x, limit)
+    source = as_input(x, limit, "x", lazy)
     axis, bounds = 0, []
     if kind is Kind.all_to_all:
         axis = axis_of(source, split_axis, "split_axis")
@@ -102,24 +109,27 @@ def join(
         bounds = _bounds(counts, source, axis, size)
         shape = _piece_shape(engine, source, axis, bounds)
     else:
-        source = source.over(np.atleast_1d(source.array))
+        if not source.array.ndim:
+            source = source._replace(array=source.array.reshape(1))
         join_axis = axis_of(source, concat_axis, "axis")
         shape = source.array.shape
     receives = kind is not Kind.gather or engine.rank == root
-    target = as_output(out, limit) if receives and out is not None else None
+    target = as_output(out, limit, "out", lazy) if receives and out is not None else None
     if target:
         check_fit(target, source.array.dtype, shape, join_axis)
 
     def finish(arrival: Arrival) -> Any:
         if not receives:
             return None
-        result = deliver(arrival, x, out)
         if not return_counts:
-            return result
+            return deliver(arrival, x, out, target)
         filled = sum(arrival.counts)
         if target and filled != target.array.shape[join_axis]:
             prefix = (*[slice(None)] * join_axis, slice(filled))
+            target.write_back(prefix)
             result = out[prefix if join_axis else slice(filled)]
+        else:
+            result = deliver(arrival, x, out, target)
         return result, list(arrival.counts)
 
     call = Call(
@@ -148,10 +158,10 @@ def reduction(
     counts: object = None,
 ) -> Prepared:
     """all_reduce, reduce, scan and reduce_scatter."""
-    limit = engine.settings.max_message_bytes
+    limit, lazy = engine.settings.max_message_bytes, engine.stages_for_itself
     root = rank_in(engine.size, root, "root")
     code = parse_op(op)
-    source = as_input(int(x) if type(x) is bool and code is Op.sum else x, limit)
+    source = as_input(int(x) if type(x) is bool and code is Op.sum else x, limit, "x", lazy)
     swapped = not source.array.dtype.isnative and code is not Op.custom
     given_dtype = source.array.dtype
     if swapped:
@@ -172,7 +182,9 @@ def reduction(
     shape = source.array.shape
     if kind is Kind.reduce_scatter:
         shape = _piece_shape(engine, source, axis, bounds)
-    target = None if out is None else as_output(out, limit)
+    if out is None and source.mirror:
+        out = source.mirror.tensor.new_empty(shape, dtype=torch_dtype(dtype))
+    target = None if out is None else as_output(out, limit, "out", lazy)
     if target:
         check_fit(target, result_dtype, shape)
     folded = target if target and not swapped else buffer_of(np.empty(shape, dtype))
@@ -182,6 +194,8 @@ def reduction(
             return restore(folded.array.astype(result_dtype, copy=False), source.flavor, x)
         if swapped:
             target.array[...] = folded.array
+        if target.mirror:
+            target.write_back()
         return out
 
     return call._replace(out=folded), finish

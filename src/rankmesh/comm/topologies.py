@@ -76,8 +76,11 @@ class Topology(Communicator):
             return Task(engine, steps, lambda: f"{purpose.name}()")
 
         def finish(arrivals: list[Arrival | None]) -> list[Any]:
-            pairs = zip(arrivals, outs, strict=True)
-            return [deliver(arrival, like, each) if arrival else None for arrival, each in pairs]
+            slots = zip(arrivals, outs, targets, strict=True)
+            return [
+                deliver(arrival, like, each, target) if arrival else None
+                for arrival, each, target in slots
+            ]
 
         return self._run(start, finish, async_op)
 

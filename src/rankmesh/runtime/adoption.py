@@ -27,7 +27,8 @@ def from_mpi4py(comm: Any, **settings: Any) -> Communicator:
 def from_torch(group: Any = None, **settings: Any) -> Communicator:
     """Collective: a communicator among the ranks of a torch process group, or of the default one.
 
-    It is a world of its own, with separate traffic, and `group` stays the caller's.
+    It is a world of its own, with separate traffic, and `group` stays the caller's. If the group
+    uses NCCL, the engine is "nccl" unless another is named.
     """
     distributed = require("torch.distributed", "from_torch needs")
     if group is None:
@@ -39,6 +40,9 @@ def from_torch(group: Any = None, **settings: Any) -> Communicator:
             raise ValueError("this rank is not a member of the group; only members call from_torch")
         raise TypeError(f"group must be a torch.distributed process group, not {group!r}")
     resolved = resolve(settings)
+    backends = [group._get_backend(device).name() for device in group._device_types]
+    if resolved.engine is None and "nccl" in backends:
+        resolved = resolved._replace(engine="nccl")
     check_engine(resolved, group.size())
     store = group.get_group_store()
     return join(TorchMeeting(store, group.rank(), group.size(), resolved.timeout), resolved)

@@ -3,26 +3,32 @@
 import os
 import socket
 import time
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankmesh import errors
 from rankmesh._native import SeatState
 from rankmesh.comm.base import digest
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_ranks, table
+from rankmesh.engines.contract import Engine
 from rankmesh.engines.network.engine import NetworkEngine
 from rankmesh.engines.network.link import Link
 from rankmesh.engines.network.network import Network
 from rankmesh.engines.shm.job import Job
 from rankmesh.engines.two_level.engine import SpanningEngine
+from rankmesh.geometry import Placement
 from rankmesh.runtime import leaving
 from rankmesh.runtime.connect import connect_on_host, whereabouts
 from rankmesh.runtime.launchers import Launch
 from rankmesh.runtime.meetings import HostMeeting, Meeting, MpiMeeting, meet, require
 from rankmesh.runtime.seating import as_world, check_engine
 from rankmesh.settings import GRACE_SECONDS, Settings
+
+if TYPE_CHECKING:
+    from rankmesh.engines.nccl.group import Gpus
 
 # Ranks choose their methods by these, so they must not differ.
 _COMMON_SETTINGS = ("engine", "reproducible", "check", "chunk_bytes")
@@ -32,6 +38,7 @@ class _Introduction(NamedTuple):
     host: tuple[str, bytes, int]
     common_settings: tuple[object, ...]
     has_timeout: bool
+    lack: str | None  # What the named engine needs, and this rank does not have.
 
 
 def join_launch(launch: Launch, settings: Settings) -> Communicator:
@@ -76,8 +83,14 @@ def _introduce(meeting: Meeting, settings: Settings) -> list[_Introduction]:
         require("torch.distributed", f"the {settings.engine!r} engine needs")
     host = socket.gethostname(), whereabouts(), os.geteuid()
     common = tuple(getattr(settings, name) for name in _COMMON_SETTINGS)
-    everyone = meeting.gather(_Introduction(host, common, settings.timeout is not None))
+    lack = None
+    if settings.engine == "nccl":
+        from rankmesh.buffers import cuda
+
+        lack = cuda.find_lack()
+    everyone = meeting.gather(_Introduction(host, common, settings.timeout is not None, lack))
     _check_common_settings(everyone)
+    _check_nothing_lacks(everyone)
     return everyone
 
 
@@ -96,32 +109,69 @@ def _check_common_settings(everyone: Sequence[_Introduction]) -> None:
             raise errors.MismatchError(f"ranks disagree on a setting\n{table(rows)}")
 
 
+def _check_nothing_lacks(everyone: Sequence[_Introduction]) -> None:
+    ranks: dict[str, list[int]] = {}
+    for rank, each in enumerate(everyone):
+        if each.lack:
+            ranks.setdefault(each.lack, []).append(rank)
+    if ranks:
+        raise errors.UnsupportedError(
+            "the 'nccl' engine needs NCCL and a GPU on every rank; 'shm', 'mpi' and 'gloo' do not\n"
+            + table([(name_ranks(alike), lack) for lack, alike in ranks.items()])
+        )
+
+
 def _span(
     meeting: Meeting, job: Job, everyone: Sequence[_Introduction], ends_job: bool
 ) -> Communicator:
     settings, hosts = job.settings, _number_hosts(everyone)
-    link, named_engine = _open_link(meeting, settings, is_one_host=not any(hosts))
+    gpus = _take_gpu(meeting, hosts) if settings.engine == "nccl" else None
+    link = _open_link(meeting, settings, is_one_host=not any(hosts))
     any_timeout = any(each.has_timeout for each in everyone)
     network = Network(link, job, hosts, settings, any_timeout=any_timeout, ends_job=ends_job)
     identity = digest("world of all hosts")
-    kind = SpanningEngine if network.is_two_level else named_engine
-    engine = kind.among(network, range(meeting.size), identity)
+    if gpus:
+        from rankmesh.engines.nccl.engine import NcclEngine
+
+        engine: Engine = NcclEngine(network, range(meeting.size), identity, gpus)
+    else:
+        kind = SpanningEngine if network.is_two_level else NetworkEngine
+        engine = kind.among(network, range(meeting.size), identity)
     network.start()
     return Communicator(engine, identity)
 
 
-def _open_link(
-    meeting: Meeting, settings: Settings, is_one_host: bool
-) -> tuple[Link, type[NetworkEngine]]:
-    if meeting.mpi_comm is not None and settings.engine in (None, "mpi"):
-        from rankmesh.engines.mpi.engine import MpiEngine
+def _take_gpu(meeting: Meeting, hosts: Sequence[int]) -> "Gpus":
+    from rankmesh.buffers import cuda, staging
+    from rankmesh.engines.nccl.group import Gpus
+
+    seats = [rank for rank, host in enumerate(hosts) if host == hosts[meeting.rank]]
+    placement = Placement(len(seats), devices_per_node=cuda.count_devices())
+    cuda.select_unless_chosen(placement.device(seats.index(meeting.rank)))
+    device = staging.joined_device = cuda.current_device()
+    identities = meeting.gather(cuda.identify(device))
+    sharers = [rank for rank, each in enumerate(identities) if each == identities[meeting.rank]]
+    if sharers[1:] and sharers[0] == meeting.rank:
+        warnings.warn(
+            f"{name_ranks(sharers)} share {device}, which NCCL refuses: a communicator that has "
+            "two of them stages its tensors through host memory",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    gpus = Gpus(meeting.torch_store(is_one_host=not any(hosts)), device, identities)
+    leaving.after_leaving.append(lambda _: gpus.close())
+    return gpus
+
+
+def _open_link(meeting: Meeting, settings: Settings, is_one_host: bool) -> Link:
+    if meeting.mpi_comm is not None and settings.engine in (None, "mpi", "nccl"):
         from rankmesh.engines.mpi.link import MpiLink
 
-        return MpiLink(meeting.mpi_comm, on_finalize=leaving.leave_links), MpiEngine
+        return MpiLink(meeting.mpi_comm, on_finalize=leaving.leave_links)
     from rankmesh.engines.gloo import GlooLink
 
     store = meeting.torch_store(is_one_host)
-    return GlooLink(store, meeting.rank, meeting.size, is_one_host), NetworkEngine
+    return GlooLink(store, meeting.rank, meeting.size, is_one_host)
 
 
 def _abort_mpi_after_failure(job: Job) -> None:
