@@ -16,7 +16,6 @@ from rank_pool import RankPool
 import rankmesh as rm
 from rankmesh import pytest_plugin
 
-
 SUITE = Path(__file__).with_name("comm")
 POOL = pytest.StashKey[RankPool]()
 

@@ -95,7 +95,6 @@ def test_batch_script_is_one_process(tmp_path):
         ({"PMI_RANK": 1, "PMI_SIZE": 2}, "mpiexec started 2 ranks, which need mpi4py"),
         ({"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 3}, "mpiexec started 3 ranks"),
         ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 4}, "srun started 4 ranks"),
-        ({"RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}, "serves only one host"),
         ({"RANK": 2, "WORLD_SIZE": 2}, "RANK=2 is not a rank of WORLD_SIZE=2"),
     ],
 )

@@ -17,6 +17,7 @@ from rankmesh import errors
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.diagnostics.threads import ServiceThread
+from rankmesh.engines.network.frames import bytes_of
 from rankmesh.engines.network.helpers import Helpers
 from rankmesh.engines.network.link import (
     FRAME_BYTES,
@@ -24,6 +25,7 @@ from rankmesh.engines.network.link import (
     Handle,
     Library,
     Link,
+    Start,
     Then,
     keep_for_good,
 )
@@ -76,11 +78,21 @@ class GlooLibrary(Library):
         if kind is Kind.all_to_all:
             options = distributed.AllToAllOptions()
             return _Work(group.alltoall_base(target, _tensor(x), received, sent, options), group)
+        if kind is Kind.all_gather:
+            return _Work(group._allgather_base(target, _tensor(x)), group)
         if x is not out:
             out[...] = x
         options = distributed.AllreduceOptions()
         options.reduceOp = _OPS[op]
         return _Work(group.allreduce([target], options), group)
+
+    def bind(self, kind: Kind, op: Op, root: int, dtype: DType) -> Start:
+        def start(x: Array, out: Array) -> Handle:
+            if op is Op.none:
+                x, out = bytes_of(x), bytes_of(out)
+            return self.start(Errand(kind, op, root, x, out, (), (), True))
+
+        return start
 
     def close(self) -> None:
         del self._group
@@ -206,13 +218,24 @@ class GlooLink(Link):
         self._busy += 1
         self._helpers.run(job)
 
+    def ends_soon(self, handle: Handle) -> bool:
+        try:
+            return bool(handle.work.wait(_SLICE))
+        except RuntimeError:  # If it has failed, following it will say so.
+            return False
+        except BaseException:
+            keep_for_good(handle)
+            raise
+
     def poll(self) -> bool:
         return False
 
-    def performs(self, kind: Kind, op: Op, dtype: DType) -> bool:
+    def performs(self, kind: Kind, op: Op, dtype: DType, is_even: bool) -> bool:
         # Its other collectives copy, overwrite their input, or send more than they need to.
         if kind is not Kind.all_reduce:
-            return kind in (Kind.broadcast, Kind.all_to_all)
+            return kind in (Kind.broadcast, Kind.all_to_all) or (
+                kind is Kind.all_gather and is_even
+            )
         is_float = dtype.name in ("float32", "float64")
         return dtype.name in _INTEGERS or (is_float and op in (Op.sum, Op.prod))
 

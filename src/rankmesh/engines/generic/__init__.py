@@ -10,7 +10,12 @@ from rankmesh.engines.composite import Steps, Task
 from rankmesh.engines.contract import Arrival, Engine, Transfer
 from rankmesh.engines.generic.agreement import hear_all, judge, testify
 from rankmesh.engines.generic.moves import move
-from rankmesh.engines.generic.reductions import fold_in_chain, fold_in_slices
+from rankmesh.engines.generic.reductions import (
+    fold_in_chain,
+    fold_in_slices,
+    fold_whole,
+    is_quickest_whole,
+)
 from rankmesh.engines.generic.route import Route
 from rankmesh.settings import Settings
 
@@ -42,7 +47,8 @@ def carry_out(engine: Engine, call: Call, agreed: Arrival) -> Steps[Arrival]:
     if call.op is Op.custom:
         yield from fold_in_chain(route, call)
     elif call.op is not Op.none:
-        yield from fold_in_slices(route, call)
+        fold = fold_whole if is_quickest_whole(call, engine.size) else fold_in_slices
+        yield from fold(route, call)
     elif call.kind is not Kind.barrier:
         return (yield from move(route, call, agreed))
     return agreed

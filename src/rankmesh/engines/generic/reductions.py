@@ -9,11 +9,13 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import folded_dtype
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
+from rankmesh.engines.generic.agreement import FAN
 from rankmesh.engines.generic.route import Route, pieces_of
 from rankmesh.geometry import partition
-from rankmesh.settings import MIB
+from rankmesh.settings import KIB, MIB
 
 _ROUND_BYTES = 4 * MIB
+_SMALL = 16 * KIB
 
 
 def _flat(array: Array) -> "Array | np.flatiter[Array]":
@@ -30,6 +32,29 @@ def _ranks_folded_for(rank: int, call: Call, size: int) -> int:
         case Kind.reduce if rank != call.root:
             return 0
     return size
+
+
+def is_quickest_whole(call: Call, size: int) -> bool:
+    assert call.x
+    return call.kind is not Kind.reduce_scatter and size <= FAN and call.x.array.nbytes <= _SMALL
+
+
+def fold_whole(route: Route, call: Call) -> Steps[None]:
+    """In one round: each rank gets the arrays that it needs, and folds them itself."""
+    assert call.x
+    rank, size = route.rank, route.size
+    own = np.array(call.x.array, order="C")
+    depth = _ranks_folded_for(rank, call, size)
+    parts = [own if peer == rank else np.empty_like(own) for peer in range(depth)]
+    takers = [peer for peer in route.others if rank < _ranks_folded_for(peer, call, size)]
+    yield from route.exchange(
+        [(peer, buffer_of(own)) for peer in takers],
+        [(peer, buffer_of(part)) for peer, part in enumerate(parts) if peer != rank],
+    )
+    if call.out:
+        folded = np.empty(own.shape, call.out.array.dtype)
+        _native.fold(folded, parts, call.op)
+        call.out.array[...] = folded
 
 
 def fold_in_slices(route: Route, call: Call) -> Steps[None]:

@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import DType
-from rankmesh.engines.network.link import Errand, Handle, Library
+from rankmesh.engines.network.link import Errand, Handle, Library, Start
 
 OPS = {
     Op.sum: MPI.SUM,
@@ -35,6 +35,7 @@ _SAFE = {
     **dict.fromkeys((Op.min, Op.max), ("int32", "int64")),
     **dict.fromkeys((Op.and_, Op.or_, Op.xor), tuple(_INTEGERS)),
 }
+_BOUND = (Kind.all_reduce, Kind.broadcast, Kind.all_gather, Kind.all_to_all)
 
 
 def gives_numpys_result(op: Op, dtype: DType) -> bool:
@@ -48,32 +49,34 @@ class MpiLibrary(Library):
     def start(self, errand: Errand) -> Handle:
         comm: Any = self.comm
         kind, op, root, x, out, sent, received, is_even = errand
+        if is_even and kind in _BOUND and out is not None:
+            return self.bind(kind, op, root, out.dtype)(out if x is None else x, out)
         datatype = MPI.BYTE if op is Op.none or x is None else DATATYPES[x.dtype]
         source, target = (None if each is None else (each, datatype) for each in (x, out))
         match kind:
-            case Kind.all_reduce:
-                return comm.Iallreduce(MPI.IN_PLACE if x is out else source, target, OPS[op])
             case Kind.reduce:
                 return comm.Ireduce(source, target, OPS[op], root)
-            case Kind.reduce_scatter if is_even:
-                return comm.Ireduce_scatter_block(source, target, OPS[op])
-            case Kind.reduce_scatter:
-                return comm.Ireduce_scatter(source, target, sent, OPS[op])
             case Kind.scan:
                 return comm.Iscan(source, target, OPS[op])
-            case Kind.broadcast:
-                return comm.Ibcast(target, root)
-            case Kind.all_gather if is_even:
-                return comm.Iallgather(source, target)
             case Kind.all_gather:
                 return comm.Iallgatherv(source, (out, received, datatype))
             case Kind.gather:
                 return comm.Igatherv(source, target and (out, received, datatype), root)
             case Kind.scatter:
                 return comm.Iscatterv(source and (x, sent, datatype), target, root)
-            case Kind.all_to_all if is_even:
-                return comm.Ialltoall(source, target)
         return comm.Ialltoallv((x, sent, datatype), (out, received, datatype))
+
+    def bind(self, kind: Kind, op: Op, root: int, dtype: DType) -> Start:
+        comm, byte = self.comm, MPI.BYTE
+        if kind is Kind.broadcast:
+            return lambda x, out: comm.Ibcast((out, byte), root)
+        if op is Op.none:
+            move = comm.Iallgather if kind is Kind.all_gather else comm.Ialltoall
+            return lambda x, out: move((x, byte), (out, byte))
+        fold, datatype, how = comm.Iallreduce, DATATYPES[dtype], OPS[op]
+        return lambda x, out: fold(
+            MPI.IN_PLACE if x is out else (x, datatype), (out, datatype), how
+        )
 
     def close(self) -> None:
         self.comm.Free()

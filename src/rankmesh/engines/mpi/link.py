@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -19,6 +20,8 @@ _FRAME_TAG = 0
 _END = b"\0"  # No pickle starts with it.
 # With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
 _SECONDS_FOR_ABORT = 4
+_TESTS_PER_YIELD = range(20)
+_MOMENT = 0.002
 _LEVELS = {
     MPI.THREAD_SINGLE: "SINGLE",
     MPI.THREAD_FUNNELED: "FUNNELED",
@@ -80,6 +83,22 @@ class MpiLink(Link):
     def follow(self, handle: Handle, then: Then) -> None:
         self._followed.setdefault(then, []).append(handle)
 
+    def ends_soon(self, handle: Handle) -> bool:
+        test, deadline = handle.Test, 0.0
+        try:
+            while True:
+                for _ in _TESTS_PER_YIELD:
+                    if test():
+                        return True
+                now = time.monotonic()
+                deadline = deadline or now + _MOMENT
+                if now > deadline:
+                    return False
+                os.sched_yield()
+        except BaseException:
+            keep_for_good(handle)  # And so its arrays, which MPI goes on using.
+            raise
+
     def poll(self) -> bool:
         if self._is_closed:
             return False
@@ -95,15 +114,20 @@ class MpiLink(Link):
         if self._posted and MPI.Request.Testsome(self._posted):
             self._posted = [request for request in self._posted if request]
         if self._followed:
+            # Each test moves a little of a large message, so little else should come between.
+            tests = range(max(len(_TESTS_PER_YIELD) // len(self._followed), 1))
             for then, handles in list(self._followed.items()):
-                self._check(then, handles)
+                self._check(then, handles, tests)
         return bool(self._posted or self._followed)
 
-    def _check(self, then: Then, handles: list[Handle]) -> None:
+    def _check(self, then: Then, handles: list[Handle], tests: range) -> None:
         while handles:
-            failure = None
+            failure, test = None, handles[0].Test
             try:
-                if not handles[0].Test():
+                for _ in tests:
+                    if test():
+                        break
+                else:
                     return
             except MPI.Exception as error:
                 failure = error
@@ -111,7 +135,7 @@ class MpiLink(Link):
             then(failure)
         del self._followed[then]
 
-    def performs(self, kind: Kind, op: Op, dtype: DType) -> bool:
+    def performs(self, kind: Kind, op: Op, dtype: DType, is_even: bool) -> bool:
         return op is Op.none or (kind is not Kind.exclusive_scan and gives_numpys_result(op, dtype))
 
     def make_library(self, members: Sequence[int], identity: bytes) -> Library | None:

@@ -50,14 +50,18 @@ def extent_of(records: Iterable[bytes], size: int) -> Extent:
 
 
 def suits_library(link: Link, call: Call, extent: Extent, size: int, settings: Settings) -> bool:
-    dtype, total = extent.form.dtype, extent.nbytes * (size if call.kind in JOINED else 1)
+    dtype, total = extent.form.dtype, extent.nbytes
+    if call.kind in JOINED or call.kind is Kind.reduce_scatter:
+        total *= size
     if size == 1 or call.op is Op.custom or not 0 < total <= _MOST_BYTES:
         return False
+    if call.kind is Kind.reduce_scatter:
+        return link.performs(Kind.all_to_all, Op.none, dtype, extent.is_even)
     if call.op is not Op.none and dtype.kind in "fc" and settings.reproducible and size > 2:
         return False
     if call.op is Op.mean:
-        return dtype.kind == "f" and link.performs(call.kind, Op.sum, dtype)
-    return link.performs(call.kind, call.op, dtype)
+        return dtype.kind == "f" and link.performs(call.kind, Op.sum, dtype, extent.is_even)
+    return link.performs(call.kind, call.op, dtype, extent.is_even)
 
 
 def join_flat(pieces: Sequence[Array], flat: Array) -> None:
@@ -86,6 +90,8 @@ def flatten(
 ) -> tuple[Errand, Callable[[], Arrival]]:
     """The errand, and what to call when it has ended."""
     kind, x, out = call.kind, call.x, call.out
+    if kind is Kind.reduce_scatter:
+        return _exchange_and_fold(call, agreed, size)
     if out is None and agreed.form:
         out = allocate(agreed.form)
         agreed = agreed._replace(array=out.array)
@@ -125,12 +131,35 @@ def flatten(
                 split_flat(target, places)
         return agreed
 
-    sizes = [piece.size for piece in pieces]
-    is_even = extent.is_even and len(set(sizes)) == 1
+    is_even = extent.is_even and len({piece.size for piece in pieces}) <= 1
     if call.op is not Op.none:
         op = Op.sum if call.op is Op.mean else call.op
-        return Errand(kind, op, call.root, source, target, sizes, (), is_even), finish
+        return Errand(kind, op, call.root, source, target, (), (), is_even), finish
     sent, received = (None if each is None else bytes_of(each) for each in (source, target))
     send_counts, receive_counts = ([each.nbytes for each in side] for side in (pieces, places))
     errand = Errand(kind, Op.none, call.root, sent, received, send_counts, receive_counts, is_even)
     return errand, finish
+
+
+def _exchange_and_fold(
+    call: Call, agreed: Arrival, size: int
+) -> tuple[Errand, Callable[[], Arrival]]:
+    """A reduce_scatter that sends what the library's own would, is quicker, and keeps the order."""
+    assert call.x
+    assert call.out
+    x, out = call.x.array, call.out.array
+    pieces, parts = pieces_of(x, call, size), np.empty((size, out.size), x.dtype)
+    source = x
+    if not _is_flat(x, call.axis):
+        join_flat(pieces, source := np.empty(x.size, x.dtype))
+
+    def finish() -> Arrival:
+        folded = out if _is_flat(out, 0) else np.empty(out.shape, out.dtype)
+        _native.fold(folded, list(parts), call.op)
+        if folded is not out:
+            out[...] = folded
+        return agreed
+
+    sent, received = [piece.nbytes for piece in pieces], [parts[0].nbytes] * size
+    flat = bytes_of(source), bytes_of(parts)
+    return Errand(Kind.all_to_all, Op.none, 0, *flat, sent, received, len(set(sent)) == 1), finish

@@ -4,16 +4,15 @@ A collective waits for its turn, has the ranks agree, and then goes to the libra
 promised result. Otherwise it is carried out by messages.
 """
 
-import hashlib
 from collections import deque
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from rankmesh import _native, errors
-from rankmesh._native import Kind, Op, Outcome
+from rankmesh import errors
+from rankmesh._native import Kind, Op
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics import failures
@@ -23,28 +22,18 @@ from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
 from rankmesh.engines.generic import GenericCollectives, carry_out
 from rankmesh.engines.generic.agreement import FAN, hear_all, judge, share, testify
 from rankmesh.engines.generic.route import Route
+from rankmesh.engines.network.ballots import ballot_for, is_sound
 from rankmesh.engines.network.delegation import Extent, extent_of, flatten, suits_library
 from rankmesh.engines.network.frames import WHOLE_BYTES
-from rankmesh.engines.network.link import Errand, Handle, Library
+from rankmesh.engines.network.hosts import Hosts
+from rankmesh.engines.network.link import Handle, Library
 from rankmesh.engines.network.mailbox import Mailbox
 from rankmesh.engines.network.network import Network
+from rankmesh.engines.network.shortcuts import Shortcuts
 from rankmesh.engines.network.transfers import Flight, NetworkTransfer, Receive, Send
 from rankmesh.engines.network.turns import Turn
 
 T = TypeVar("T", bound=NetworkTransfer)
-
-
-@lru_cache(maxsize=1024)
-def ballot_for(record: bytes) -> Array:
-    """The maximum of the ranks' ballots is a rank's own only if all have the same record."""
-    digest = np.frombuffer(hashlib.blake2b(record, digest_size=16).digest(), np.int64)
-    return np.concatenate([digest, ~digest])
-
-
-@lru_cache(maxsize=1024)
-def is_sound(record: bytes, size: int) -> bool:
-    """Whether the collective works if every rank has this record."""
-    return _native.compare_records([record] * size, 0)[0] is Outcome.success
 
 
 class NetworkEngine(GenericCollectives):
@@ -62,9 +51,27 @@ class NetworkEngine(GenericCollectives):
         self.wildcard_senders: Sequence[int] = self.others
         self.rank_of = {member: rank for rank, member in enumerate(members)}
         self.line: deque[Turn] = deque()
-        # A vote does not know who is late, so a timeout is better served without one.
-        self.votes = not (network.any_timeout and self.size <= FAN)
-        self.cast: tuple[Handle, Array] | None = None  # A vote that a shortcut has started.
+        self.hosts = self._find_hosts()
+        is_one_host = self.hosts is not None and len(self.hosts.ranks) == 1
+        # A vote across hosts does not know who is late, so a timeout is better served without one.
+        self.votes = is_one_host or not (network.any_timeout and self.size <= FAN)
+        # The vote that a shortcut has cast for the next collective, and its tally.
+        self.cast: tuple[Transfer[Arrival] | None, Array] | None = None
+        if not self.tracer:
+            self.shortcuts = Shortcuts(self)
+
+    def _find_hosts(self) -> Hosts | None:
+        """Only if shared memory is of use. Under a named engine, it still carries the votes."""
+        network = self.network
+        count = len({network.hosts[member] for member in self.members})
+        if count == self.size or (
+            count > 1 and network.link.has_quick_collectives and not network.is_two_level
+        ):
+            return None
+        hosts = Hosts(network, self.members, self.mailbox)
+        if count > 1 and hosts.inner.rank == 0:
+            hosts.outer = NetworkEngine(network, hosts.leaders, self.mailbox)
+        return hosts
 
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
         self.job.check_process()
@@ -119,6 +126,8 @@ class NetworkEngine(GenericCollectives):
         self.network.poison(self.mailbox, failures.breakage_for(reason, self.job.seat))
 
     def free(self) -> None:
+        if self.hosts:
+            self.hosts.inner.free()
         self.network.courier.let_go(self.mailbox)
 
     def face(self, peers: range) -> None:
@@ -169,6 +178,7 @@ class NetworkEngine(GenericCollectives):
             turn.leave()
 
     def _agree(self, route: Route, call: Call, own: Testimony) -> Steps[list[Testimony]]:
+        cast, self.cast = self.cast, None
         if self.mailbox.breakage:
             yield self._enter(Flight(self, route.turn, is_flowing=False))  # Which fails at once.
         if not self.settings.check and call.kind in REDUCTIONS:
@@ -177,9 +187,11 @@ class NetworkEngine(GenericCollectives):
                 raise errors.PeerError(cause, self.job.seat, cause)
             if call.op is not Op.custom:
                 return [own] * self.size
-        if self.votes and self.has_quick_vote(route.turn):
+        if self.votes and (self.hosts or self.has_quick_vote(route.turn)):
             ballot = ballot_for(own.record)
-            tally = yield from self.vote(route.turn, ballot)
+            pending, tally = cast or (None, (yield from self.vote(route.turn, ballot)))
+            if pending:
+                yield pending
             # Ranks that all make the same mistake still tell each other their lines.
             if tally.tobytes() == ballot.tobytes() and is_sound(own.record, self.size):
                 return [own] * self.size
@@ -191,14 +203,15 @@ class NetworkEngine(GenericCollectives):
 
     def vote(self, turn: int, ballot: Array) -> Steps[Array]:
         """The maximum of the members' ballots."""
+        if self.hosts:
+            return (yield from self.hosts.vote(turn, ballot))
         library = (yield from self._library(turn)) if self.has_quick_vote(turn) else None
         if not library:
             ballots = yield from share(Route(self, turn), ballot.tobytes())
             tally: Array = np.frombuffer(b"".join(ballots), np.int64).reshape(self.size, -1).max(0)
             return tally
-        cast, self.cast = self.cast, None
-        with self.network.lock:
-            handle, tally = cast or start_vote(library, ballot)
+        tally = np.empty_like(ballot)
+        handle = library.bind(Kind.all_reduce, Op.max, 0, ballot.dtype)(ballot, tally)
         yield self.follow(handle, turn, is_flowing=False)
         return tally
 
@@ -208,17 +221,20 @@ class NetworkEngine(GenericCollectives):
             self.network.link.follow(handle, flight.land)
         return flight
 
-    def follow_as(self, record: bytes, handle: Handle, turn: int) -> Transfer[Arrival]:
+    def follow_as(
+        self, record: bytes, handle: Handle, turn: int, finish: Callable[[], object]
+    ) -> Transfer[Arrival]:
         """The collective whose last step a shortcut has started."""
 
         def steps() -> Steps[Arrival]:
             arrival: Arrival = yield self.follow(handle, turn, is_flowing=True)
+            finish()
             return arrival
 
         return Task(self, steps(), partial(describe_call, record, self.size))
 
     def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
-        transfer: Transfer[Arrival] = operation
+        transfer: Transfer[Arrival] = operation  # Its shortcuts hand over nothing else.
         return transfer
 
     def _enter(self, transfer: T) -> T:
@@ -256,19 +272,17 @@ class NetworkEngine(GenericCollectives):
                 network.makers.release()
         return mailbox.library
 
+    def delegates(self, call: Call, extent: Extent, turn: int) -> bool:
+        if extent.nbytes <= WHOLE_BYTES and not self.has_quick_vote(turn):
+            return False
+        return suits_library(self.network.link, call, extent, self.size, self.settings)
+
     def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
-        link, turn = self.network.link, agreed.tag
-        is_worth_it = self.has_quick_vote(turn) or extent.nbytes > WHOLE_BYTES
-        suits = is_worth_it and suits_library(link, call, extent, self.size, self.settings)
-        if suits and (library := (yield from self._library(turn))):
+        turn = agreed.tag
+        if self.delegates(call, extent, turn) and (library := (yield from self._library(turn))):
             errand, finish = flatten(call, agreed, extent, self.rank, self.size)
             with self.network.lock:
                 flight = self.follow(library.start(errand), turn, is_flowing=True)
             yield flight
             return finish()
         return (yield from carry_out(self, call, agreed))
-
-
-def start_vote(library: Library, ballot: Array) -> tuple[Handle, Array]:
-    tally = np.empty_like(ballot)
-    return library.start(Errand(Kind.all_reduce, Op.max, 0, ballot, tally, (), (), True)), tally

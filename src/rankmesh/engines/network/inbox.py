@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,11 +22,16 @@ from rankmesh.engines.network.transfers import Receive
 if TYPE_CHECKING:
     from rankmesh.engines.network.network import Network
 
-_DTYPES = {code.value: code for code in Dtype}
 # Below this, a message is through before a sender's polling has slackened.
 _ACCEPT_BYTES = 2**21
 # A receive that is posted within this time spares the copy that taking its message in would cost.
 _PATIENCE = 0.0005
+
+
+@lru_cache(maxsize=256)
+def _read_form(code: int, text: bytes, flavor: int, shape: tuple[int, ...]) -> tuple[Form, int]:
+    form = Form(Dtype(code), text, flavor, shape)
+    return form, math.prod(shape) * form.dtype.itemsize
 
 
 class Message:
@@ -40,13 +45,15 @@ class Message:
     held = 0  # What it counts against `unexpected_bytes`.
     since = 0.0
 
-    def __init__(self, mailbox: Mailbox, peer: int, lane: int, tag: int, form: Form) -> None:
+    def __init__(
+        self, mailbox: Mailbox, peer: int, lane: int, tag: int, form: Form, nbytes: int
+    ) -> None:
         self.mailbox = mailbox
         self.peer = peer
         self.lane = lane
         self.tag = tag
         self.form = form
-        self.nbytes = math.prod(form.shape) * form.dtype.itemsize
+        self.nbytes = nbytes
 
 
 class Inbox:
@@ -83,8 +90,8 @@ class Inbox:
         has_seal: bool = False,
     ) -> None:
         mailbox = self._network.mailbox_of(identity)
-        form = Form(_DTYPES[code], text, flavor, shape)
-        message = Message(mailbox, peer, lane, tag, form)
+        form, nbytes = _read_form(code, text, flavor, shape)
+        message = Message(mailbox, peer, lane, tag, form, nbytes)
         if data is None:
             message.ticket = ticket
             message.missing = len(range(0, message.nbytes or 1, PART_BYTES))
@@ -103,6 +110,7 @@ class Inbox:
         if lane == Lane.USER and data is None:
             message.since = time.monotonic()
             self.unasked[message] = None
+            self._network.ring()
         elif lane == Lane.USER:
             self._hold(message)
 

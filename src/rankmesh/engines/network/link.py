@@ -13,6 +13,7 @@ FRAME_BYTES = 2**16
 PART_BYTES = 2**26  # The libraries count in 32 bits, and each part that ends shows progress.
 
 Handle: TypeAlias = Any  # The library's own request.
+Start: TypeAlias = Callable[[Array, Array], Handle]  # Takes `x` and `out`.
 Then: TypeAlias = Callable[[Exception | None], None]
 
 
@@ -42,6 +43,10 @@ class Library(ABC):
 
     @abstractmethod
     def start(self, errand: Errand) -> Handle: ...
+
+    @abstractmethod
+    def bind(self, kind: Kind, op: Op, root: int, dtype: DType) -> Start:
+        """For even calls on whole, contiguous arrays, with all that can be done once done."""
 
     @abstractmethod
     def close(self) -> None:
@@ -81,11 +86,15 @@ class Link(ABC):
         """Calls `then` when it has ended, and keeps its arrays alive until that time."""
 
     @abstractmethod
+    def ends_soon(self, handle: Handle) -> bool:
+        """Waits a moment, without `lock`, for a collective that is not followed to succeed."""
+
+    @abstractmethod
     def poll(self) -> bool:
         """Whether frames or handles are still under way."""
 
     @abstractmethod
-    def performs(self, kind: Kind, op: Op, dtype: DType) -> bool:
+    def performs(self, kind: Kind, op: Op, dtype: DType, is_even: bool) -> bool:
         """Whether the library's own collective gives the promised result, rounding aside."""
 
     @abstractmethod

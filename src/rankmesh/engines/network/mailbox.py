@@ -28,7 +28,8 @@ class Mailbox:
         self.has_sought_library = False
         self.departures: dict[int, Departure] = {}
         self.breakage: Breakage | None = None
-        self.on_breakage: Callable[[Breakage], None] = lambda note: None
+        self.on_breakage: list[Callable[[Breakage], None]] = []
+        self.on_desertion: Callable[[], None] = lambda: None  # Once all members have let go.
         self.is_closed = False
         self._endings = endings
 
@@ -49,5 +50,6 @@ class Mailbox:
     def break_with(self, note: Breakage) -> None:
         if not self.breakage:
             self.breakage = note
-            self.on_breakage(note)
+            for hook in self.on_breakage:
+                hook(note)
             self.review()

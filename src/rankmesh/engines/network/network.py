@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rankmesh._native import Operation
 from rankmesh.diagnostics.failures import FREED, Breakage
 from rankmesh.engines.contract import Transfer
 from rankmesh.engines.network import frames
@@ -136,6 +137,7 @@ class Network:
         others = mailbox.others
         if mailbox.is_closed and others is not None and len(mailbox.departures) >= len(others):
             del self.mailboxes[mailbox.identity]
+            mailbox.on_desertion()
             if mailbox.library:
                 mailbox.library.close()
 
@@ -167,39 +169,42 @@ class Network:
                     mailbox.review()
 
     def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
-        link, process = self.link, self.job.process
         operations = native_operations(leaves)
-        began = now = time.monotonic()
-        self.waiters += 1
-        try:
-            while operations is not None:
-                rings = process.nudges
-                if link.is_polled or self.inbox.unasked:
-                    with self.lock:
-                        link.poll()
-                        if self.inbox.unasked:
-                            self.inbox.take_in()
-                for leaf in leaves:
-                    if leaf.done():
-                        return
-                now = time.monotonic()
-                nap = left = began + seconds - now
-                is_fresh = eager and now - began < _SPIN_SECONDS
-                if link.is_polled and (is_fresh or self._is_flowing(leaves)):
-                    nap = _SHORTEST_NAP if operations else 0
-                elif link.is_polled or self.inbox.unasked:
-                    nap = _LONGEST_NAP
-                if nap == 0 and is_fresh and left > 0:
-                    os.sched_yield()
-                    continue
-                spins = is_fresh and bool(operations)
-                process.wait_any(operations, max(min(nap, left), 0), spins, rings)
-                if left <= 0:
+        if operations is not None:
+            self.waiters += 1
+            try:
+                self._wait(leaves, operations, seconds, eager)
+            finally:
+                self.waiters -= 1
+
+    def _wait(
+        self, leaves: Sequence[Transfer[Any]], native: list[Operation], seconds: float, eager: bool
+    ) -> None:
+        """It sleeps in the native wait, which keeps shared memory moving too."""
+        link, inbox, process = self.link, self.inbox, self.job.process
+        began = time.monotonic()
+        while True:
+            rings = process.nudges
+            with self.lock:
+                link.poll()
+                if inbox.unasked:
+                    inbox.take_in()
+            for leaf in leaves:
+                if leaf.done():
                     return
-                if nap == 0:
-                    os.sched_yield()
-        finally:
-            self.waiters -= 1
+            waited = time.monotonic() - began
+            left, is_fresh = max(seconds - waited, 0), eager and waited < _SPIN_SECONDS
+            is_urgent = link.is_polled and (is_fresh or self._is_flowing(leaves))
+            if is_urgent and not native and left:
+                os.sched_yield()
+                if not is_fresh:
+                    process.wait_any([], 0, False)
+                continue
+            nap = _LONGEST_NAP if link.is_polled or inbox.unasked else left
+            nap = min(_SHORTEST_NAP if is_urgent else nap, left)
+            process.wait_any(native, nap, is_fresh and bool(native), rings)
+            if not left:
+                return
 
     def _is_flowing(self, leaves: Sequence[Transfer[Any]]) -> bool:
         return self.inbox.pulling > 0 or any(

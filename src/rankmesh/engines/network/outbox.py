@@ -32,7 +32,7 @@ class Outbox:
     def send(self, send: Send, x: Buffer, tag: int, lane: int) -> None:
         network, peer, array = self._network, send.peer, x.array
         nbytes = array.nbytes
-        head = send.engine.mailbox.identity, int(lane), tag, x.code.value, x.text, int(x.flavor)
+        head = send.engine.mailbox.identity, int(lane), tag, x.code._value_, x.text, int(x.flavor)
         if peer == self._link.rank:
             network.inbox.on_message(peer, *head, array.shape, array.tobytes())
             send.finish(_SENT)

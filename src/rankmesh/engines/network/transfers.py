@@ -99,14 +99,14 @@ class Send(NetworkTransfer):
     def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
         self.peer = engine.members[dest]
-        self._address = dest, tag, x.form
+        self._address = dest, tag, x
 
     def awaited(self) -> list[int]:
         return [self.peer]
 
     def _describe(self) -> str:
-        dest, tag, form = self._address
-        return describe_message_call("send", self.engine.peer_as_shown(dest), tag, form)
+        dest, tag, x = self._address
+        return describe_message_call("send", self.engine.peer_as_shown(dest), tag, x.form)
 
     def _find_loss(self) -> Loss | None:
         # A peer may have pulled all and left before the link says so. If it has not, it declines.

@@ -134,6 +134,6 @@ class ShmTransfer(Transfer[Arrival]):
 
 def native_operations(leaves: Sequence[Transfer[Any]]) -> list[Operation] | None:
     """Of those leaves that are native. None if one of them is done already."""
-    operations = [leaf.operation for leaf in leaves if isinstance(leaf, ShmTransfer)]
+    operations = [leaf.operation for leaf in leaves if type(leaf) is ShmTransfer]
     pending = [operation for operation in operations if operation is not None]
     return pending if len(pending) == len(operations) else None

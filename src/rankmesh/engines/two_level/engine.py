@@ -1,11 +1,9 @@
 """The engines of a world whose hosts each have a shared-memory job."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 from rankmesh.buffers.buffer import Buffer
-from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import WILDCARD, Arrival, Engine, Lane, Transfer
@@ -35,30 +33,15 @@ class SpanningEngine(NetworkEngine):
 
 class TwoLevelEngine(SpanningEngine):
     def __init__(self, network: Network, members: Sequence[int], mailbox: Mailbox) -> None:
-        by_host: dict[int, list[int]] = {}
-        for rank, member in enumerate(members):
-            by_host.setdefault(network.hosts[member], []).append(rank)
-        here = by_host[network.hosts[network.link.rank]]
-        identity = hashlib.blake2b(mailbox.identity + repr(here).encode(), digest_size=32).digest()
-        inner = self._inner = ShmEngine(network.job, [members[rank] for rank in here], identity)
-        inner.places = here
         super().__init__(network, members, mailbox)
+        assert self.hosts
+        inner = self._inner = self.hosts.inner
+        self._levels = Levels(self.hosts)
         # Messages to the rank itself go with those from other hosts, whose matching outlasts all.
-        self._inner_rank = {rank: index for index, rank in enumerate(here) if rank != self.rank}
+        self._inner_rank = {rank: at for at, rank in enumerate(inner.places) if rank != self.rank}
         self.wildcard_senders = [each for each in self.others if each not in inner.members]
         self._hears_from_host = bool(self._inner_rank)
-        if inner.shortcuts:
-            self.shortcuts = HostShortcuts(inner.shortcuts, self._inner_rank)
-        outer = None
-        if self.rank == here[0]:
-            outer = NetworkEngine(
-                network, [members[ranks[0]] for ranks in by_host.values()], mailbox
-            )
-        self._levels = Levels(inner, outer, list(by_host.values()))
-        with network.lock:
-            mailbox.on_breakage = inner.break_with
-            if mailbox.breakage:
-                inner.break_with(mailbox.breakage)
+        self.shortcuts = inner.shortcuts and HostShortcuts(inner.shortcuts, self._inner_rank)
 
     @property
     def label(self) -> str:
@@ -66,7 +49,8 @@ class TwoLevelEngine(SpanningEngine):
 
     @label.setter
     def label(self, label: str) -> None:
-        self._inner.label = label
+        if hasattr(self, "_inner"):  # Both start with the same one.
+            self._inner.label = label
 
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
         if dest in self._inner_rank:
@@ -104,16 +88,6 @@ class TwoLevelEngine(SpanningEngine):
 
     def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
         return self._inner.resume(operation, allocates)
-
-    def free(self) -> None:
-        self._inner.free()
-        super().free()
-
-    def has_quick_vote(self, turn: int) -> bool:
-        return True
-
-    def vote(self, turn: int, ballot: Array) -> Steps[Array]:
-        return self._levels.vote(turn, ballot)
 
     def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
         steps = self._levels.steps_for(call, agreed, extent)

@@ -1,10 +1,8 @@
 """Collectives in which data crosses between hosts once per host.
 
-Each host's first rank is its *leader*. The *inner* engine joins a host's ranks, and the *outer* one
-the leaders. What is bound for just one rank crosses once anyway, and goes by plain messages.
+What is bound for just one rank crosses once anyway, and goes by plain messages.
 """
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -14,22 +12,19 @@ from rankmesh.buffers.buffer import Buffer, Form, allocate, buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
-from rankmesh.engines.contract import Arrival, Engine, Lane
+from rankmesh.engines.contract import Arrival, Lane
 from rankmesh.engines.generic.route import cut_at, pieces_of
 from rankmesh.engines.network.delegation import Extent, join_flat, split_flat
-from rankmesh.engines.network.engine import NetworkEngine
+from rankmesh.engines.network.hosts import Hosts
 
 
 class Levels:
-    def __init__(
-        self, inner: Engine, outer: NetworkEngine | None, hosts: Sequence[Sequence[int]]
-    ) -> None:
-        """`hosts` has the ranks of each host. Only leaders have an `outer`."""
-        self.inner = inner
-        self.outer = outer
-        self._hosts = hosts
-        self._host = hosts.index(inner.places)
-        self._order = [rank for ranks in hosts for rank in ranks]
+    def __init__(self, hosts: Hosts) -> None:
+        self.inner, self.outer = hosts.inner, hosts.outer
+        self._hosts, self._host = hosts.ranks, hosts.own
+        self._locate, self._within = hosts.locate, hosts.within
+        self._spread_within = hosts.spread_within
+        self._order = [rank for ranks in hosts.ranks for rank in ranks]
         self._is_in_order = self._order == sorted(self._order)
 
     def steps_for(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival] | None:
@@ -44,31 +39,6 @@ class Levels:
         if call.op is Op.mean if is_integer else self.inner.settings.reproducible:
             return None
         return self._reduce(call, agreed)
-
-    def _within(self, call: Call) -> Steps[None]:
-        if self.inner.size > 1:
-            yield self.inner.collective(call)
-        elif call.x and call.out and call.x.array is not call.out.array:
-            call.out.array[...] = call.x.array
-
-    def _spread_within(self, buffer: Buffer, root: int = 0) -> Steps[None]:
-        x = buffer if self.inner.rank == root else None
-        return self._within(Call(Kind.broadcast, x=x, out=buffer, root=root))
-
-    def _locate(self, rank: int) -> tuple[int, int]:
-        """Its host, and its place there."""
-        return next(
-            (at, ranks.index(rank)) for at, ranks in enumerate(self._hosts) if rank in ranks
-        )
-
-    def vote(self, turn: int, ballot: Array) -> Steps[Array]:
-        tally = buffer_of(ballot.copy())
-        out = tally if self.outer else None
-        yield from self._within(Call(Kind.reduce, x=tally, out=out, op=Op.max))
-        if self.outer:
-            tally.array[...] = yield from self.outer.vote(turn, tally.array)
-        yield from self._spread_within(tally)
-        return tally.array
 
     def _broadcast(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
         out, agreed = _out_of(call, agreed)
