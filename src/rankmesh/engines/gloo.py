@@ -101,6 +101,7 @@ class GlooLibrary(Library):
 class GlooLink(Link):
     name = "gloo"
     is_polled = False
+    aborts_all = False
     has_quick_collectives = False
 
     def __init__(self, store: Any, rank: int, size: int, is_one_host: bool) -> None:

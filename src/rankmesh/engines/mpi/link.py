@@ -38,6 +38,7 @@ def _call_before_finalize(function: Callable[[], None]) -> None:
 class MpiLink(Link):
     name = "mpi"
     is_polled = True
+    aborts_all = True
     has_quick_collectives = True
 
     def __init__(self, comm: MPI.Intracomm, on_finalize: Callable[[], None]) -> None:
@@ -54,7 +55,8 @@ class MpiLink(Link):
             each.Set_errhandler(MPI.ERRORS_RETURN)
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._frame = bytearray(FRAME_BYTES)
-        self._next_frame = self._comm.Recv_init([self._frame, MPI.BYTE], MPI.ANY_SOURCE, _FRAME_TAG)
+        self._next_frame: MPI.Request | None = None
+        self._status = MPI.Status()
         self._posted: list[MPI.Request] = []
         self._followed: dict[Then, list[Handle]] = {}
         self._open_peers = len(self.peers)
@@ -63,7 +65,6 @@ class MpiLink(Link):
 
     def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
         self._on_frame = on_frame  # When a rank is lost, MPI's launcher ends the job.
-        self._next_frame.Start()
 
     def post(self, peer: int, frame: bytes) -> None:
         if not self._is_closing:
@@ -102,15 +103,7 @@ class MpiLink(Link):
     def poll(self) -> bool:
         if self._is_closed:
             return False
-        # A request that has ended tests true again, so Ctrl-C just after a test loses nothing.
-        while self._next_frame.Test():
-            try:
-                if self._frame[0] == _END[0]:
-                    self._open_peers -= 1
-                else:
-                    self._on_frame(self._frame)
-            finally:
-                self._next_frame.Start()
+        self._take_frames()
         if self._posted and MPI.Request.Testsome(self._posted):
             self._posted = [request for request in self._posted if request]
         if self._followed:
@@ -119,6 +112,21 @@ class MpiLink(Link):
             for then, handles in list(self._followed.items()):
                 self._check(then, handles, tests)
         return bool(self._posted or self._followed)
+
+    def _take_frames(self) -> None:
+        # MPICH 5.0 on UCX loses messages that a posted receive from any source should match.
+        comm, status = self._comm, self._status
+        while self._next_frame is not None or comm.Iprobe(MPI.ANY_SOURCE, _FRAME_TAG, status):
+            if self._next_frame is None:
+                self._next_frame = comm.Irecv((self._frame, MPI.BYTE), status.source, _FRAME_TAG)
+            # A request that has ended tests true again, so Ctrl-C just after this loses nothing.
+            if not self._next_frame.Test():
+                return
+            self._next_frame = None
+            if self._frame[0] == _END[0]:
+                self._open_peers -= 1
+            else:
+                self._on_frame(self._frame)
 
     def _check(self, then: Then, handles: list[Handle], tests: range) -> None:
         while handles:
@@ -164,9 +172,6 @@ class MpiLink(Link):
         with self.lock:
             self.poll()
             self._is_closed = True
-            self._next_frame.Cancel()
-            self._next_frame.Wait()
-            self._next_frame.Free()
             if self._followed:
                 keep_for_good(self._followed)
             self._comm.Free()

@@ -168,16 +168,13 @@ class Courier:
         flush_output()
 
     def abort(self, code: int) -> None:
-        with self._link.lock:
-            if self._is_closed:
-                return
-            for peer in self._link.peers:
-                self._network.post(peer, frames.ABORT, code)
-        deadline = time.monotonic() + _TIME_FOR_LAST_FRAMES
-        while time.monotonic() < deadline:
+        if self._is_closed:
+            return
+        if not self._link.aborts_all:
             with self._link.lock:
-                self._link.poll()
-            time.sleep(0.005)
+                for peer in self._link.peers:
+                    self._network.post(peer, frames.ABORT, code)
+            time.sleep(_TIME_FOR_LAST_FRAMES)
         self._link.abort(code)
 
     def on_abort(self, peer: int, code: int) -> NoReturn:

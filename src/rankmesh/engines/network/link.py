@@ -58,6 +58,7 @@ class Link(ABC):
 
     name: str
     is_polled: bool  # Nothing happens unless `poll` is called.
+    aborts_all: bool  # Its `abort` ends the other ranks too.
     has_quick_collectives: bool  # A tiny one costs less than frames do.
 
     def __init__(self, rank: int, size: int) -> None:

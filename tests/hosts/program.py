@@ -1,0 +1,146 @@
+"""What the ranks of test_hosts.py run: `program.py STEP...`, each step a function below.
+
+Starting a job costs far more than any check, so one job takes several steps. A step leaves what it
+saw in a file for each rank, where no launcher can mix it up or lose it.
+"""
+
+import hashlib
+import json
+import os
+import runpy
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import rankmesh as rm
+from benchmarks import hosts
+
+DEMO = Path(__file__).parents[2] / "examples/digits.py"
+LARGE_BYTES = 16 * 2**20
+ABORT_CODE = 7
+FOREVER = 3600
+
+
+def record(name, value):
+    path = Path(f"{name}.{rm.world().rank}")
+    path.with_name(f"partial.{path.name}").write_text(json.dumps(value))
+    path.with_name(f"partial.{path.name}").rename(path)
+
+
+def await_files(pattern, count):
+    while len(list(Path().glob(pattern))) < count:
+        time.sleep(0.01)
+
+
+def demo():
+    """The demo as a script, with a digest of every reduction's result."""
+    comm = rm.world()
+    digest, calls = hashlib.sha256(), 0
+    all_reduce = rm.Communicator.all_reduce
+
+    def digesting(*args, **kwargs):
+        nonlocal calls
+        result = all_reduce(*args, **kwargs)
+        digest.update(result.tobytes())
+        calls += 1
+        return result
+
+    rm.Communicator.all_reduce = digesting
+    runpy.run_path(str(DEMO), run_name="__main__")
+    rm.Communicator.all_reduce = all_reduce
+    sys.stdout.flush()
+    record("demo", {"reductions": calls, "digest": digest.hexdigest()})
+    record("seat", {"host": socket.gethostname(), "engine": comm.engine})
+    comm.barrier()
+
+
+def world_sums():
+    """Each of the demo's reductions has two terms, whose order cannot show. These have four."""
+    comm = rm.world()
+    rng = np.random.default_rng(comm.rank)
+    arrays = [rng.standard_normal(length, np.float32) for length in (100, 300_000)]
+    results = [reduce(x) for x in arrays for reduce in (comm.all_reduce, comm.reduce_scatter)]
+    record("world_sums", [hashlib.sha256(result.tobytes()).hexdigest() for result in results])
+
+
+def traffic():
+    comm = rm.world()
+    host, tp = comm.split_by_host(), comm.mesh(dp=-1, tp=2)["tp"]
+    tp_is_local = set(tp.group.ranks) <= set(host.group.ranks)
+    x = np.full(LARGE_BYTES // 4, comm.rank + 1, np.float32)
+    calls = {
+        "all_reduce": lambda: comm.all_reduce(x),
+        "broadcast": lambda: comm.broadcast(x),
+        "all_gather": lambda: comm.all_gather(x[: len(x) // comm.size]),
+        "local_axis": lambda: tp.all_reduce(x) if tp_is_local else x,
+    }
+    comm.barrier()
+    seen = {"tp_engine": tp.engine}
+    for name, call in calls.items():
+        before = hosts.traffic()
+        comm.barrier()
+        result = call()
+        comm.barrier()
+        blocks = result.reshape(comm.size, -1)
+        values = [[float(block.min()), float(block.max())] for block in blocks]
+        seen[name] = {"link": hosts.traffic().since(before), "values": values}
+    record("traffic", seen)
+
+
+def last_rank_fails(fail):
+    """The others are outside rankmesh by then, so no call of theirs can notice."""
+    comm = rm.world()
+    comm.barrier()
+    record("idle", True)
+    if comm.rank == comm.size - 1:
+        await_files("idle.*", comm.size)
+        record("failing", True)
+        fail()
+    time.sleep(FOREVER)
+
+
+def kill():
+    last_rank_fails(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def exception():
+    last_rank_fails(lambda: {}["no such key"])
+
+
+def abort():
+    last_rank_fails(lambda: rm.world().abort(ABORT_CODE))
+
+
+def early_finish():
+    comm = rm.world()
+    if comm.rank == comm.size - 1:
+        return
+    try:
+        comm.all_reduce(np.ones(4))
+    except rm.PeerError as error:
+        record("peer_error", error.rank)
+
+
+def cut():
+    # Importing takes longer than the timeout, and not equally long on every rank.
+    __import__("torch.distributed" if "TORCHELASTIC_RUN_ID" in os.environ else "mpi4py.MPI")
+    Path(f"imported.{os.getpid()}").touch()
+    await_files("imported.*", 4)
+    comm = rm.world()
+    comm.all_reduce(np.ones(4))
+    record("connected", True)
+    await_files("cut", 1)
+    try:
+        comm.all_reduce(np.ones(1000, np.float32))
+    except rm.TimeoutError as error:
+        record("timeout", {"text": str(error), "line": error.__traceback__.tb_lineno})
+        raise
+
+
+if __name__ == "__main__":
+    for step in sys.argv[1:]:
+        globals()[step]()
