@@ -29,11 +29,13 @@ class Route:
     ) -> Steps[list[Any]]:
         """Runs them all at once. A receive with no buffer takes a pickle, which is returned."""
         engine, lane = self.engine, Lane.COLLECTIVE
+        # Sends first. Otherwise a peer may start its data before it hears of ours, and its
+        # go-ahead would then queue behind that data, leaving the link idle one way.
+        outgoing = [engine.send(x, dest, self.turn, lane) for dest, x in sends]
         incoming = [
             engine.receive(out, source, self.turn, lane, pickle=out is None)
             for source, out in receives
         ]
-        outgoing = [engine.send(x, dest, self.turn, lane) for dest, x in sends]
         arrivals = yield Together(engine, incoming + outgoing)
         return [arrival.array for arrival in arrivals[: len(incoming)]]
 

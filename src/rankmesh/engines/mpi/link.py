@@ -38,6 +38,7 @@ def _call_before_finalize(function: Callable[[], None]) -> None:
 class MpiLink(Link):
     name = "mpi"
     is_polled = True
+    window_bytes = 2**20
     aborts_all = True
     has_quick_collectives = True
 

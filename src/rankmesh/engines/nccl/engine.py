@@ -92,7 +92,7 @@ class NcclEngine(NetworkEngine):
 
     def _on_gpu(self, call: Call, turn: int, work: Callable[[Group], T]) -> Steps[T]:
         """In a helper thread, so that the waiting one still notices timeouts and lost ranks."""
-        group, flight = self._group, _GpuFlight(self, turn, is_flowing=False)
+        group, flight = self._group, _GpuFlight(self, turn)
         events = [each.mirror.ready for each in (call.x, call.out) if each and each.mirror]
 
         def job() -> None:

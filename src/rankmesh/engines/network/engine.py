@@ -180,7 +180,7 @@ class NetworkEngine(GenericCollectives):
     def _agree(self, route: Route, call: Call, own: Testimony) -> Steps[list[Testimony]]:
         cast, self.cast = self.cast, None
         if self.mailbox.breakage:
-            yield self._enter(Flight(self, route.turn, is_flowing=False))  # Which fails at once.
+            yield self._enter(Flight(self, route.turn))  # Which fails at once.
         if not self.settings.check and call.kind in REDUCTIONS:
             if call.refused:
                 cause = f"refused its arguments with {call.note.decode(errors='replace')}"
@@ -217,7 +217,9 @@ class NetworkEngine(GenericCollectives):
 
     def follow(self, handle: Handle, turn: int, is_flowing: bool) -> Flight:
         with self.network.lock:
-            flight = self._enter(Flight(self, turn, is_flowing))
+            flight = self._enter(Flight(self, turn))
+            if is_flowing and not flight.done():
+                self.network.flowing.add(flight)
             self.network.link.follow(handle, flight.land)
         return flight
 
@@ -254,7 +256,7 @@ class NetworkEngine(GenericCollectives):
             if not all((yield from share(Route(self, turn), has_thread))):
                 return None
             mailbox.has_sought_library = True
-            flight = self._enter(Flight(self, turn, is_flowing=False))
+            flight = self._enter(Flight(self, turn))
 
             def make() -> None:
                 failure = None
@@ -278,11 +280,23 @@ class NetworkEngine(GenericCollectives):
         return suits_library(self.network.link, call, extent, self.size, self.settings)
 
     def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
+        """A collective on which the ranks agree."""
+        rest = yield from self.launch(call, agreed, extent)
+        return (yield from rest)
+
+    def launch(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Steps[Arrival]]:
+        """Gives the steps that remain. Others may be launched before those are taken, in order."""
         turn = agreed.tag
-        if self.delegates(call, extent, turn) and (library := (yield from self._library(turn))):
-            errand, finish = flatten(call, agreed, extent, self.rank, self.size)
-            with self.network.lock:
-                flight = self.follow(library.start(errand), turn, is_flowing=True)
+        if not (
+            self.delegates(call, extent, turn) and (library := (yield from self._library(turn)))
+        ):
+            return carry_out(self, call, agreed)
+        errand, finish = flatten(call, agreed, extent, self.rank, self.size)
+        with self.network.lock:
+            flight = self.follow(library.start(errand), turn, is_flowing=True)
+
+        def land() -> Steps[Arrival]:
             yield flight
             return finish()
-        return (yield from carry_out(self, call, agreed))
+
+        return land()

@@ -140,7 +140,8 @@ class Inbox:
         self._release(message)
         message.place = message.mailbox.messages_taken = message.mailbox.messages_taken + 1
         if message.missing or message.awaits_seal:
-            message.receive, receive.message, receive.is_flowing = receive, message, True
+            message.receive, receive.message = receive, message
+            receive.parts_done += 1
         else:
             self._deliver(receive, message)
 
@@ -197,7 +198,7 @@ class Inbox:
         if not message.is_withdrawn:
             self._deliver(receive, message)
         elif message.place == message.mailbox.messages_taken and not message.mailbox.receives:
-            receive.message, receive.is_flowing = None, False
+            receive.message = None
             self.post(receive)
             receive.review()
         else:  # A later receive has, or would get, the message that is now due to this one.

@@ -58,6 +58,7 @@ class Link(ABC):
 
     name: str
     is_polled: bool  # Nothing happens unless `poll` is called.
+    window_bytes: int  # How much of an all_reduce between hosts to hand it at a time.
     aborts_all: bool  # Its `abort` ends the other ranks too.
     has_quick_collectives: bool  # A tiny one costs less than frames do.
 

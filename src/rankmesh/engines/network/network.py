@@ -60,6 +60,8 @@ class Network:
         self.inbox = Inbox(self)
         self.courier = Courier(self, ends_job)
         self.waiters = 0
+        # What both ends are at work on, so that a polled link should be polled hard.
+        self.flowing: set[NetworkTransfer] = set()
         self.ring = job.process.nudge  # Wakes the threads in `wait`.
         self._handlers: dict[int, Callable[..., None]] = {
             frames.MESSAGE: self.inbox.on_message,
@@ -194,7 +196,7 @@ class Network:
                     return
             waited = time.monotonic() - began
             left, is_fresh = max(seconds - waited, 0), eager and waited < _SPIN_SECONDS
-            is_urgent = link.is_polled and (is_fresh or self._is_flowing(leaves))
+            is_urgent = link.is_polled and (is_fresh or self.flowing or inbox.pulling)
             if is_urgent and not native and left:
                 os.sched_yield()
                 if not is_fresh:
@@ -205,8 +207,3 @@ class Network:
             process.wait_any(native, nap, is_fresh and bool(native), rings)
             if not left:
                 return
-
-    def _is_flowing(self, leaves: Sequence[Transfer[Any]]) -> bool:
-        return self.inbox.pulling > 0 or any(
-            isinstance(leaf, NetworkTransfer) and leaf.is_flowing for leaf in leaves
-        )

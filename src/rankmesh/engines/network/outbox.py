@@ -45,7 +45,7 @@ class Outbox:
             self._offers[peer, ticket] = send
             network.post(peer, frames.MESSAGE, *head, array.shape, None, ticket, self._seals)
             starts = range(0, nbytes or 1, PART_BYTES)
-            then = partial(self._on_pushed, send, len(starts))
+            send.parts_left, then = len(starts), partial(self._on_pushed, send)
             for start in starts:
                 part = data[start : start + PART_BYTES]
                 self._link.follow(self._link.push(peer, ticket, part), then)
@@ -57,11 +57,12 @@ class Outbox:
         self._debts[peer] = debt
         return True
 
-    def _on_pushed(self, send: Send, parts: int, error: Exception | None) -> None:
+    def _on_pushed(self, send: Send, error: Exception | None) -> None:
         send.parts_done += 1
+        send.parts_left -= 1
         if error:
             send.fail_by_library(error)
-        elif send.parts_done == parts and (send.peer, send.ticket) in self._offers:
+        elif not send.parts_left and (send.peer, send.ticket) in self._offers:
             del self._offers[send.peer, send.ticket]
             if self._seals:
                 self._network.post(send.peer, frames.SEALED, send.ticket)
@@ -77,7 +78,8 @@ class Outbox:
 
     def on_accepted(self, peer: int, ticket: int) -> None:
         if send := self._offers.get((peer, ticket)):
-            send.is_flowing = True
+            send.parts_done += 1
+            self._network.flowing.add(send)
             self._network.courier.wake()
 
     def on_declined(self, peer: int, ticket: int, cause: str) -> None:

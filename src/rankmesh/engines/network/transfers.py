@@ -24,7 +24,6 @@ class NetworkTransfer(Transfer[Arrival]):
     engine: "NetworkEngine"
     outcome: Arrival | BaseException | None = None
     parts_done = 0
-    is_flowing = False  # Both ends are at work, so a polled link should be polled hard.
 
     def __init__(self, engine: "NetworkEngine") -> None:
         self.engine = engine
@@ -44,6 +43,7 @@ class NetworkTransfer(Transfer[Arrival]):
         if self.outcome is None:
             self.outcome = outcome
             self.engine.mailbox.pending.discard(self)
+            self.engine.network.flowing.discard(self)
             self.engine.network.ring()
 
     def fail_by_library(self, error: Exception) -> None:
@@ -73,7 +73,7 @@ class NetworkTransfer(Transfer[Arrival]):
         self.engine.network.courier.wake()
 
     def progress(self) -> object:
-        return self.parts_done, self.is_flowing, self.done()
+        return self.parts_done, self.done()
 
     def describe(self) -> tuple[str, str]:
         return self._describe(), name_site(*self._site)
@@ -95,6 +95,7 @@ class NetworkTransfer(Transfer[Arrival]):
 
 class Send(NetworkTransfer):
     ticket = 0  # None is needed by a message that fits in its frame.
+    parts_left = 0
 
     def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
@@ -200,9 +201,8 @@ class Flight(NetworkTransfer):
 
     value: Any = None
 
-    def __init__(self, engine: "NetworkEngine", turn: int, is_flowing: bool) -> None:
+    def __init__(self, engine: "NetworkEngine", turn: int) -> None:
         super().__init__(engine)
-        self.is_flowing = is_flowing
         self._turn = turn
 
     def land(self, error: Exception | None) -> None:

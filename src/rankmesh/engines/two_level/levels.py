@@ -3,12 +3,13 @@
 What is bound for just one rank crosses once anyway, and goes by plain messages.
 """
 
+from collections import deque
 from itertools import accumulate
 
 import numpy as np
 
 from rankmesh._native import Dtype, Kind, Op
-from rankmesh.buffers.buffer import Buffer, Form, allocate, buffer_of
+from rankmesh.buffers.buffer import Buffer, Form, allocate, buffer_of, is_same_view
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
@@ -17,9 +18,12 @@ from rankmesh.engines.generic.route import cut_at, pieces_of
 from rankmesh.engines.network.delegation import Extent, join_flat, split_flat
 from rankmesh.engines.network.hosts import Hosts
 
+_WINDOWS_UNDER_WAY = 8
+
 
 class Levels:
-    def __init__(self, hosts: Hosts) -> None:
+    def __init__(self, hosts: Hosts, window_bytes: int) -> None:
+        self._window_bytes = window_bytes
         self.inner, self.outer = hosts.inner, hosts.outer
         self._hosts, self._host = hosts.ranks, hosts.own
         self._locate, self._within = hosts.locate, hosts.within
@@ -95,8 +99,11 @@ class Levels:
             yield from self._reduce_scatter(pieces, total, op, agreed.tag)
         else:
             carried = buffer_of(x.astype(carry, copy=False))
-            root = call.root if call.kind is Kind.reduce else None
-            yield from self._fold(carried, total, op, root, agreed.tag)
+            if call.kind is Kind.reduce:
+                yield from self._reduce_to(call.root, carried, total, op, agreed.tag)
+            else:
+                assert total
+                yield from self._all_reduce(carried, total, op, agreed.tag)
         if out and total:
             with np.errstate(all="ignore"):
                 if call.op is Op.mean:
@@ -105,28 +112,49 @@ class Levels:
                     out.array[...] = total.array
         return agreed
 
-    def _fold(
-        self, x: Buffer, out: Buffer | None, op: Op, root: int | None, turn: int
+    def _all_reduce(self, x: Buffer, out: Buffer, op: Op, turn: int) -> Steps[None]:
+        """Window by window, so that the link is busy both ways while the hosts fold and spread."""
+        if not is_same_view(x.array, out.array):
+            x = x.apart_from(out)
+        whole = out.array if out.array.flags.c_contiguous else np.empty_like(x.array, order="C")
+        source, target = x.array.reshape(-1), whole.reshape(-1)
+        step = max(self._window_bytes // target.itemsize, 1)
+        under_way: deque[tuple[Buffer, Steps[Arrival] | None]] = deque()
+        for start in range(0, target.size, step):
+            own, total = (out.over(each[start : start + step]) for each in (source, target))
+            across = None
+            yield from self._within(
+                Call(Kind.reduce, x=own, out=total if self.outer else None, op=op)
+            )
+            if self.outer:
+                call = Call(Kind.all_reduce, x=total, out=total, op=op)
+                across = yield from self.outer.launch(
+                    call, Arrival(tag=turn), Extent(total.form, True)
+                )
+            under_way.append((total, across))
+            is_last = start + step >= target.size
+            while len(under_way) >= (1 if is_last else _WINDOWS_UNDER_WAY):
+                total, across = under_way.popleft()
+                if across:
+                    yield from across
+                yield from self._spread_within(total)
+        if whole is not out.array:
+            out.array[...] = whole
+
+    def _reduce_to(
+        self, root: int, x: Buffer, out: Buffer | None, op: Op, turn: int
     ) -> Steps[None]:
-        """For the root, or with None for everyone."""
-        host, place = (None, 0) if root is None else self._locate(root)
-        partial = None
-        if self.outer:
-            partial = out if root is None else allocate(x.form)
+        host, place = self._locate(root)
+        partial, total = allocate(x.form) if self.outer else None, None
         yield from self._within(Call(Kind.reduce, x=x, out=partial, op=op))
         if self.outer:
-            across = Call(Kind.all_reduce, x=partial, out=partial, op=op)
-            if host is not None:
-                partial = (out or allocate(x.form)) if host == self._host else None
-                across = across._replace(kind=Kind.reduce, out=partial, root=host)
+            total = (out or allocate(x.form)) if host == self._host else None
+            across = Call(Kind.reduce, x=partial, out=total, op=op, root=host)
             yield from self.outer.perform(across, Arrival(tag=turn), Extent(x.form, True))
-        if root is None:
-            assert out
-            yield from self._spread_within(out)
-        elif out and place:
+        if out and place:
             yield self.inner.receive(out, 0, turn, Lane.COLLECTIVE)
-        elif partial and place:
-            yield self.inner.send(partial, place, turn, Lane.COLLECTIVE)
+        elif total and place:
+            yield self.inner.send(total, place, turn, Lane.COLLECTIVE)
 
     def _reduce_scatter(self, pieces: list[Array], out: Buffer, op: Op, turn: int) -> Steps[None]:
         sizes = [[pieces[rank].size for rank in ranks] for ranks in self._hosts]
