@@ -132,6 +132,85 @@ def test_an_exception_ends_ranks_that_never_communicate(tmp_path, engine):
     assert 'job.py", line 2' in result.err
 
 
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("sys.exit(3)", "exited with code 3"),
+        ("sys.excepthook = lambda *_: None; 1 / 0", "raised ZeroDivisionError: division by zero"),
+    ],
+)
+def test_a_failure_that_no_hook_sees_ends_a_wildcard(tmp_path, ending, cause):
+    source = f"""
+        comm = rm.world()
+        try:
+            sys.exit(5)
+        except SystemExit as caught:
+            assert caught.code == 5
+        if comm.rank == 1:
+            {ending}
+        try:
+            comm.recv()
+        except rm.PeerError as error:
+            say(error.rank, error.cause)
+    """
+    result = mpiexec(tmp_path, 3, source, TWO_HOSTS)
+    assert result.code != 0
+    assert result.out.count(f"1 {cause}\n") == 2
+
+
+def test_finalizing_mpi_tells_both_hosts(tmp_path):
+    source = """
+        comm = rm.world()
+        from mpi4py import MPI
+        if comm.rank:
+            try:
+                comm.recv(0)
+            except rm.PeerError as error:
+                say(error.cause)
+        MPI.Finalize()
+    """
+    assert mpiexec(tmp_path, 3, source, TWO_HOSTS).lines == ["has finished"] * 2
+
+
+def test_joining_under_mpi_times_out(tmp_path):
+    source = "from mpi4py import MPI; MPI.COMM_WORLD.rank or rm.init(timeout=0.3)"
+    result = mpiexec(tmp_path, 2, source)
+    assert result.code != 0
+    assert "joining timed out" in result.err
+
+
+def test_the_library_lets_go_of_arrays_that_timed_out(tmp_path):
+    source = """
+        import ctypes, numpy as np
+        comm = rm.init(check=False, timeout=1 if os.environ["PMI_RANK"] == "0" else 60)
+        x = np.ones(2**16)
+        for _ in range(3):
+            comm.all_reduce(x)
+        if comm.rank == 1:  # Holding the GIL keeps it from hearing that rank 0 has given up.
+            ctypes.PyDLL(None).system(b"until [ -e changed ]; do sleep 0.05; done")
+        try:
+            assert (comm.all_reduce(x, out=x) == 2).all()
+        except rm.TimeoutError:
+            x[:] = 7
+            open("changed", "w").close()
+        while comm.rank == 0 and not os.path.exists("done"):
+            time.sleep(0.01)
+        open("done", "w").close()
+        say(comm.rank or np.unique(x))
+    """
+    assert mpiexec(tmp_path, 2, source, TWO_HOSTS).lines == ["1", "[7.]"]
+
+
+def test_a_subprocess_is_alone_after_its_parent_has_set_torchs_variables(tmp_path):
+    source = """
+        comm = rm.world()
+        os.environ.update(RANK=str(comm.rank), WORLD_SIZE="2")
+        code = "import rankmesh as rm; exit(6 + rm.world().size)"
+        say(subprocess.call([sys.executable, "-c", code], stderr=1))
+    """
+    assert mpiexec(tmp_path, 2, source).lines == ["7", "7"]
+
+
 def test_a_forked_child_is_refused_and_harms_nothing(tmp_path):
     source = """
         import warnings; warnings.simplefilter("ignore", DeprecationWarning)

@@ -87,22 +87,21 @@ class Task(_Composite[T]):
     def __init__(self, engine: Engine, steps: Steps[T], describe: Callable[[], str]) -> None:
         super().__init__(engine, describe)
         self._steps = steps
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Ctrl-C may leave it held by the thread that then gives up.
+        self.running = False
         self._steps_taken = 0
         self._detached = False
         self._error: BaseException | None = None
         self._current: Transfer[Any] | None = next(steps)
         engine.tasks.add(self)
 
-    @property
-    def running(self) -> bool:
-        return self._lock.locked()
-
     def done(self) -> bool:
-        if self._current and self._lock.acquire(blocking=False):
+        if self._current and not self.running and self._lock.acquire(blocking=False):
             try:
+                self.running = True
                 self._run()
             finally:
+                self.running = False
                 self._lock.release()
         if self._current is None:
             self.engine.retire(self)

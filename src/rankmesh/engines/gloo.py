@@ -21,10 +21,14 @@ from rankmesh.engines.network.frames import bytes_of
 from rankmesh.engines.network.helpers import Helpers
 from rankmesh.engines.network.link import (
     FRAME_BYTES,
+    LAST_FRAME,
     Errand,
     Handle,
     Library,
     Link,
+    OnFrame,
+    OnLoss,
+    OnMishap,
     Start,
     Then,
     keep_for_good,
@@ -35,7 +39,6 @@ NEVER = datetime.timedelta(days=3650)
 _SLICE = datetime.timedelta(milliseconds=100)
 _FRAME_TAG = 0
 _TAGS = 2**31 - 2
-_END = b"\0"  # No pickle starts with it.
 _FRAMES_PER_SWEEP = 64
 _TIME_TO_HEAR_OF_LOSS = 1.0
 _OPS = {
@@ -124,7 +127,7 @@ class GlooLink(Link):
         self._posted: list[Any] = []  # A send that is dropped before it has ended is lost.
         self._busy = 0
         self._calm = threading.Condition(self.lock)
-        self._is_closing = False
+        self._is_sweeping = self._is_closing = False
 
     def _make_group(self, name: str, rank: int, size: int) -> Any:
         # A store serves one blocking call at a time, so each group gets a connection of its own.
@@ -135,7 +138,7 @@ class GlooLink(Link):
         options._devices, options._timeout, options._threads = self._devices, NEVER, 1
         return distributed.ProcessGroupGloo(store, rank, size, options)
 
-    def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
+    def listen(self, on_frame: OnFrame, on_loss: OnLoss, on_mishap: OnMishap) -> None:
         def hear(peer: int) -> None:
             frame = np.empty(FRAME_BYTES, np.uint8)
             tensors, view = [torch.from_numpy(frame)], frame.data
@@ -145,10 +148,13 @@ class GlooLink(Link):
                 except RuntimeError:
                     with self.lock:
                         return on_loss(peer)
-                if view[0] == _END[0]:
+                if view[0] == LAST_FRAME[0]:
                     return
                 with self.lock:
-                    on_frame(view)
+                    try:
+                        on_frame(view)
+                    except Exception as error:
+                        on_mishap(error)
 
         for peer in self.peers:
             listener = ServiceThread(target=hear, args=(peer,), name="rankmesh-gloo", daemon=True)
@@ -163,18 +169,21 @@ class GlooLink(Link):
         tensor = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
         with contextlib.suppress(RuntimeError):  # The peer is lost, as its listener will say.
             self._posted.append(self._group.send([tensor], peer, _FRAME_TAG))
-        if len(self._posted) >= _FRAMES_PER_SWEEP:
+        if len(self._posted) >= _FRAMES_PER_SWEEP and not self._is_sweeping:
             self._sweep()
 
     def _sweep(self) -> None:
-        works, self._posted = self._posted, []
+        works, self._posted, self._is_sweeping = self._posted, [], True
 
         def wait_for_all() -> None:
             while works:
                 with contextlib.suppress(RuntimeError):
                     works.pop().wait()
 
-        self._in_helper(wait_for_all, lambda _: None)
+        def end(_: object) -> None:
+            self._is_sweeping = False
+
+        self._in_helper(wait_for_all, end)
 
     def push(self, peer: int, ticket: int, part: Array) -> Handle:
         return self._start(self._group.send, peer, ticket, part)
@@ -248,7 +257,7 @@ class GlooLink(Link):
         with self.lock:
             self._is_closing = True
             for peer in self.peers:
-                self._post(peer, _END)
+                self._post(peer, LAST_FRAME)
             self._sweep()
             self._calm.wait_for(lambda: not self._busy)
         for listener in self._listeners:

@@ -21,7 +21,8 @@ def from_mpi4py(comm: Any, **settings: Any) -> Communicator:
         raise ValueError("comm is COMM_NULL: it has been freed, or this rank is not a member")
     if comm.Is_inter():
         raise ValueError("comm is an intercommunicator; pass what its Merge() gives")
-    return join(MpiMeeting(comm), resolve(settings))
+    resolved = resolve(settings)
+    return join(MpiMeeting(comm, resolved.timeout), resolved)
 
 
 def from_torch(group: Any = None, **settings: Any) -> Communicator:

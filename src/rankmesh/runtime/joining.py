@@ -44,7 +44,9 @@ class _Introduction(NamedTuple):
 def join_launch(launch: Launch, settings: Settings) -> Communicator:
     if launch.launcher.startswith("torch"):
         check_engine(settings, launch.size)
-    return join(meet(launch, settings.engine, settings.timeout), settings, ends_job=True)
+    comm = join(meet(launch, settings.engine, settings.timeout), settings, ends_job=True)
+    leaving.notice_exit_codes()
+    return comm
 
 
 def join(meeting: Meeting, settings: Settings, *, ends_job: bool = False) -> Communicator:

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any, NoReturn
 
 from rankmesh._native import SeatState
 from rankmesh.engines.background import background
@@ -24,6 +25,9 @@ def _own_jobs() -> list[Job]:
 
 
 def _leave_at_exit() -> None:
+    trace = getattr(sys, "last_traceback", None)
+    if trace and not trace.tb_frame.f_back and not is_interactive():  # Our hook was replaced.
+        _fail(ending_for(sys.last_value or SystemExit(1)))
     jobs = _own_jobs()
     failures = [read_ending(job.segment, job.seat) for job in jobs if job.has_failed(job.seat)]
     try:
@@ -50,8 +54,12 @@ def _fail(ending: Ending) -> None:
 def leave_links() -> None:
     """Ahead of the exit, for a program that shuts MPI down itself."""
     background.flush()
-    _say_goodbye({"cause": "has finished"})
-    _see_out()
+    on_mpi = [courier for courier in couriers if courier.link.name == "mpi"]
+    for courier in on_mpi:
+        courier.job.leave(SeatState.finished, {"cause": "has finished"})
+        courier.say_goodbye("has finished", 0)
+    for courier in on_mpi:
+        courier.see_out()
 
 
 def _say_goodbye(ending: Ending) -> None:
@@ -73,6 +81,26 @@ def _leave_as_child() -> None:
         _see_out()
     elif sum(not thread.daemon for thread in threading.enumerate()) == 1:
         _leave_at_exit()
+
+
+class _NoticedExit(SystemExit):
+    """Exit handlers are not told the exit code, but the interpreter reads it just before them."""
+
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        plain = SystemExit(*self.args)
+        if not sys._getframe().f_back and not is_success(plain):
+            _fail(ending_for(plain))
+        return plain.code
+
+
+def notice_exit_codes() -> None:
+    """A rank waits for the others at exit, so another project's launcher would not see it fail."""
+
+    def exit(status: Any = None, /) -> NoReturn:
+        raise _NoticedExit(*[] if status is None else [status])
+
+    sys.exit = exit
 
 
 def leave_when_exiting() -> None:

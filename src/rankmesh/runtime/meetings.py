@@ -7,7 +7,7 @@ import pickle
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -33,6 +33,19 @@ def require(module: str, needer: str) -> Any:
             f"{needer} {module}, which cannot load ({name_error(error).splitlines()[0]}): "
             "install an MPI library, for example with `pip install mpich`"
         ) from error
+
+
+def _wait_until(
+    condition: Callable[[], object], timeout: float | None, late: Callable[[], list[int]]
+) -> None:
+    """The libraries' own waits would be deaf to Ctrl-C and to the `timeout` setting."""
+    began = time.monotonic()
+    while not condition():
+        if (waited := time.monotonic() - began) > (timeout or math.inf):
+            ranks = late()
+            awaited = name_ranks(ranks) if ranks else "the other ranks"
+            raise errors.TimeoutError(f"joining timed out waiting for {awaited}", ranks)
+        time.sleep(min(waited / 10, 0.25))
 
 
 class Meeting(ABC):
@@ -84,8 +97,13 @@ class _GatheringStore:
 
 
 class MpiMeeting(Meeting):
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, timeout: float | None = None) -> None:
         self.rank, self.size, self.mpi_comm = comm.rank, comm.size, comm
+        try:
+            _wait_until(comm.Ibarrier().Test, timeout, list)
+        except BaseException:  # MPI could otherwise never finalise.
+            import_module("mpi4py.run").set_abort_status(1)
+            raise
 
     def gather(self, own: object) -> list[Any]:
         everyone: list[Any] = self.mpi_comm.allgather(own)
@@ -105,10 +123,38 @@ class TorchMeeting(Meeting):
     def __init__(self, store: Any, rank: int, size: int, timeout: float | None) -> None:
         self.rank, self.size = rank, size
         self._prefixed = import_module("torch.distributed").PrefixStore
-        # A store may serve several worlds, and outlives torchrun's restarts.
-        self._store = self._prefixed(f"rankmesh/{store.add(f'rankmesh/joins/{rank}', 1)}", store)
-        self._timeout = timeout or math.inf
+        self._timeout = timeout
         self._round = 0
+        self._store = self._prefixed(self._find_name(self._prefixed("rankmesh", store)), store)
+
+    def _find_name(self, store: Any) -> str:
+        """A store may serve several worlds, and outlives torchrun's restarts with all their keys.
+
+        So rank 0 calls out a fresh name. Each other rank answers whatever it hears with a fresh one
+        of its own, under which rank 0, once it has all answers, confirms.
+        """
+        own, heard = os.urandom(16).hex(), ""
+        if self.rank == 0:
+            store.set("call", own)
+            keys = {rank: f"{own}/{rank}" for rank in range(1, self.size)}
+            _wait_until(
+                lambda: store.check(list(keys.values())),
+                self._timeout,
+                lambda: [rank for rank, key in keys.items() if not store.check([key])],
+            )
+            for key in keys.values():
+                store.set(store.get(key).decode(), own)
+            return own
+
+        def is_confirmed() -> bool:
+            nonlocal heard
+            if store.check(["call"]) and (call := store.get("call").decode()) != heard:
+                heard = call
+                store.set(f"{call}/{self.rank}", own)
+            return bool(store.check([own]))
+
+        _wait_until(is_confirmed, self._timeout, list)
+        return str(store.get(own).decode())
 
     def gather(self, own: object) -> list[Any]:
         self._round += 1
@@ -117,13 +163,11 @@ class TorchMeeting(Meeting):
         keys = [str(rank) for rank in range(self.size)]
         if store.add("arrivals", 1) == self.size:
             store.set("all", pickle.dumps([store.get(key) for key in keys]))
-        # A blocking `get` would be deaf to Ctrl-C, and would have torch's time limit.
-        began = time.monotonic()
-        while not store.check(["all"]):
-            if (waited := time.monotonic() - began) > self._timeout:
-                late = [int(key) for key in keys if not store.check([key])]
-                raise errors.TimeoutError(f"joining timed out waiting for {name_ranks(late)}", late)
-            time.sleep(min(0.001 + waited / 10, 0.25))
+        _wait_until(
+            lambda: store.check(["all"]),
+            self._timeout,
+            lambda: [int(key) for key in keys if not store.check([key])],
+        )
         return [pickle.loads(each) for each in pickle.loads(store.get("all"))]
 
     def store_among(self, ranks: Sequence[int]) -> Store:
@@ -144,7 +188,7 @@ def meet(launch: Launch, engine: str | None, timeout: float | None) -> Meeting:
                 f"{launch.launcher} started {launch.size} ranks, and mpi4py's MPI library sees "
                 f"{comm.size}: use the launcher that came with that library"
             )
-        return MpiMeeting(comm)
+        return MpiMeeting(comm, timeout)
     distributed = require("torch.distributed", needer)
     if distributed.is_initialized() and distributed.get_world_size() == launch.size:
         store = distributed.distributed_c10d._get_default_store()

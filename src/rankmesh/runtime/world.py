@@ -57,8 +57,8 @@ def _join(settings: Settings) -> Communicator:
     if ticket:
         check_engine(settings, ticket.size)
         comm = on_named_engine(_take_ticket(ticket, settings))
-    elif os.environ.get(_JOINED) == repr(launch):
-        comm = on_named_engine(_as_subprocess(settings))
+    elif _is_parents(launch):
+        return on_named_engine(_as_subprocess(settings))
     elif launch and launch.size > 1:
         from rankmesh.runtime.joining import join_launch
 
@@ -66,8 +66,17 @@ def _join(settings: Settings) -> Communicator:
     else:
         comm = on_named_engine(_alone(settings))
     os.environ.pop(VARIABLE, None)
-    os.environ[_JOINED] = repr(launch)
+    os.environ[_JOINED] = f"{comm.rank} of {comm.size}|{launch!r}"
     return comm
+
+
+def _is_parents(launch: launchers.Launch | None) -> bool:
+    seat, _, joined = os.environ.get(_JOINED, "").partition("|")
+    if not launch or joined == repr(launch):
+        return joined == repr(launch)
+    # A rank often sets torch's variables itself, to its own seat, once it has joined.
+    is_by_hand = launch.launcher.startswith("torch") and "TORCHELASTIC_RUN_ID" not in os.environ
+    return is_by_hand and seat == f"{launch.rank} of {launch.size}"
 
 
 def _alone(settings: Settings) -> ShmEngine:

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
@@ -13,11 +13,21 @@ from mpi4py.run import set_abort_status
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.engines.mpi.library import MpiLibrary, gives_numpys_result
-from rankmesh.engines.network.link import FRAME_BYTES, Handle, Library, Link, Then, keep_for_good
+from rankmesh.engines.network.link import (
+    FRAME_BYTES,
+    LAST_FRAME,
+    Handle,
+    Library,
+    Link,
+    OnFrame,
+    OnLoss,
+    OnMishap,
+    Then,
+    keep_for_good,
+)
 from rankmesh.errors import UnsupportedError
 
 _FRAME_TAG = 0
-_END = b"\0"  # No pickle starts with it.
 # With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
 _SECONDS_FOR_ABORT = 4
 _TESTS_PER_YIELD = range(20)
@@ -61,11 +71,12 @@ class MpiLink(Link):
         self._posted: list[MPI.Request] = []
         self._followed: dict[Then, list[Handle]] = {}
         self._open_peers = len(self.peers)
-        self._is_closing = self._is_closed = False
+        self._is_handling_news = self._is_closing = self._is_closed = False
         _call_before_finalize(on_finalize)
 
-    def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
-        self._on_frame = on_frame  # When a rank is lost, MPI's launcher ends the job.
+    def listen(self, on_frame: OnFrame, on_loss: OnLoss, on_mishap: OnMishap) -> None:
+        # When a rank is lost, MPI's launcher ends the job.
+        self._on_frame, self._on_mishap = on_frame, on_mishap
 
     def post(self, peer: int, frame: bytes) -> None:
         if not self._is_closing:
@@ -104,30 +115,39 @@ class MpiLink(Link):
     def poll(self) -> bool:
         if self._is_closed:
             return False
-        self._take_frames()
-        if self._posted and MPI.Request.Testsome(self._posted):
-            self._posted = [request for request in self._posted if request]
-        if self._followed:
-            # Each test moves a little of a large message, so little else should come between.
-            tests = range(max(len(_TESTS_PER_YIELD) // len(self._followed), 1))
-            for then, handles in list(self._followed.items()):
-                self._check(then, handles, tests)
+        try:
+            self._take_frames()
+            if self._posted and MPI.Request.Testsome(self._posted):
+                self._posted = [request for request in self._posted if request]
+            if self._followed:
+                # Each test moves a little of a large message, so little else should come between.
+                tests = range(max(len(_TESTS_PER_YIELD) // len(self._followed), 1))
+                for then, handles in list(self._followed.items()):
+                    self._check(then, handles, tests)
+        except BaseException as error:
+            # A request that has ended tests true again, so Ctrl-C at other times loses nothing.
+            if self._is_handling_news:
+                self._is_handling_news = False
+                self._on_mishap(error)
+            raise
         return bool(self._posted or self._followed)
 
     def _take_frames(self) -> None:
         # MPICH 5.0 on UCX loses messages that a posted receive from any source should match.
         comm, status = self._comm, self._status
         while self._next_frame is not None or comm.Iprobe(MPI.ANY_SOURCE, _FRAME_TAG, status):
+            self._is_handling_news = True
             if self._next_frame is None:
                 self._next_frame = comm.Irecv((self._frame, MPI.BYTE), status.source, _FRAME_TAG)
-            # A request that has ended tests true again, so Ctrl-C just after this loses nothing.
-            if not self._next_frame.Test():
+            if has_ended := self._next_frame.Test():
+                self._next_frame = None
+                if self._frame[0] == LAST_FRAME[0]:
+                    self._open_peers -= 1
+                else:
+                    self._on_frame(self._frame)
+            self._is_handling_news = False
+            if not has_ended:
                 return
-            self._next_frame = None
-            if self._frame[0] == _END[0]:
-                self._open_peers -= 1
-            else:
-                self._on_frame(self._frame)
 
     def _check(self, then: Then, handles: list[Handle], tests: range) -> None:
         while handles:
@@ -140,8 +160,10 @@ class MpiLink(Link):
                     return
             except MPI.Exception as error:
                 failure = error
+            self._is_handling_news = True
             del handles[0]
             then(failure)
+            self._is_handling_news = False
         del self._followed[then]
 
     def performs(self, kind: Kind, op: Op, dtype: DType, is_even: bool) -> bool:
@@ -165,7 +187,7 @@ class MpiLink(Link):
         with self.lock:
             self._is_closing = True
             for peer in self.peers:
-                self._post(peer, _END)
+                self._post(peer, LAST_FRAME)
         while self._open_peers or self._posted:
             with self.lock:
                 self.poll()

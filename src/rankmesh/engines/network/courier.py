@@ -27,13 +27,15 @@ if TYPE_CHECKING:
 _IDLE_NAP = 0.02
 _BUSY_NAP = 0.0005
 _TIME_FOR_LAST_FRAMES = 0.2
+_LEAST_TIME_TO_ANSWER = 300.0  # A healthy peer cannot answer while its program holds the GIL.
 
 
 class Courier:
     def __init__(self, network: "Network", ends_job: bool) -> None:
         self._thread = ServiceThread(target=self._run, name="rankmesh-courier", daemon=True)
         self._network = network
-        self._link = network.link
+        self.link = network.link
+        self.job = network.job
         self._ends_job = ends_job
         # Unlike a lock or an event, this may be used by a finalizer that interrupts its own thread.
         self._calls: queue.SimpleQueue[Mailbox | None] = queue.SimpleQueue()
@@ -47,7 +49,7 @@ class Courier:
         self._is_closed = False
 
     def wake(self) -> None:
-        if self._link.is_polled and self._calls.empty():
+        if self.link.is_polled and self._calls.empty():
             self._calls.put(None)
 
     def let_go(self, mailbox: Mailbox) -> None:
@@ -62,16 +64,20 @@ class Courier:
         # A signal that came to this thread would not wake the main one.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         network = self._network
-        while not (self.has_said_goodbye and len(network.endings) == len(self._link.peers)):
+        while not (self.has_said_goodbye and len(network.endings) == len(self.link.peers)):
+            is_busy = False
             with network.lock:
-                is_busy = self._do_chores()
+                try:
+                    is_busy = self._do_chores()
+                except Exception as error:
+                    network.break_all(error)
             if time.monotonic() >= self._stop_at:
                 self._stop()
             self._sleep(_BUSY_NAP if is_busy and not network.waiters else _IDLE_NAP)
         with network.lock:
             self._is_closed = True
             self._expect_answers()
-        self._link.close()
+        self.link.close()
         network.helpers.dismiss()
         network.mailboxes.clear()
         couriers.remove(self)
@@ -86,7 +92,7 @@ class Courier:
 
     def _do_chores(self) -> bool:
         network = self._network
-        is_busy = self._link.poll()
+        is_busy = self.link.poll()
         if network.inbox.unasked and network.job.watch.is_waiting:
             network.inbox.take_in()
         for mailbox in [each for each in self._closing if not each.pending]:
@@ -105,12 +111,12 @@ class Courier:
             if self.has_said_goodbye:
                 return
             network.cause_of_leaving = cause = cause[: frames.MOST_TEXT]
-            for peer in self._link.peers if code else ():
+            for peer in self.link.peers if code else ():
                 network.post(peer, frames.GOODBYE, cause, False)
             network.outbox.withdraw_all()
             for mailbox in list(network.mailboxes.values()):
                 network.close(mailbox)
-            for peer in () if code else self._link.peers:
+            for peer in () if code else self.link.peers:
                 network.post(peer, frames.GOODBYE, cause, True)
             self.has_said_goodbye = True
             self._expect_answers()
@@ -122,8 +128,10 @@ class Courier:
         self._calls.put(None)
 
     def _expect_answers(self) -> None:
-        self._unanswered = set(self._link.peers)
-        self._answers_due = time.monotonic() + (self._network.settings.timeout or math.inf)
+        self._unanswered = set(self.link.peers)
+        self._answers_due = time.monotonic() + max(
+            self._network.settings.timeout or math.inf, _LEAST_TIME_TO_ANSWER
+        )
 
     def see_out(self) -> None:
         """The process is exiting, and has said goodbye."""
@@ -133,7 +141,7 @@ class Courier:
             if self._thread.is_alive():
                 self._desert()
         except KeyboardInterrupt:
-            self._link.abort(128 + signal.SIGINT)
+            self.link.abort(128 + signal.SIGINT)
 
     def on_noted(self, peer: int) -> None:
         self._unanswered.discard(peer)
@@ -152,15 +160,15 @@ class Courier:
 
     def _stop(self) -> None:
         if not self.has_said_goodbye:
-            self._complain(f"stopped rank {self._link.rank}, because {self._culprit}")
-            self._link.abort(1)
+            self._complain(f"stopped rank {self.link.rank}, because {self._culprit}")
+            self.link.abort(1)
         self._stop_at = math.inf
 
     def _desert(self) -> None:
         if not (self._code or self._culprit):
             silent = name_ranks(self._unanswered)
-            self._complain(f"rank {self._link.rank} has finished, and cannot reach {silent}")
-        self._link.desert(self._code or 1)
+            self._complain(f"rank {self.link.rank} has finished, and has no answer from {silent}")
+        self.link.desert(self._code or 1)
 
     def _complain(self, text: str) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -170,12 +178,12 @@ class Courier:
     def abort(self, code: int) -> None:
         if self._is_closed:
             return
-        if not self._link.aborts_all:
-            with self._link.lock:
-                for peer in self._link.peers:
+        if not self.link.aborts_all:
+            with self.link.lock:
+                for peer in self.link.peers:
                     self._network.post(peer, frames.ABORT, code)
             time.sleep(_TIME_FOR_LAST_FRAMES)
-        self._link.abort(code)
+        self.link.abort(code)
 
     def on_abort(self, peer: int, code: int) -> NoReturn:
         flush_output()

@@ -86,12 +86,12 @@ def _is_flat(array: Array, axis: int) -> bool:
 
 
 def flatten(
-    call: Call, agreed: Arrival, extent: Extent, rank: int, size: int
+    call: Call, agreed: Arrival, extent: Extent, rank: int, size: int, private: bool
 ) -> tuple[Errand, Callable[[], Arrival]]:
-    """The errand, and what to call when it has ended."""
+    """The errand, and what to call when it has ended. A `private` one has arrays of its own."""
     kind, x, out = call.kind, call.x, call.out
     if kind is Kind.reduce_scatter:
-        return _exchange_and_fold(call, agreed, size)
+        return _exchange_and_fold(call, agreed, size, private)
     if out is None and agreed.form:
         out = allocate(agreed.form)
         agreed = agreed._replace(array=out.array)
@@ -105,7 +105,7 @@ def flatten(
     places: list[Array] = []
     if x:
         pieces = pieces_of(x.array, call, size) if kind in CUT else [x.array]
-        if _is_flat(x.array, call.axis):
+        if _is_flat(x.array, call.axis) and not private:
             source = x.array.reshape(-1)
         else:
             join_flat(pieces, source := np.empty(x.array.size, x.array.dtype))
@@ -113,7 +113,8 @@ def flatten(
     if out:
         bounds = [0, *accumulate(agreed.counts)]
         places = cut_at(out.array, call.join_axis, bounds) if kind in JOINED else [out.array]
-        count, is_direct = sum(place.size for place in places), _is_flat(out.array, call.join_axis)
+        count = sum(place.size for place in places)
+        is_direct = _is_flat(out.array, call.join_axis) and not private
         if x is out:
             target = source
         else:
@@ -142,7 +143,7 @@ def flatten(
 
 
 def _exchange_and_fold(
-    call: Call, agreed: Arrival, size: int
+    call: Call, agreed: Arrival, size: int, private: bool
 ) -> tuple[Errand, Callable[[], Arrival]]:
     """A reduce_scatter that sends what the library's own would, is quicker, and keeps the order."""
     assert call.x
@@ -150,7 +151,7 @@ def _exchange_and_fold(
     x, out = call.x.array, call.out.array
     pieces, parts = pieces_of(x, call, size), np.empty((size, out.size), x.dtype)
     source = x
-    if not _is_flat(x, call.axis):
+    if private or not _is_flat(x, call.axis):
         join_flat(pieces, source := np.empty(x.size, x.dtype))
 
     def finish() -> Arrival:

@@ -55,8 +55,8 @@ class NetworkEngine(GenericCollectives):
         is_one_host = self.hosts is not None and len(self.hosts.ranks) == 1
         # A vote across hosts does not know who is late, so a timeout is better served without one.
         self.votes = is_one_host or not (network.any_timeout and self.size <= FAN)
-        # The vote that a shortcut has cast for the next collective, and its tally.
-        self.cast: tuple[Transfer[Arrival] | None, Array] | None = None
+        # The vote that a shortcut has cast for the next collective: ballot, transfer and tally.
+        self.cast: tuple[Array, Transfer[Arrival] | None, Array] | None = None
         if not self.tracer:
             self.shortcuts = Shortcuts(self)
 
@@ -83,8 +83,11 @@ class NetworkEngine(GenericCollectives):
                 self.mailbox.pending.add(send)
                 try:
                     self.network.outbox.send(send, x, tag, lane)
-                except BaseException as error:
+                except MemoryError as error:  # In packing, before anything has left.
                     send.abandon(error)
+                    raise
+                except BaseException as error:
+                    self.poison(error)
                     raise
         return send
 
@@ -105,7 +108,11 @@ class NetworkEngine(GenericCollectives):
         with self.network.lock:
             self.mailbox.pending.add(receive)
             if not self.mailbox.breakage:
-                self.network.inbox.post(receive)
+                try:
+                    self.network.inbox.post(receive)
+                except BaseException as error:
+                    self.poison(error)
+                    raise
             if self.mailbox.is_troubled:
                 receive.review()
         return receive
@@ -159,10 +166,17 @@ class NetworkEngine(GenericCollectives):
         testimony, mailbox = testify(call), self.mailbox
         with self.network.lock:
             self.network.link.poll()  # It may have broken since the courier last looked.
-            route, turn = Route(self, mailbox.turns), Turn(self, self.line)
+        turn = Turn(self, mailbox, self.line)
+        try:
+            self.line.append(turn)
+            route = Route(self, mailbox.turns)
             mailbox.turns += 1
-        task = turn.task = self._task_for(call, self._steps(turn, route, call, testimony))
-        task.done()
+            task = turn.task = self._task_for(call, self._steps(turn, route, call, testimony))
+            task.done()
+        except BaseException as error:
+            self.poison(error)
+            turn.leave()
+            raise
         return task
 
     def _steps(self, turn: Turn, route: Route, call: Call, own: Testimony) -> Steps[Arrival]:
@@ -189,7 +203,9 @@ class NetworkEngine(GenericCollectives):
                 return [own] * self.size
         if self.votes and (self.hosts or self.has_quick_vote(route.turn)):
             ballot = ballot_for(own.record)
-            pending, tally = cast or (None, (yield from self.vote(route.turn, ballot)))
+            if cast and cast[0].tobytes() != ballot.tobytes():
+                raise errors.Error("an earlier collective was interrupted after it had begun")
+            _, pending, tally = cast or (None, None, (yield from self.vote(route.turn, ballot)))
             if pending:
                 yield pending
             # Ranks that all make the same mistake still tell each other their lines.
@@ -291,7 +307,9 @@ class NetworkEngine(GenericCollectives):
             self.delegates(call, extent, turn) and (library := (yield from self._library(turn)))
         ):
             return carry_out(self, call, agreed)
-        errand, finish = flatten(call, agreed, extent, self.rank, self.size)
+        # After a timeout the program has its arrays back, and the library would go on using them.
+        private = self.network.any_timeout
+        errand, finish = flatten(call, agreed, extent, self.rank, self.size, private)
         with self.network.lock:
             flight = self.follow(library.start(errand), turn, is_flowing=True)
 

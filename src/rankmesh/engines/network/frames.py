@@ -9,7 +9,7 @@ from rankmesh.diagnostics.failures import Breakage
 
 # Each starts with its kind and its sender. What follows is the arguments of its handler.
 MESSAGE: Final = 0  # A small message whole, or the offer of a large one under a ticket.
-ACCEPTED: Final = 1  # The receiver is pulling, so the sender should keep the link moving.
+ACCEPTED: Final = 1  # The receiver is pulling, which the sender has asked to be told.
 DECLINED: Final = 2  # The receiver has left.
 WITHDRAWN: Final = 3  # The sender has given up, or answers DECLINED.
 SEALED: Final = 4  # The sender did not give up, so what was pulled is what it meant.

@@ -22,8 +22,6 @@ from rankmesh.engines.network.transfers import Receive
 if TYPE_CHECKING:
     from rankmesh.engines.network.network import Network
 
-# Below this, a message is through before a sender's polling has slackened.
-_ACCEPT_BYTES = 2**21
 # A receive that is posted within this time spares the copy that taking its message in would cost.
 _PATIENCE = 0.0005
 
@@ -39,6 +37,7 @@ class Message:
     array: Array | None = None  # Where it is, or is being pulled to.
     missing = 0  # Of its parts.
     awaits_seal = False
+    wants_acceptance = False
     is_withdrawn = False
     place = 0  # Among the messages that its communicator's receives have taken.
     receive: Receive | None = None
@@ -88,6 +87,7 @@ class Inbox:
         data: bytes | None,
         ticket: int = 0,
         has_seal: bool = False,
+        wants_acceptance: bool = False,
     ) -> None:
         mailbox = self._network.mailbox_of(identity)
         form, nbytes = _read_form(code, text, flavor, shape)
@@ -95,7 +95,7 @@ class Inbox:
         if data is None:
             message.ticket = ticket
             message.missing = len(range(0, message.nbytes or 1, PART_BYTES))
-            message.awaits_seal = has_seal
+            message.awaits_seal, message.wants_acceptance = has_seal, wants_acceptance
             self._offers[peer, ticket] = message
         else:
             message.array = np.ndarray(shape, form.dtype, data)
@@ -136,6 +136,8 @@ class Inbox:
         if message.array is None:
             out = receive.out
             is_direct = out is not None and out.array.flags.c_contiguous
+            # After a timeout `out` is the program's again, but the library would go on writing it.
+            is_direct = is_direct and self._network.settings.timeout is None
             self._pull(message, out.array if out and is_direct else None)
         self._release(message)
         message.place = message.mailbox.messages_taken = message.mailbox.messages_taken + 1
@@ -164,7 +166,7 @@ class Inbox:
         parts = [data[at : at + PART_BYTES] for at in range(0, data.size or 1, PART_BYTES)]
         self.unasked.pop(message, None)
         self._pull_parts(message, parts, partial(self._on_pulled, message))
-        if self._link.is_polled and data.size >= _ACCEPT_BYTES:
+        if message.wants_acceptance:
             self._network.post(message.peer, frames.ACCEPTED, message.ticket)
 
     def _pull_parts(self, message: Message, parts: list[Array], then: Then) -> None:
@@ -186,7 +188,7 @@ class Inbox:
             self._settle(message)
 
     def _settle(self, message: Message) -> None:
-        receive = message.receive
+        receive, mailbox = message.receive, message.mailbox
         if receive:
             receive.parts_done += 1
         if message.missing or message.awaits_seal:
@@ -197,7 +199,7 @@ class Inbox:
             return
         if not message.is_withdrawn:
             self._deliver(receive, message)
-        elif message.place == message.mailbox.messages_taken and not message.mailbox.receives:
+        elif not (receive.claim or mailbox.receives) and message.place == mailbox.messages_taken:
             receive.message = None
             self.post(receive)
             receive.review()

@@ -10,10 +10,14 @@ from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import Array, DType
 
 FRAME_BYTES = 2**16
+LAST_FRAME = b"\0"  # No pickle starts with it.
 PART_BYTES = 2**26  # The libraries count in 32 bits, and each part that ends shows progress.
 
 Handle: TypeAlias = Any  # The library's own request.
 Start: TypeAlias = Callable[[Array, Array], Handle]  # Takes `x` and `out`.
+OnFrame: TypeAlias = Callable[[Any], None]  # Its buffer starts with the frame, and is then reused.
+OnLoss: TypeAlias = Callable[[int], None]
+OnMishap: TypeAlias = Callable[[BaseException], None]  # News was taken, and maybe not handled.
 Then: TypeAlias = Callable[[Exception | None], None]
 
 
@@ -69,8 +73,8 @@ class Link(ABC):
         self.lock = threading.RLock()
 
     @abstractmethod
-    def listen(self, on_frame: Callable[[Any], None], on_loss: Callable[[int], None]) -> None:
-        """`on_frame` gets a buffer that starts with the frame, and is reused afterwards."""
+    def listen(self, on_frame: OnFrame, on_loss: OnLoss, on_mishap: OnMishap) -> None:
+        """Starts to deliver frames."""
 
     @abstractmethod
     def post(self, peer: int, frame: bytes) -> None:

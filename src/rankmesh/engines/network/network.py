@@ -9,6 +9,7 @@ from typing import Any
 
 from rankmesh._native import Operation
 from rankmesh.diagnostics.failures import FREED, Breakage
+from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.contract import Transfer
 from rankmesh.engines.network import frames
 from rankmesh.engines.network.courier import Courier
@@ -79,7 +80,7 @@ class Network:
 
     def start(self) -> None:
         """Once the first communicator is there; the courier leaves when the last has gone."""
-        self.link.listen(self._on_frame, self._on_loss)
+        self.link.listen(self._on_frame, self._on_loss, self.break_all)
         self.job.abort_elsewhere = self.courier.abort
         self.courier.start()
 
@@ -88,14 +89,11 @@ class Network:
 
     def _on_frame(self, data: Any) -> None:
         kind, peer, arguments = pickle.loads(data)
-        try:
-            self._handlers[kind](peer, *arguments)
-        except BaseException as error:  # Such as Ctrl-C. Half a frame leaves nothing to rely on.
-            self.break_all(error)
-            raise
+        self._handlers[kind](peer, *arguments)
 
     def break_all(self, error: BaseException) -> None:
-        cause = f"was stopped by {type(error).__name__} in the middle of its traffic"
+        """After Ctrl-C, say, has cut bookkeeping short, a message may be lost unnoticed."""
+        cause = f"was stopped by {name_error(error)} in the middle of its traffic"
         for mailbox in list(self.mailboxes.values()):
             self.poison(mailbox, Breakage(text=cause, rank=self.link.rank, cause=cause))
 

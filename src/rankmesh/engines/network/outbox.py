@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from rankmesh.engines.network.network import Network
 
 _MOST_CREDIT = 2**22
+# Following a send costs a thread or a test in each poll, so further ones wait to be accepted.
+_MOST_FOLLOWED_UNASKED = 8
+_LONG_BYTES = 2**21  # A shorter message is through before its sender's polling has slackened.
 _SENT = Arrival()
 
 
@@ -43,12 +46,21 @@ class Outbox:
             data = frames.bytes_of(array)
             ticket = send.ticket = self._tickets[peer] = self._tickets[peer] + 1
             self._offers[peer, ticket] = send
-            network.post(peer, frames.MESSAGE, *head, array.shape, None, ticket, self._seals)
-            starts = range(0, nbytes or 1, PART_BYTES)
-            send.parts_left, then = len(starts), partial(self._on_pushed, send)
-            for start in starts:
-                part = data[start : start + PART_BYTES]
-                self._link.follow(self._link.push(peer, ticket, part), then)
+            is_put_by = len(self._offers) > _MOST_FOLLOWED_UNASKED
+            wishes = self._seals, is_put_by or (self._link.is_polled and nbytes >= _LONG_BYTES)
+            network.post(peer, frames.MESSAGE, *head, array.shape, None, ticket, *wishes)
+            for start in range(0, nbytes or 1, PART_BYTES):
+                send.unfollowed.append(
+                    self._link.push(peer, ticket, data[start : start + PART_BYTES])
+                )
+            send.parts_left = len(send.unfollowed)
+            if not is_put_by:
+                self._follow(send)
+
+    def _follow(self, send: Send) -> None:
+        then = partial(self._on_pushed, send)
+        while send.unfollowed:
+            self._link.follow(send.unfollowed.pop(0), then)
 
     def _borrow(self, peer: int, x: Buffer) -> bool:
         debt = self._debts[peer] + cost_of(x.array.nbytes)
@@ -69,7 +81,8 @@ class Outbox:
             send.finish(_SENT)
 
     def withdraw(self, peer: int, ticket: int) -> None:
-        if self._offers.pop((peer, ticket), None):
+        if send := self._offers.pop((peer, ticket), None):
+            self._follow(send)
             self._network.post(peer, frames.WITHDRAWN, ticket)
 
     def withdraw_all(self) -> None:
@@ -80,6 +93,7 @@ class Outbox:
         if send := self._offers.get((peer, ticket)):
             send.parts_done += 1
             self._network.flowing.add(send)
+            self._follow(send)
             self._network.courier.wake()
 
     def on_declined(self, peer: int, ticket: int, cause: str) -> None:

@@ -52,7 +52,12 @@ class Shortcuts:
         self._vote: Callable[[Array], Transfer[Arrival] | None] | None = None
 
     def _can_start(self) -> bool:
-        if self._engine.line or self._mailbox.is_troubled or self._process.forked:
+        if (
+            self._engine.line
+            or self._engine.cast
+            or self._mailbox.is_troubled
+            or self._process.forked
+        ):
             return False
         if self._vote is None:
             self._vote = self._find_vote()
@@ -93,7 +98,7 @@ class Shortcuts:
         pending = self._vote(ballot)
         if pending is None and self._tally.tobytes() == ballot.tobytes():
             return True
-        self._engine.cast = pending, self._tally
+        self._engine.cast = ballot, pending, self._tally
         return False
 
     def _make_plan(self, kind: Kind, op: Op, root: int, x: Array, has_out: bool) -> _Plan | None:
@@ -109,7 +114,9 @@ class Shortcuts:
         out = buffer_of(np.broadcast_to(np.zeros((), x.dtype), shape)) if has_out else None
         call = Call(kind, x=buffer_of(x), out=out, op=op, root=root)
         record = _native.write_record(call)
-        if op is Op.mean or not engine.delegates(call, extent_of([record], size), turn=1):
+        if op is Op.mean or engine.network.any_timeout:
+            return None
+        if not engine.delegates(call, extent_of([record], size), turn=1):
             return None
         assert library
         ballot = ballot_for(record) if op is Op.none or engine.settings.check else None
@@ -156,11 +163,11 @@ class Shortcuts:
             if ballot is not None and not self._agree(ballot):
                 return NotImplemented
             handle = start(x, target)
+            mailbox.turns += 1
             has_ended = self._ends_soon(handle)
         except BaseException as error:
             self._engine.poison(error)
             raise
-        mailbox.turns += 1
         if has_ended and fold is None:
             return out
 
@@ -178,10 +185,10 @@ class Shortcuts:
         try:
             if not (self._can_start() and self._agree(self._barrier)):
                 return NotImplemented
+            self._mailbox.turns += 1
         except BaseException as error:
             self._engine.poison(error)
             raise
-        self._mailbox.turns += 1
         return None
 
     def all_reduce(self, owner: Any, x: Any, op: Any, out: Any) -> Any:

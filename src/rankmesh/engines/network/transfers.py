@@ -12,6 +12,7 @@ from rankmesh.diagnostics.calls import describe_message_call
 from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.engines.contract import WILDCARD, Arrival, Transfer, to_raise
 from rankmesh.engines.network.frames import Departure
+from rankmesh.engines.network.link import Handle
 
 if TYPE_CHECKING:
     from rankmesh.engines.network.engine import NetworkEngine
@@ -100,6 +101,7 @@ class Send(NetworkTransfer):
     def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
         self.peer = engine.members[dest]
+        self.unfollowed: list[Handle] = []
         self._address = dest, tag, x
 
     def awaited(self) -> list[int]:

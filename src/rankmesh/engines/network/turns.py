@@ -1,24 +1,27 @@
 """A communicator's collectives run one after another, as MPI, Gloo and the inner level need."""
 
+import contextlib
 from collections import deque
 from typing import Any
 
 from rankmesh.engines.contract import Engine, Transfer
+from rankmesh.engines.network.mailbox import Mailbox
 
 
 class Turn(Transfer[None]):
     """Done when the collectives before it are, which it advances meanwhile."""
 
-    def __init__(self, engine: Engine, line: deque["Turn"]) -> None:
+    def __init__(self, engine: Engine, mailbox: Mailbox, line: deque["Turn"]) -> None:
+        self._mailbox = mailbox
         self.engine = engine
         self.task: Transfer[Any] | None = None
         self._line = line
         self._has_left = False
-        line.append(self)
 
     def leave(self) -> None:
         self._has_left, self.task = True, None
-        self._line.remove(self)
+        with contextlib.suppress(ValueError):
+            self._line.remove(self)
 
     def _ahead(self) -> "Turn | None":
         try:
@@ -31,7 +34,8 @@ class Turn(Transfer[None]):
         while ahead := self._ahead():
             task = ahead.task
             if not ahead._has_left and not (task and task.done()):
-                return False
+                return bool(self._mailbox.breakage)  # Then it is to fail, whatever is ahead.
+            ahead.leave()
         return True
 
     def leaves(self) -> list[Transfer[Any]]:
