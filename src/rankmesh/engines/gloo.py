@@ -104,7 +104,6 @@ class GlooLibrary(Library):
 class GlooLink(Link):
     name = "gloo"
     is_polled = False
-    window_bytes = 2**25  # It pipelines by itself, and each call costs it several wake-ups.
     aborts_all = False
     has_quick_collectives = False
 

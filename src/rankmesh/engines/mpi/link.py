@@ -48,7 +48,6 @@ def _call_before_finalize(function: Callable[[], None]) -> None:
 class MpiLink(Link):
     name = "mpi"
     is_polled = True
-    window_bytes = 2**20
     aborts_all = True
     has_quick_collectives = True
 
@@ -98,19 +97,15 @@ class MpiLink(Link):
 
     def ends_soon(self, handle: Handle) -> bool:
         test, deadline = handle.Test, 0.0
-        try:
-            while True:
-                for _ in _TESTS_PER_YIELD:
-                    if test():
-                        return True
-                now = time.monotonic()
-                deadline = deadline or now + _MOMENT
-                if now > deadline:
-                    return False
-                os.sched_yield()
-        except BaseException:
-            keep_for_good(handle)  # And so its arrays, which MPI goes on using.
-            raise
+        while True:
+            for _ in _TESTS_PER_YIELD:
+                if test():
+                    return True
+            now = time.monotonic()
+            deadline = deadline or now + _MOMENT
+            if now > deadline:
+                return False
+            os.sched_yield()
 
     def poll(self) -> bool:
         if self._is_closed:

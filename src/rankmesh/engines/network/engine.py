@@ -26,7 +26,7 @@ from rankmesh.engines.network.ballots import ballot_for, is_sound
 from rankmesh.engines.network.delegation import Extent, extent_of, flatten, suits_library
 from rankmesh.engines.network.frames import WHOLE_BYTES
 from rankmesh.engines.network.hosts import Hosts
-from rankmesh.engines.network.link import Handle, Library
+from rankmesh.engines.network.link import Handle, Library, keep_for_good
 from rankmesh.engines.network.mailbox import Mailbox
 from rankmesh.engines.network.network import Network
 from rankmesh.engines.network.shortcuts import Shortcuts
@@ -227,25 +227,34 @@ class NetworkEngine(GenericCollectives):
             tally: Array = np.frombuffer(b"".join(ballots), np.int64).reshape(self.size, -1).max(0)
             return tally
         tally = np.empty_like(ballot)
-        handle = library.bind(Kind.all_reduce, Op.max, 0, ballot.dtype)(ballot, tally)
-        yield self.follow(handle, turn, is_flowing=False)
+        start = partial(library.bind(Kind.all_reduce, Op.max, 0, ballot.dtype), ballot, tally)
+        yield self.follow(start, (ballot, tally), turn, is_flowing=False)
         return tally
 
-    def follow(self, handle: Handle, turn: int, is_flowing: bool) -> Flight:
+    def follow(
+        self, start: Callable[[], Handle], arrays: object, turn: int, is_flowing: bool
+    ) -> Flight:
+        """The library goes on using `arrays` even if the flight is given up."""
         with self.network.lock:
             flight = self._enter(Flight(self, turn))
+            flight.value = arrays
             if is_flowing and not flight.done():
                 self.network.flowing.add(flight)
-            self.network.link.follow(handle, flight.land)
+            try:
+                self.network.link.follow(start(), flight.land)
+            except BaseException as error:
+                keep_for_good(arrays)
+                flight.abandon(error)
+                raise
         return flight
 
     def follow_as(
-        self, record: bytes, handle: Handle, turn: int, finish: Callable[[], object]
+        self, record: bytes, handle: Handle, arrays: object, turn: int, finish: Callable[[], object]
     ) -> Transfer[Arrival]:
         """The collective whose last step a shortcut has started."""
 
         def steps() -> Steps[Arrival]:
-            arrival: Arrival = yield self.follow(handle, turn, is_flowing=True)
+            arrival: Arrival = yield self.follow(lambda: handle, arrays, turn, is_flowing=True)
             finish()
             return arrival
 
@@ -310,8 +319,7 @@ class NetworkEngine(GenericCollectives):
         # After a timeout the program has its arrays back, and the library would go on using them.
         private = self.network.any_timeout
         errand, finish = flatten(call, agreed, extent, self.rank, self.size, private)
-        with self.network.lock:
-            flight = self.follow(library.start(errand), turn, is_flowing=True)
+        flight = self.follow(partial(library.start, errand), errand, turn, is_flowing=True)
 
         def land() -> Steps[Arrival]:
             yield flight

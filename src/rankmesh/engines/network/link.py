@@ -62,7 +62,6 @@ class Link(ABC):
 
     name: str
     is_polled: bool  # Nothing happens unless `poll` is called.
-    window_bytes: int  # How much of an all_reduce between hosts to hand it at a time.
     aborts_all: bool  # Its `abort` ends the other ranks too.
     has_quick_collectives: bool  # A tiny one costs less than frames do.
 
@@ -89,7 +88,7 @@ class Link(ABC):
 
     @abstractmethod
     def follow(self, handle: Handle, then: Then) -> None:
-        """Calls `then` when it has ended, and keeps its arrays alive until that time."""
+        """Calls `then` when it has ended. A collective's arrays must be kept alive by `then`."""
 
     @abstractmethod
     def ends_soon(self, handle: Handle) -> bool:

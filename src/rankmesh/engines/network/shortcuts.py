@@ -18,7 +18,7 @@ from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.contract import WILDCARD, Arrival, Lane, Transfer
 from rankmesh.engines.network.ballots import ballot_for
 from rankmesh.engines.network.delegation import extent_of
-from rankmesh.engines.network.link import Start
+from rankmesh.engines.network.link import Start, keep_for_good
 from rankmesh.engines.network.transfers import NetworkTransfer
 
 if TYPE_CHECKING:
@@ -83,7 +83,9 @@ class Shortcuts:
             handle = start(ballot, tally)
             if ends_soon(handle):
                 return None
-            return engine.follow(handle, self._mailbox.turns, is_flowing=False)
+            return engine.follow(
+                lambda: handle, (ballot, tally), self._mailbox.turns, is_flowing=False
+            )
 
         return vote_in_library
 
@@ -166,7 +168,7 @@ class Shortcuts:
             mailbox.turns += 1
             has_ended = self._ends_soon(handle)
         except BaseException as error:
-            self._engine.poison(error)
+            self._give_up(error, (x, target, ballot))
             raise
         if has_ended and fold is None:
             return out
@@ -178,8 +180,12 @@ class Shortcuts:
 
         if has_ended:
             return finish()
-        rest = self._engine.follow_as(record, handle, mailbox.turns - 1, finish)
+        rest = self._engine.follow_as(record, handle, (x, target), mailbox.turns - 1, finish)
         return owner._linger(rest, None, out)
+
+    def _give_up(self, reason: BaseException, arrays: object) -> None:
+        keep_for_good((arrays, self._tally))  # The library may still be using them.
+        self._engine.poison(reason)
 
     def barrier(self, owner: Any) -> Any:
         try:
@@ -187,7 +193,7 @@ class Shortcuts:
                 return NotImplemented
             self._mailbox.turns += 1
         except BaseException as error:
-            self._engine.poison(error)
+            self._give_up(error, self._barrier)
             raise
         return None
 

@@ -36,7 +36,7 @@ class TwoLevelEngine(SpanningEngine):
         super().__init__(network, members, mailbox)
         assert self.hosts
         inner = self._inner = self.hosts.inner
-        self._levels = Levels(self.hosts, self.settings.chunk_bytes or network.link.window_bytes)
+        self._levels = Levels(self.hosts)
         # Messages to the rank itself go with those from other hosts, whose matching outlasts all.
         self._inner_rank = {rank: at for at, rank in enumerate(inner.places) if rank != self.rank}
         self.wildcard_senders = [each for each in self.others if each not in inner.members]

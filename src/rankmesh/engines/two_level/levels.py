@@ -18,12 +18,13 @@ from rankmesh.engines.generic.route import cut_at, pieces_of
 from rankmesh.engines.network.delegation import Extent, join_flat, split_flat
 from rankmesh.engines.network.hosts import Hosts
 
+# Smaller windows overlap more, but each makes a host's ranks wait for each other twice.
+_WINDOW_BYTES = 2**24
 _WINDOWS_UNDER_WAY = 8
 
 
 class Levels:
-    def __init__(self, hosts: Hosts, window_bytes: int) -> None:
-        self._window_bytes = window_bytes
+    def __init__(self, hosts: Hosts) -> None:
         self.inner, self.outer = hosts.inner, hosts.outer
         self._hosts, self._host = hosts.ranks, hosts.own
         self._locate, self._within = hosts.locate, hosts.within
@@ -118,7 +119,7 @@ class Levels:
             x = x.apart_from(out)
         whole = out.array if out.array.flags.c_contiguous else np.empty_like(x.array, order="C")
         source, target = x.array.reshape(-1), whole.reshape(-1)
-        step = max(self._window_bytes // target.itemsize, 1)
+        step = max((self.inner.settings.chunk_bytes or _WINDOW_BYTES) // target.itemsize, 1)
         under_way: deque[tuple[Buffer, Steps[Arrival] | None]] = deque()
         for start in range(0, target.size, step):
             own, total = (out.over(each[start : start + step]) for each in (source, target))
