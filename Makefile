@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 3
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format bench bench-engines mistakes soak tsan asan clean
+.PHONY: demo test conformance lint format bench bench-engines bench-arrays mistakes soak tsan asan clean
 
 demo: $(VENV)/built
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -27,7 +27,7 @@ else
 endif
 
 conformance: $(VENV)/tools
-	$(BIN)/pytest tests/comm --every-engine $(ARGS)
+	$(BIN)/pytest tests/comm tests/array --every-engine $(ARGS)
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
@@ -45,6 +45,9 @@ bench: $(VENV)/tools
 
 bench-engines: $(VENV)/tools
 	$(BIN)/python benchmarks/engines.py $(ARGS)
+
+bench-arrays: $(VENV)/tools
+	$(BIN)/python benchmarks/arrays.py $(ARGS)
 
 mistakes: $(VENV)/tools
 	$(BIN)/python benchmarks/mistakes.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Runs the tests in comm/ on every engine.
+"""Runs the tests in comm/ and array/ on every engine.
 
 A test takes part if it is marked `ranks` or uses the `launch` fixture. On shm the package's own
 plugin runs it. Elsewhere it goes to a `RankPool`, and tests that share a pool run together, so that
@@ -16,7 +16,7 @@ from rank_pool import RankPool
 import rankmesh as rm
 from rankmesh import pytest_plugin
 
-SUITE = Path(__file__).with_name("comm")
+SUITES = [Path(__file__).with_name(name) for name in ("comm", "array")]
 POOL = pytest.StashKey[RankPool]()
 
 
@@ -55,7 +55,7 @@ def pool_name_of(item):
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
     takes_part = test.get_closest_marker("ranks") or "launch" in metafunc.fixturenames
-    if takes_part and test.path.is_relative_to(SUITE):
+    if takes_part and test.path.parent in SUITES:
         if "configuration" not in metafunc.fixturenames:
             metafunc.fixturenames.append("configuration")
         metafunc.parametrize("configuration", CONFIGURATIONS, ids=lambda each: each.name)

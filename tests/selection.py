@@ -13,8 +13,8 @@ IN_FULL = ("mpi", "gloo", "shm+mpi")
 SAMPLED = ("shm+gloo", "shm+mpi-blocked")
 
 # Three ranks are the fewest with unequal hosts and an order of folding; four make equal blocks.
-PREFERRED_COUNTS = [3, 4, 2, 5, 6, 8, 1]
-PREFERRED_BLOCKED_COUNTS = [4, 5, 3, 6, 8, 2, 1]
+PREFERRED_COUNTS = [3, 4, 2, 5, 6, 7, 8, 1]
+PREFERRED_BLOCKED_COUNTS = [4, 5, 3, 6, 7, 8, 2, 1]
 
 
 def parameters_of(item):

@@ -87,12 +87,23 @@ void fold(nb::handle out, nb::list sources, Op op, size_t which_kernels) {
   kernel(result.data, pointers.data(), int(pointers.size()), 0, result.count());
 }
 
+// Copies past the cache, between buffers of one shape and dtype that do not overlap.
+void stream_buffer(nb::handle out, nb::handle x) {
+  Array to, from;
+  read_buffer(out, to);
+  read_buffer(x, from);
+  if (to.bytes() != from.bytes()) throw nb::value_error("these arrays differ in size");
+  const ReleasedGil released;
+  View(to).write(0, to.bytes(), View(from), Store::streamed);
+}
+
 void bind_kernels(nb::module_& module) {
   module.def("plain_dtype", &plain_dtype);
   module.def("folded_dtype", [](Dtype dtype, Op op) {
     return kernels.find_fold(dtype, op) ? folded_dtype(dtype, op) : Dtype::none;
   });
   module.def("fold", &fold, nb::arg(), nb::arg(), nb::arg(), nb::arg("kernels") = 0);
+  module.def("stream", &stream_buffer);
   module.def("kernel_names", [] {
     nb::list names;
     for (const Kernels* each : usable_kernels()) names.append(each->name);

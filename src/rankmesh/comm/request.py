@@ -12,7 +12,8 @@ from rankmesh._native import Dtype
 from rankmesh.buffers.dtypes import DType
 from rankmesh.diagnostics.trace import NO_SPAN, Span
 from rankmesh.engines.background import background
-from rankmesh.engines.contract import Arrival, Transfer
+from rankmesh.engines.composite import Together
+from rankmesh.engines.contract import Arrival, Transfer, engine_to_wait_on
 from rankmesh.engines.waiting import poll, wait_for_any
 
 T = TypeVar("T")
@@ -134,6 +135,22 @@ class Request(Generic[T]):
                 self._error = error
             background.forget(transfer)
             self._transfer = self._finish = None
+
+
+def merge_requests(
+    requests: list[Request[Any]], call: str, then: Callable[[], object]
+) -> Request[None]:
+    """One that is done when all of these, which nobody has waited for, are."""
+    parts = [each._transfer for each in requests if each._transfer is not None]
+
+    def finish(_: object) -> None:
+        wait_all(requests)
+        then()
+
+    if not parts:
+        then()
+        return Request(None, finish)
+    return Request(Together(engine_to_wait_on(parts), parts, lambda: call), finish)
 
 
 def _check_timeout(timeout: float | None) -> None:

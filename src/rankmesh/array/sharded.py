@@ -1,0 +1,338 @@
+"""The sharded array."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from rankmesh.array import elementwise, flat, reductions
+from rankmesh.array.agreement import agree, refusing
+from rankmesh.array.distribution import Shape
+from rankmesh.array.ghosts import Margins, allocate_padded, read_widths
+from rankmesh.array.operators import Operators
+from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
+from rankmesh.array.shards import Shard, describe, gather, move
+from rankmesh.buffers.dtypes import Array, DType
+from rankmesh.comm.arguments import rank_in
+from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.mesh import Mesh
+from rankmesh.comm.request import Request
+
+Axis = int | Sequence[int] | None
+
+
+class ShardedArray(Operators):
+    """An array whose blocks lie on the ranks of a communicator. The module's functions make one.
+
+    Every call is collective, except for attributes, `repr`, slicing and transposing.
+    """
+
+    __module__ = "rankmesh.array"
+
+    def __init__(self, shard: Shard, padded: Array | None = None, widths: Shape = ()) -> None:
+        self._shard = shard
+        widths = widths or (0,) * len(shard.shape)
+        self._margins = Margins(shard, shard.local if padded is None else padded, widths)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shard.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._shard.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def over(self) -> Communicator | Mesh:
+        return self._shard.ranks.over
+
+    @property
+    def split(self) -> int | dict[str, int] | None:
+        """The axis that is cut, or on a mesh the one that each mesh axis cuts. None if none is."""
+        return self._shard.ranks.show_split(self._shard.distribution.cuts)
+
+    @property
+    def local(self) -> Array:
+        """This rank's block, as a writable view."""
+        return self._shard.local.view()
+
+    @property
+    def bounds(self) -> tuple[slice, ...] | None:
+        """Where this rank's block lies in the array, or None if it has no elements."""
+        shard = self._shard
+        return shard.distribution.box(shard.ranks.rank) if shard.is_filled else None
+
+    @property
+    def ghost(self) -> Shape:
+        """The width of the margin along each axis."""
+        return self._margins.widths
+
+    @property
+    def padded(self) -> Array:
+        """This rank's block with its margin of ghost cells."""
+        return self._margins.padded.view()
+
+    @property
+    def real(self) -> "ShardedArray":
+        return ShardedArray(self._shard._replace(local=self._shard.local.real))
+
+    @property
+    def imag(self) -> "ShardedArray":
+        return ShardedArray(self._shard._replace(local=self._shard.local.imag))
+
+    @property
+    def T(self) -> "ShardedArray":
+        return self.transpose()
+
+    def __repr__(self) -> str:
+        return f"<ShardedArray {self._shard} over {self._shard.ranks.comm.name!r}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["ShardedArray"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> "ShardedArray":
+        """A view, even of a single element, whose value `item()` gives."""
+        return ShardedArray(self._shard.view(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, ShardedArray) and key.dtype == np.bool and np.isscalar(value):
+            np.copyto(self, np.array(value, self.dtype), where=key)  # type: ignore[arg-type]
+            return
+        with refusing(self._shard.ranks.comm, "assignment"):
+            target = self._shard.view(key)
+        elementwise.assign(target, unwrap(value))
+
+    def transpose(self, *axes: Any) -> "ShardedArray":
+        """A view with its axes in that order, or reversed."""
+        given = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
+        order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
+        if len(order) != self.ndim:
+            raise ValueError(f"axes must name each of the array's {self.ndim} axes, not {given}")
+        return ShardedArray(self._shard.transpose(order))
+
+    def gather(self, root: int | None = None) -> Any:
+        """The whole array as a NumPy one: on every rank, or on the root and None elsewhere."""
+        ranks = self._shard.ranks
+        with refusing(ranks.comm, "gather"):
+            root = None if root is None else rank_in(ranks.size, root, "root")
+        return gather(self._shard, root)
+
+    def item(self) -> Any:
+        """The only element, as a Python scalar on every rank."""
+        if self.size != 1:
+            raise ValueError(f"only an array of one element has a single value, not {self!r}")
+        return self.gather().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def redistribute(
+        self, split: Split, *, sizes: Sizes = None, over: Over = None
+    ) -> "ShardedArray":
+        """A copy that is cut another way. `over` may be another mesh of the same ranks."""
+        source = self._shard
+        with refusing(source.ranks.comm, "redistribute"):
+            ranks = source.ranks if over is None else Ranks(over)
+            moved = source.among(ranks)
+            distribution = ranks.distribute(self.shape, ranks.read_split(split, self.ndim), sizes)
+            target, padded = allocate_padded(ranks, distribution, self.dtype, self.ghost, np.empty)
+        call = f"redistribute({source} to {describe(ranks, distribution, self.dtype)})"
+        move(target, moved, agree(source.ranks.comm, call, source.key, target.key))
+        return ShardedArray(target, padded, self.ghost)
+
+    def reshape(self, *shape: Any) -> "ShardedArray":
+        """Always a copy, which is split along the same axes, or along its last if it has fewer."""
+        source = self._shard
+        with refusing(source.ranks.comm, "reshape"):
+            new = read_shape(shape[0] if len(shape) == 1 else shape, self.size)
+            distribution = source.ranks.distribute_like(new, source.distribution.cuts)
+        tag = agree(source.ranks.comm, f"reshape({source} to {new})", source.key)
+        return ShardedArray(flat.reshaped(source, distribution, tag))
+
+    def copy(self) -> "ShardedArray":
+        """It has the same margin, whose cells are copied too."""
+        return self.astype(self.dtype)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> "ShardedArray":
+        return self.copy()
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "ShardedArray":
+        padded = self._margins.padded.astype(dtype, order="C", copy=copy)
+        if padded is self._margins.padded:
+            return self
+        elementwise.check_dtype(padded.dtype)
+        interior = [slice(width, -width or None) for width in self.ghost]
+        return ShardedArray(
+            self._shard._replace(local=padded[(*interior, ...)]), padded, self.ghost
+        )
+
+    def _blank(self, dtype: DType) -> "ShardedArray":
+        ranks, distribution, _ = self._shard
+        dtype = elementwise.check_dtype(dtype)
+        return ShardedArray(
+            *allocate_padded(ranks, distribution, dtype, self.ghost, np.zeros), self.ghost
+        )
+
+    def with_ghosts(self, ghost: int | Sequence[int] = 1) -> "ShardedArray":
+        """A copy with a margin of that width, which is zero until `update_ghosts`."""
+        ranks, distribution, local = self._shard
+        with refusing(ranks.comm, "with_ghosts"):
+            widths = read_widths(ghost, self.ndim)
+            target, padded = allocate_padded(ranks, distribution, self.dtype, widths, np.empty)
+        agree(ranks.comm, f"with_ghosts({self._shard}, {widths})", target.key)
+        target.local[...] = local
+        return ShardedArray(target, padded, widths)
+
+    def update_ghosts(
+        self, periodic: bool | Sequence[bool] = False, fill: Any = 0, async_op: bool = False
+    ) -> Request[None] | None:
+        """Refreshes the margin in place. Cells beyond the array wrap around, or get `fill`.
+
+        Until a request is done, the caller may read the block, but neither write it nor touch
+        the margin.
+        """
+        return self._margins.update(periodic, fill, async_op)
+
+    def sum(
+        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce_by("sum", np.add, axis, dtype, out, keepdims)
+
+    def prod(
+        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce_by("prod", np.multiply, axis, dtype, out, keepdims)
+
+    def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce_by("min", np.minimum, axis, None, out, keepdims)
+
+    def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce_by("max", np.maximum, axis, None, out, keepdims)
+
+    def any(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce_by("any", np.logical_or, axis, bool, out, keepdims)
+
+    def all(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+        return self._reduce_by("all", np.logical_and, axis, bool, out, keepdims)
+
+    def mean(
+        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    ) -> Any:
+        return self._reduce(lambda a, axes: reductions.mean(a, axes, dtype), axis, out, keepdims)
+
+    def var(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Any:
+        return self._reduce(
+            lambda a, axes: reductions.variance(a, axes, dtype, ddof), axis, out, keepdims
+        )
+
+    def std(
+        self,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> Any:
+        return self._reduce(
+            lambda a, axes: reductions.deviation(a, axes, dtype, ddof), axis, out, keepdims
+        )
+
+    def argmin(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        return self._deliver(*reductions.find_extreme(self._shard, np.argmin, axis), out, keepdims)
+
+    def argmax(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
+        return self._deliver(*reductions.find_extreme(self._shard, np.argmax, axis), out, keepdims)
+
+    def _reduce_by(
+        self, name: str, ufunc: np.ufunc, axis: Axis, dtype: Any, out: Any, keepdims: bool
+    ) -> Any:
+        return self._reduce(
+            lambda a, axes: reductions.reduce(a, name, ufunc, axes, dtype), axis, out, keepdims
+        )
+
+    def _reduce(
+        self, work: Callable[[Shard, Shape], Shard], axis: Axis, out: Any, keepdims: bool
+    ) -> Any:
+        with refusing(self._shard.ranks.comm, "a reduction"):
+            axes = reductions.read_axes(axis, self.ndim)
+        return self._deliver(work(self._shard, axes), axes, out, keepdims)
+
+    def _deliver(self, kept: Shard, axes: Shape, out: Any, keepdims: bool) -> Any:
+        return deliver(kept if keepdims else reductions.drop_axes(kept, axes), out)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        from rankmesh.array.protocols import call_ufunc
+
+        return call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        from rankmesh.array.protocols import call_function
+
+        return call_function(function, args, keywords)
+
+    def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise TypeError(
+            "a sharded array does not turn into a NumPy array by itself, which would bring all of "
+            "it to every rank; use its gather() or its local"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a sharded array cannot be pickled; use its gather(), or ra.save")
+
+
+def unwrap(value: Any) -> Any:
+    return value._shard if isinstance(value, ShardedArray) else value
+
+
+def check_out(out: Any) -> ShardedArray:
+    if not isinstance(out, ShardedArray):
+        raise TypeError(f"out must be a sharded array too, not {type(out).__name__}")
+    return out
+
+
+def deliver(result: Shard, out: Any) -> Any:
+    """A 0-d result, which every rank has, is a NumPy scalar."""
+    if out is None:
+        return ShardedArray(result) if result.shape else result.local[()]
+    if check_out(out).shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, and the result has shape {result.shape}")
+    elementwise.assign(out._shard, result)
+    return out
