@@ -161,6 +161,7 @@ def test_the_programs_own_receives_see_none_of_it(comm):
     wildcard = comm.irecv()
     assert_equal(ra.arange(10, over=comm)[::-1].redistribute(0), np.arange(10)[::-1])
     assert wildcard.cancel()
+    comm.barrier()  # A wildcard fails once its peers have left.
 
 
 @pytest.mark.only_on("shm", reason="the other engines pack strided pieces")
@@ -176,6 +177,55 @@ def test_a_ghost_update_allocates_no_array(comm, split, ghost):
     assert peak < 1000 * a.dtype.itemsize  # The shortest edge.
     assert rm.wait_all([a.update_ghosts(periodic=True, async_op=True)]) == [None]
     assert a.padded.all()
+
+
+@pytest.mark.ranks(4)
+def test_operands_over_a_communicator_and_a_mesh(comm):
+    x, mesh = numbered((4, 4)), comm.mesh(y=2, x=2)
+    whole = ra.shard(x, over=comm, split=None)
+    tiled = ra.shard(x, over=mesh, split={"y": 0, "x": 1})
+    assert_equal(whole @ tiled, x @ x)
+    assert_equal((whole + tiled).reshape(2, 8), (x + x).reshape(2, 8))
+    assert (whole + tiled).over is mesh
+
+
+@pytest.mark.ranks(3)
+def test_a_row_that_one_rank_holds_does_not_spread_to_all(comm):
+    x = numbered((3, 6, 6))
+    a = ra.shard(x, over=comm)
+    for compute in (lambda a: a[1].reshape(-1), lambda a: a[1] @ a[2], lambda a: a[1] + x):
+        assert compute(a).local.size == compute(x).size // 3
+        assert_equal(compute(a), compute(x))
+
+
+@pytest.mark.ranks(3)
+def test_masks_outs_and_uneven_overlaps(comm):
+    x = numbered((3, 3), "int64")
+    a = ra.shard(x, over=comm)
+    a[a[:, 0] > 4] = x[x[:, 0] > 4] = -1
+    assert_equal(a, x)
+    with pytest.raises(IndexError, match="mask"):
+        a[a[:, :1] > 4] = 0
+    with pytest.raises(TypeError, match="cannot cast"):
+        a @= np.eye(3) / 2
+    with pytest.raises(TypeError, match="masked"):
+        a + np.ma.masked_less(x, 0)
+    with pytest.raises(TypeError, match="no sharded out"):
+        np.sum(x, axis=0, out=a[0])
+    halves = ra.full((3, 1), 60000, "f2", over=comm)
+    assert halves.sum(axis=0, out=ra.zeros(1, over=comm)).item() == 180000
+    line = ra.arange(12, over=comm, sizes=[12, 0, 0])
+    line[::2] = line[:6]
+    assert line[::2].gather().tolist() == list(range(6))
+
+
+@pytest.mark.ranks(2)
+def test_updates_in_another_order_do_not_swap_their_data(comm):
+    arrays = [ra.full(4, value, over=comm, ghost=1) for value in (1, 2)]
+    for a in arrays:
+        a.update_ghosts(periodic=True)
+    rm.wait_all([a.update_ghosts(True, async_op=True) for a in arrays[:: 1 - 2 * comm.rank]])
+    assert [a.padded.tolist() for a in arrays] == [[1] * 4, [2] * 4]
 
 
 MISTAKES = {

@@ -52,6 +52,11 @@ class Distribution:
         return bool(self.holds.all() and (self.stops - self.starts == self.shape).all())
 
     @property
+    def cuts_to_inherit(self) -> Cuts:
+        """An index along the cut axis leaves none, yet what follows must not go to every rank."""
+        return self.cuts or ({} if self.is_replicated else {None: 0})
+
+    @property
     def tiles(self) -> Tiles:
         return _tiles_of(self)
 

@@ -11,12 +11,15 @@ from rankmesh.array.ranks import Ranks
 from rankmesh.array.shards import Shard, allocate, fetch, move
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType
+from rankmesh.buffers.flavors import Flavor, view_of
 
 
-def as_operand(value: Any, ranks: Ranks) -> Any:
+def as_operand(value: Any, ranks: Ranks | None = None) -> Any:
     """Python numbers stay as they are, since NumPy promotes them differently."""
     if isinstance(value, Shard):
-        return value.among(ranks)
+        return value.among(ranks or value.ranks)
+    if isinstance(value, np.ndarray):
+        return view_of(value, Flavor.NUMPY, "an operand")  # Which refuses a masked array.
     return value if value is None or np.isscalar(value) else np.asarray(value)
 
 
@@ -52,18 +55,19 @@ def part_of(operand: Any, result: Distribution, rank: int, tag: int) -> Any:
     return operand[result.matched_to(shape).box(rank)] if shape else operand
 
 
-def _distribution_for(shards: Sequence[Shard], shape: Shape) -> Distribution:
-    """That of the first operand that is split, unless that would leave all to a few ranks."""
-    first = next((each for each in shards if not each.distribution.is_replicated), shards[0])
-    if first.shape == shape:
-        return first.distribution
-    added, cuts = len(shape) - len(first.shape), first.distribution.cuts
-    if cuts and all(first.shape[axis] == shape[axis + added] for axis in cuts.values()):
-        return first.distribution.matched_to(shape)
-    whole = next((each for each in shards if each.shape == shape and each.distribution.cuts), None)
-    if whole:
-        return whole.distribution
-    return first.ranks.distribute(shape, {name: axis + added for name, axis in cuts.items()})
+def _placing_for(shards: Sequence[Shard], shape: Shape) -> tuple[Ranks, Distribution]:
+    """That of the first operand that is split, unless broadcasting leaves all to a few ranks."""
+    candidates = [each for each in shards if not each.distribution.is_replicated] or shards[:1]
+    for ranks, own, _ in candidates:
+        added = len(shape) - len(own.shape)
+        if own.shape == shape:
+            return ranks, own
+        if own.cuts and all(own.shape[axis] == shape[axis + added] for axis in own.cuts.values()):
+            return ranks, own.matched_to(shape)
+    ranks, own, _ = candidates[0]
+    added = len(shape) - len(own.shape)
+    cuts = {name: axis + added for name, axis in own.cuts.items()} or own.cuts_to_inherit
+    return ranks, ranks.distribute(shape, cuts)
 
 
 def apply(
@@ -74,24 +78,23 @@ def apply(
 ) -> list[Shard]:
     """Calls `function(*parts)` on each rank, with `out=` if there are `outs`."""
     given = [each for each in outs if each is not None]
-    ranks = next(each for each in (*given, *operands) if isinstance(each, Shard)).ranks
-    with refusing(ranks.comm, name):
-        operands = [as_operand(each, ranks) for each in operands]
-        given = [each.among(ranks) for each in given]
+    shards = [each for each in (*given, *operands) if isinstance(each, Shard)]
+    with refusing(shards[0].ranks.comm, name):
+        operands = [as_operand(each) for each in operands]
         shape = np.broadcast_shapes(*map(shape_of, (*operands, *given)))
+        ranks, result = given[0][:2] if given else _placing_for(shards, shape)
+        operands = [each.among(ranks) if isinstance(each, Shard) else each for each in operands]
         for out in given:
             if out.shape != shape:
                 raise ValueError(f"out has shape {out.shape}, and the result has shape {shape}")
-            if out.key != given[0].key:
+            if out.among(ranks).key != result.key:
                 raise ValueError("the arrays in out must all be distributed in the same way")
-    shards = [each for each in operands if isinstance(each, Shard)]
-    result = given[0].distribution if given else _distribution_for(shards, shape)
     tag = 0
     if any(e.key != result.key if isinstance(e, Shard) else shape_of(e) for e in operands):
-        tag = agree_on(ranks, name, [*operands, *given])
+        tag = agree_on(shards[0].ranks, name, [*operands, *given])
     parts = [part_of(each, result, ranks.rank, tag) for each in operands]
 
-    if not result.is_filled[ranks.rank]:  # The call still gives the dtypes, or the error.
+    if not result.is_filled[ranks.rank]:  # The call still gives the dtypes.
         nothing = result.block_shape(ranks.rank)
         parts = [np.empty(nothing, p.dtype) if isinstance(p, np.ndarray) else p for p in parts]
     keywords = {"out": tuple(None if out is None else out.local for out in outs)} if given else {}
@@ -116,8 +119,11 @@ def check_assignable(target: Shard, source: Any) -> Any:
 def assign(target: Shard, value: Any) -> None:
     ranks = target.ranks
     with refusing(ranks.comm, "assignment"):
-        if not isinstance(value, Shard | np.ndarray):
-            value = np.array(value, target.dtype)  # So that it overflows on all ranks or none.
+        if np.isscalar(value):  # So that it overflows on all ranks or none.
+            scalar, value = value, np.empty((), target.dtype)
+            value[()] = scalar
+        elif not isinstance(value, Shard | np.ndarray):
+            value = np.array(value, target.dtype)
         source = check_assignable(target, as_operand(value, ranks))
     tag = agree_on(ranks, "assign", [target, source])
     if isinstance(source, Shard) and source.shape == target.shape:

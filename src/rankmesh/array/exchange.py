@@ -35,8 +35,12 @@ def slabs_of(array: Array, itemsize: int) -> Iterator[Array]:
 
 
 def copying(target: Array, source: Array) -> Step:
+    overlaps = np.may_share_memory(target, source)
+    # On one axis, NumPy does not always read all before it writes.
+    if overlaps and target.squeeze().strides != source.squeeze().strides:
+        return lambda: np.copyto(target, source.copy(), "unsafe")
     is_large = target.nbytes == source.nbytes >= SLAB_BYTES and target.dtype == source.dtype
-    if is_large and not np.may_share_memory(target, source):
+    if is_large and not overlaps:
         # Unlike NumPy, this bypasses the cache, and tiles a transposition.
         return partial(_native.stream, buffer_of(target), buffer_of(source))
     return partial(operator.setitem, target, ..., source)

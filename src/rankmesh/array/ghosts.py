@@ -111,7 +111,7 @@ class Margins:
                 )
             wraps = tuple(flag(e, "periodic") for e in _per_axis(periodic, "periodic", len(widths)))
         call = f"update_ghosts({shard}, ghost={widths}, periodic={wraps})"
-        tag = agree(ranks.comm, call, shard.key)
+        tag = agree(ranks.comm, call, shard.key) ^ ranks.next_serial()
 
         edges, copies, reaches = [], [], []
         lengths = (distribution.stops - distribution.starts)[distribution.holds]

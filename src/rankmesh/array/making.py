@@ -170,6 +170,8 @@ def linspace(
 ) -> ShardedArray:
     maker = Maker("linspace", **placing)
     with maker.checking():
+        if np.ndim(start) or np.ndim(stop):
+            raise TypeError("start and stop must be numbers, not arrays")
         distribution = maker.distribute(integer("num", num))
         [own], steps = maker.box(distribution), max(num - bool(endpoint), 1)
         carry = np.linspace(start, stop, 2).dtype

@@ -15,9 +15,10 @@ _PANEL_BYTES = 2**25
 
 
 def matmul(left: Any, right: Any) -> Shard:
-    first = left if isinstance(left, Shard) else right
-    ranks = first.ranks
-    with refusing(ranks.comm, "matmul"):
+    shards = [each for each in (left, right) if isinstance(each, Shard)]
+    model = next((each for each in shards if not each.distribution.is_replicated), shards[0])
+    ranks, is_model_right = model.ranks, model is not left
+    with refusing(shards[0].ranks.comm, "matmul"):
         operands = [as_operand(each, ranks) for each in (left, right)]
         shapes = [shape_of(each) for each in operands]
         if not all(len(shape) in (1, 2) for shape in shapes):
@@ -27,29 +28,32 @@ def matmul(left: Any, right: Any) -> Shard:
         if shapes[0][-1] != shapes[1][0]:
             raise ValueError(f"@ needs equal inner lengths, and has {shapes[0]} and {shapes[1]}")
         dtype = np.matmul(*(np.zeros((1, 1), each.dtype) for each in operands)).dtype
-    tag = agree_on(ranks, "matmul", operands)
+    tag = agree_on(shards[0].ranks, "matmul", operands)
     a, b = (
         each if isinstance(each, Shard) else Shard(ranks, whole_on(ranks.size, each.shape), each)
         for each in operands
     )
     is_row, is_column = (len(shape) == 1 for shape in shapes)
     a, b = a.view(None) if is_row else a, b.view((..., None)) if is_column else b
-    product = _multiply(a, b, _distribution_for(a, b, is_row, is_column), dtype, tag)
+    result = _distribution_for(a, b, int(is_model_right), is_row, is_column)
+    product = _multiply(a._replace(ranks=ranks), b, result, dtype, tag)
     return product.view((0 if is_row else slice(None), 0 if is_column else slice(None)))
 
 
-def _distribution_for(a: Shard, b: Shard, is_row: bool, is_column: bool) -> Distribution:
+def _distribution_for(
+    a: Shard, b: Shard, outer: int, is_row: bool, is_column: bool
+) -> Distribution:
     """The split of the first operand that has one, with its own blocks where they still fit."""
     shape = a.shape[0], b.shape[1]
-    model, outer = (b, 1) if a.distribution.is_replicated else (a, 0)
-    cuts = model.distribution.cuts
+    model = (a, b)[outer]
+    cuts = model.distribution.cuts_to_inherit
     if is_row and is_column:
         return whole_on(a.ranks.size, shape)
     if is_row or is_column:
         cuts = dict.fromkeys(cuts, int(is_row))
     if cuts == model.distribution.cuts and set(cuts.values()) == {outer}:
         return model.distribution.with_axes([None, 1] if outer else [0, None], shape)
-    return a.ranks.distribute(shape, cuts)
+    return model.ranks.distribute(shape, cuts)
 
 
 def _multiply(a: Shard, b: Shard, result: Distribution, dtype: DType, tag: int) -> Shard:
@@ -58,6 +62,9 @@ def _multiply(a: Shard, b: Shard, result: Distribution, dtype: DType, tag: int) 
     is_thin = 0 < rows * columns * ranks.size < inner * (rows + columns)
     if is_thin and a.distribution.is_cut(1) and not a.distribution.is_cut(0):
         return moved_to(_sum_of_products(a, b, carry, dtype, tag), result, tag)
+    if is_thin and b.distribution.is_cut(0) and not b.distribution.is_cut(1):
+        turned = _sum_of_products(b.transpose((1, 0)), a.transpose((1, 0)), carry, dtype, tag)
+        return moved_to(turned.transpose((1, 0)), result, tag)
 
     # Panel by panel along the inner axis, so that no rank ever holds a whole operand.
     result = result.only_filled()

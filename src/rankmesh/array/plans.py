@@ -28,7 +28,7 @@ class Plan:
         target, ranks = dst._shard, dst._shard.ranks
         with refusing(ranks.comm, "plan"):
             source = broadcast(check_assignable(target, src._shard.among(ranks)), target.shape)
-        tag = agree_on(ranks, "plan", [target, source])
+        tag = agree_on(ranks, "plan", [target, source]) ^ ranks.next_serial()
         self._exchange = bind(ranks, tag, tiled(target), tiled(source), target.dtype)
 
         def count(pieces: list[Piece]) -> tuple[list[int], list[int]]:

@@ -24,10 +24,17 @@ def _unsupported(name: str) -> TypeError:
     )
 
 
+def _check_not_only_out(name: str, inputs: Sequence[Any]) -> None:
+    if not any(isinstance(each, ShardedArray) for each in inputs):
+        raise TypeError(f"{name} of plain arrays takes no sharded out; assign its result instead")
+
+
 def call_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     name, outs = ufunc.__name__, keywords.pop("out", ())
+    if method != "__call__" or ufunc.signature:
+        _check_not_only_out(f"numpy.{name}", inputs)
     if (
         method == "reduce"
         and ufunc in _REDUCIBLE
@@ -40,7 +47,7 @@ def call_ufunc(
         )
         return inputs[0]._reduce_by(name, ufunc, axis, dtype, outs[0] if outs else None, keepdims)
     if ufunc is np.matmul and method == "__call__" and not keywords:
-        return deliver(matmul(*map(unwrap, inputs)), outs[0] if outs else None)
+        return deliver(matmul(*map(unwrap, inputs)), outs[0] if outs else None, "same_kind")
     if method != "__call__" or ufunc.signature:
         raise _unsupported(f"numpy.{name}" + f".{method}" * (method != "__call__"))
 
@@ -70,7 +77,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, **keywords: Any) -> Any:
         keywords.pop("out", None),
     )
     result = _on_elements(np.clip, a, low, high, **keywords)
-    return result if out is None else deliver(result._shard, out)
+    return result if out is None else deliver(result._shard, out, "same_kind")
 
 
 def _where(condition: Any, *choices: Any) -> ShardedArray:
@@ -109,6 +116,11 @@ def _empty_like(a: ShardedArray, dtype: Any = None) -> ShardedArray:
     return a._blank(a.dtype if dtype is None else np.dtype(dtype))
 
 
+def _dot(a: Any, b: Any) -> Any:
+    a, b = (each if isinstance(each, ShardedArray) else np.asarray(each) for each in (a, b))
+    return np.matmul(a, b) if a.ndim and b.ndim else np.multiply(a, b)
+
+
 def _flip(a: ShardedArray, axis: Any = None) -> ShardedArray:
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     return a[tuple(slice(None, None, -1 if each in axes else 1) for each in range(a.ndim))]
@@ -136,7 +148,7 @@ _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
     np.reshape: lambda a, shape: a.reshape(shape),
     np.ravel: lambda a: a.reshape(-1),
     np.flip: _flip,
-    np.dot: lambda a, b: np.matmul(a, b) if np.ndim(a) and np.ndim(b) else np.multiply(a, b),
+    np.dot: _dot,
     np.where: _where,
     np.clip: _clip,
     np.round: lambda a, decimals=0: _on_elements(np.round, a, decimals=decimals),
@@ -157,4 +169,6 @@ _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
 def call_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if function not in _FUNCTIONS:
         raise _unsupported(f"{function.__module__}.{function.__name__}")
+    if isinstance(keywords.get("out"), ShardedArray):
+        _check_not_only_out(f"numpy.{function.__name__}", args[:1])
     return _FUNCTIONS[function](*args, **keywords)

@@ -1,8 +1,9 @@
 """The ranks that an array lies over, and the ways to cut it among them."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ Over: TypeAlias = Communicator | Mesh | None
 Split: TypeAlias = int | Mapping[str, int | None] | None
 Sizes: TypeAlias = Sequence[int] | Mapping[Any, Sequence[int]] | None
 
+_serials: "weakref.WeakKeyDictionary[Communicator, Iterator[int]]" = weakref.WeakKeyDictionary()
 _channels: "weakref.WeakKeyDictionary[Communicator, Communicator]" = weakref.WeakKeyDictionary()
 
 
@@ -34,6 +36,10 @@ class Ranks:
             _channels[comm] = comm.dup()
             _channels[comm].name = f"{comm.name}/arrays"
         self.channel = _channels[comm]  # Out of reach of the program's own receives.
+
+    def next_serial(self) -> int:
+        """Tells apart transfers that look alike, and whose later runs are not compared."""
+        return next(_serials.setdefault(self.comm, itertools.count()))
 
     def read_split(self, split: Split, ndim: int) -> Cuts:
         if split is None:
@@ -59,8 +65,9 @@ class Ranks:
     def pieces_along(self, cuts: Cuts, axis: int) -> tuple[int, list[int]]:
         """How many pieces that axis has, and which is each rank's."""
         names = tuple(name for name, each in cuts.items() if each == axis and name)
-        if not (names and self.mesh):
+        if not names:
             return self.size, list(range(self.size))
+        assert self.mesh
         piece_of_rank = [0] * self.size
         groups = self.mesh.layout.groups(names)
         for group in groups:

@@ -10,7 +10,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rankmesh.array.agreement import agree, refusing
 from rankmesh.array.distribution import Distribution, whole_on
-from rankmesh.array.elementwise import apply
 from rankmesh.array.shards import Shard, allocate, fetch, moved_to
 from rankmesh.buffers.dtypes import Array, DType
 
@@ -79,23 +78,21 @@ def _begin(source: Shard, name: str, axes: Axes, dtype: DType) -> int:
 
 def reduce(source: Shard, name: str, ufunc: np.ufunc, axes: Axes, dtype: Any) -> Shard:
     """It keeps the reduced axes."""
-    with refusing(source.ranks.comm, name):
+    ranks, result = source.ranks, _result_distribution(source, axes)
+    with refusing(ranks.comm, name):
         sample = np.asarray(ufunc.reduce(_stand_in(source), axes, dtype, keepdims=True))
-    tag, result = _begin(source, name, axes, sample.dtype), _result_distribution(source, axes)
-    if 0 in source.shape:
-        total = allocate(
-            source.ranks, source.ranks.distribute(result.shape, result.cuts), sample.dtype
-        )
-        if total.is_filled:
-            total.local[...] = sample
-        return total
-    # NumPy's own sums of float16 are carried in float32.
-    carry = np.dtype(np.float32) if sample.dtype == np.float16 else sample.dtype
-    fold = partial(
-        ufunc.reduce, axis=axes, dtype=carry if carry.kind not in "mM" else None, keepdims=True
-    )
-    partials = _partials(source, axes, lambda: fold(source.local), carry)
-    return combine([partials], axes, fold, result, sample.dtype, tag)
+        # NumPy's own sums of float16 are carried in float32.
+        carry = np.dtype(np.float32) if sample.dtype == np.float16 else sample.dtype
+        named = None if carry.kind in "mM" else carry  # A ufunc takes no unit.
+        fold = partial(ufunc.reduce, axis=axes, dtype=named, keepdims=True)
+        partials = _partials(source, axes, lambda: fold(source.local), carry)
+    tag = _begin(source, name, axes, sample.dtype)
+    if 0 not in source.shape:
+        return combine([partials], axes, fold, result, sample.dtype, tag)
+    total = allocate(ranks, ranks.distribute(result.shape, result.cuts), sample.dtype)
+    if total.is_filled:
+        total.local[...] = sample
+    return total
 
 
 def _count(source: Shard, axes: Axes) -> int:
@@ -122,26 +119,18 @@ def variance(source: Shard, axes: Axes, dtype: Any, ddof: float) -> Shard:
         wanted = np.var(np.zeros(1, source.dtype), dtype=dtype).dtype
     carry = np.float32 if dtype is None and wanted == np.float16 else dtype
 
-    def squared_deviation(x: Array, center: Array) -> Array:
-        deviation = x - center
-        squares: Array = (deviation * deviation.conj()).real
-        return squares
-
     centers = mean(source, axes, carry)
     needs = source.distribution.matched_to(centers.shape)
     own = fetch(centers, needs, _begin(source, "var", axes, wanted))
-    squares = allocate(source.ranks, source.distribution, np.result_type(source.dtype, own.dtype))
-    squares = squares._replace(
-        local=np.asarray(squared_deviation(source.local, own))
-        if source.is_filled
-        else squares.local.real
-    )
+    deviations = source.local - (own if source.is_filled else np.zeros((), own.dtype))
+    squares = source._replace(local=np.asarray((deviations * deviations.conj()).real))
     total = reduce(squares, "var", np.add, axes, carry)
     return _divided(total, max(_count(source, axes) - ddof, 0), wanted)
 
 
 def deviation(source: Shard, axes: Axes, dtype: Any, ddof: float) -> Shard:
-    return apply("std", np.sqrt, [variance(source, axes, dtype, ddof)])[0]
+    squared = variance(source, axes, dtype, ddof)
+    return squared._replace(local=np.asarray(np.sqrt(squared.local)).astype(squared.dtype))
 
 
 def find_extreme(source: Shard, pick: Callable[..., Any], axis: Any) -> tuple[Shard, Axes]:

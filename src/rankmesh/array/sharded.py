@@ -116,7 +116,10 @@ class ShardedArray(Operators):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, ShardedArray) and key.dtype == np.bool and np.isscalar(value):
-            np.copyto(self, np.array(value, self.dtype), where=key)  # type: ignore[arg-type]
+            if key.shape != self.shape[: key.ndim]:
+                raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
+            mask: Any = key[(..., *[None] * (self.ndim - key.ndim))]
+            np.copyto(self, np.array(value, self.dtype), where=mask)  # type: ignore[arg-type]
             return
         with refusing(self._shard.ranks.comm, "assignment"):
             target = self._shard.view(key)
@@ -174,7 +177,7 @@ class ShardedArray(Operators):
         source = self._shard
         with refusing(source.ranks.comm, "reshape"):
             new = read_shape(shape[0] if len(shape) == 1 else shape, self.size)
-            distribution = source.ranks.distribute_like(new, source.distribution.cuts)
+            distribution = source.ranks.distribute_like(new, source.distribution.cuts_to_inherit)
         tag = agree(source.ranks.comm, f"reshape({source} to {new})", source.key)
         return ShardedArray(flat.reshaped(source, distribution, tag))
 
@@ -188,6 +191,10 @@ class ShardedArray(Operators):
         return self.copy()
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "ShardedArray":
+        if self.dtype.kind in "SU" and np.dtype(dtype).name == "datetime64":
+            raise TypeError(
+                "give datetime64 a unit, since each rank might find another in its text"
+            )
         padded = self._margins.padded.astype(dtype, order="C", copy=copy)
         if padded is self._margins.padded:
             return self
@@ -284,6 +291,8 @@ class ShardedArray(Operators):
     def _reduce_by(
         self, name: str, ufunc: np.ufunc, axis: Axis, dtype: Any, out: Any, keepdims: bool
     ) -> Any:
+        if dtype is None and out is not None and ufunc in (np.add, np.multiply):
+            dtype = np.result_type(self.dtype, check_out(out).dtype)  # As NumPy accumulates.
         return self._reduce(
             lambda a, axes: reductions.reduce(a, name, ufunc, axes, dtype), axis, out, keepdims
         )
@@ -328,11 +337,13 @@ def check_out(out: Any) -> ShardedArray:
     return out
 
 
-def deliver(result: Shard, out: Any) -> Any:
+def deliver(result: Shard, out: Any, casting: Any = "unsafe") -> Any:
     """A 0-d result, which every rank has, is a NumPy scalar."""
     if out is None:
         return ShardedArray(result) if result.shape else result.local[()]
     if check_out(out).shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, and the result has shape {result.shape}")
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise TypeError(f"cannot cast the result from {result.dtype} to out's {out.dtype}")
     elementwise.assign(out._shard, result)
     return out
