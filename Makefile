@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # CI uses its environment once, and imports only a small part of what it installs.
 PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
-WORKERS ?= 3
+WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test conformance lint format bench bench-engines bench-arrays mistakes soak tsan asan clean
@@ -27,7 +27,7 @@ else
 endif
 
 conformance: $(VENV)/tools
-	$(BIN)/pytest tests/comm tests/array --every-engine $(ARGS)
+	$(BIN)/pytest --every-engine $(ARGS)
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check

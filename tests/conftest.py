@@ -30,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-engine",
         action="store_true",
-        help="run each conformance test in full, on each engine and at each rank count",
+        help="run each test in full, on each engine and at each rank count",
     )
 
 
@@ -64,7 +64,8 @@ def pytest_generate_tests(metafunc):
 def is_selected(item):
     configuration, options = configuration_of(item), item.config.option
     if configuration is None:
-        return not options.engine
+        is_left_out = item.get_closest_marker("exhaustive") and not options.every_engine
+        return not (options.engine or is_left_out)
     return (
         (not options.engine or configuration.name in options.engine)
         and selection.applies(item, configuration)
@@ -135,4 +136,8 @@ def launch(request, configuration):
 @pytest.fixture
 def thinning(request, configuration):
     """What a property test divides its number of cases by."""
-    return 1 if configuration == SHM or request.config.option.every_engine else 3
+    if request.config.option.every_engine:
+        return 1
+    if configuration != SHM:
+        return 6
+    return 1 if selection.parameters_of(request.node)["_rank_count"] <= 3 else 3

@@ -10,7 +10,7 @@ MARKERS = [
 ]
 
 IN_FULL = ("mpi", "gloo", "shm+mpi")
-SAMPLED = ("shm+gloo", "shm+mpi-blocked")
+SAMPLED = ("shm+mpi-blocked",)
 
 # Three ranks are the fewest with unequal hosts and an order of folding; four make equal blocks.
 PREFERRED_COUNTS = [3, 4, 2, 5, 6, 7, 8, 1]
@@ -32,14 +32,15 @@ def applies(item, configuration):
 def is_in_default_run(item, configuration):
     if item.get_closest_marker("exhaustive"):
         return False
-    if configuration == SHM:
-        return True
     parameters, ranks = parameters_of(item), item.get_closest_marker("ranks")
+    is_generic = parameters.get("path") == "generic"  # The other engines take that path anyway.
+    if configuration == SHM and not is_generic:
+        return True
     if mark := item.get_closest_marker("by_default_on"):
         names = mark.args
     else:
         names = IN_FULL + (SAMPLED if item.get_closest_marker("hosts_matter") else ())
-    if configuration.name not in names or parameters.get("path") == "generic":
+    if configuration != SHM and (configuration.name not in names or is_generic):
         return False
     if not ranks:
         return True

@@ -19,6 +19,8 @@ from array_cases import (
 
 import rankmesh.array as ra
 
+pytestmark = pytest.mark.by_default_on("shm", "shm+mpi")
+
 REDUCTIONS = ["sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax"]
 UFUNCS = [np.add, np.multiply, np.maximum, np.less, np.true_divide, np.logical_xor]
 

@@ -10,6 +10,8 @@ from array_cases import MESHES, assert_equal, draw_array, draw_placing, draw_sha
 import rankmesh as rm
 import rankmesh.array as ra
 
+pytestmark = pytest.mark.by_default_on("shm", "shm+mpi")
+
 
 @pytest.mark.ranks(1, 3, 4)
 def test_numpy_reads_what_is_saved(comm, tmp_path):

@@ -9,6 +9,8 @@ from array_cases import assert_equal, numbered
 import rankmesh as rm
 import rankmesh.array as ra
 
+pytestmark = pytest.mark.by_default_on("shm", "shm+mpi")
+
 
 @pytest.mark.ranks(4)
 def test_uneven_rows_flattening_and_reshaping_columns(comm):

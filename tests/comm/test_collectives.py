@@ -54,6 +54,7 @@ def test_reproducible_gives_the_fold_in_rank_order(comm, name, thinning):
 
 
 @every_collective
+@pytest.mark.by_default_on("shm", "mpi", "shm+mpi")
 @pytest.mark.ranks(3, 5, check=False)
 def test_unchecked_calls_give_the_same_results(comm, name, thinning):
     run_cases(comm, name, 60 // thinning, 0)

@@ -27,8 +27,10 @@ def test_a_collective_names_itself_and_the_late_rank_and_breaks(comm, late, tmp_
         assert caught.value.ranks == (late,)
         (tmp_path / str(comm.rank)).touch()
     wait_for_files(tmp_path, 5)
-    with pytest.raises(rm.TimeoutError, match="the communicator broke when all_reduce"):
-        comm.barrier()
+    # The receive comes first, since it waits for the news to cross the network.
+    for later_call in (comm.recv, comm.barrier):
+        with pytest.raises(rm.TimeoutError, match="the communicator broke when all_reduce"):
+            later_call()
     (tmp_path / f"{comm.rank} is done").touch()
     wait_for_files(tmp_path, 8)
 

@@ -91,6 +91,7 @@ def send_past_two_gib(comm):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.exhaustive
 def test_arrays_and_objects_just_over_two_gib():
     assert rm.launch(send_past_two_gib, 2) == [True, [True] * 4]
 

@@ -1,7 +1,6 @@
 """Whole jobs on two hosts, under mpiexec and torchrun.
 
 A job takes seconds to start, so each test checks the demo in one setting and then one way to end.
-The checks are not tests of their own, because each worker of pytest-xdist would start the job anew.
 """
 
 import json
@@ -25,8 +24,13 @@ JOB_SECONDS = 120
 
 pytestmark = [
     pytest.mark.timeout(JOB_SECONDS + 2 * jobs.PATIENCE),
-    pytest.mark.parametrize("launcher", ENGINES),
+    pytest.mark.xdist_group("hosts"),
 ]
+# A job under torchrun takes five times as long to start.
+on_both = pytest.mark.parametrize("launcher", ENGINES)
+mostly_on_mpich = pytest.mark.parametrize(
+    "launcher", ["mpich", pytest.param("torchrun", marks=pytest.mark.exhaustive)]
+)
 
 
 def read(directory, name):
@@ -143,6 +147,7 @@ def assert_failure_ended_the_job(cluster):
     assert all(cluster.outcome.codes)
 
 
+@mostly_on_mpich
 def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host):
     outcome = cluster.run((2, 2), "demo", "traffic", "early_finish")
     assert_demo_ran(cluster, one_host)
@@ -151,6 +156,7 @@ def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host):
     assert not any(outcome.codes)
 
 
+@on_both
 def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host):
     cluster.run((3, 1), "demo", "traffic", "kill")
     assert_demo_ran(cluster, one_host)
@@ -158,6 +164,7 @@ def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host):
     assert_failure_ended_the_job(cluster)
 
 
+@mostly_on_mpich
 def test_reproducible_demo_on_2_and_2_then_a_rank_raises(cluster, one_host):
     outcome = cluster.run((2, 2), "demo", "world_sums", "exception", RANKMESH_REPRODUCIBLE=1)
     assert_demo_ran(cluster, one_host)
@@ -167,6 +174,7 @@ def test_reproducible_demo_on_2_and_2_then_a_rank_raises(cluster, one_host):
     assert re.search(traceback, outcome.stderr, re.DOTALL)
 
 
+@mostly_on_mpich
 def test_reproducible_demo_on_3_and_1_then_a_rank_aborts(cluster, one_host):
     outcome = cluster.run((3, 1), "demo", "world_sums", "abort", RANKMESH_REPRODUCIBLE=1)
     assert_demo_ran(cluster, one_host)
@@ -178,6 +186,7 @@ def test_reproducible_demo_on_3_and_1_then_a_rank_aborts(cluster, one_host):
         assert outcome.codes == (7,)
 
 
+@mostly_on_mpich
 def test_a_cut_link_times_out_with_the_call_and_its_line(cluster):
     cluster.start((2, 2), "cut", RANKMESH_TIMEOUT=4)
     deadline = time.monotonic() + JOB_SECONDS
