@@ -77,8 +77,18 @@ def is_selected(item):
 def pytest_collection_modifyitems(config, items):
     items[:] = sorted(filter(is_selected, items), key=pool_name_of)
     if config.pluginmanager.hasplugin("xdist"):
-        for item in filter(pool_name_of, items):
-            item.add_marker(pytest.mark.xdist_group(pool_name_of(item)))
+        for item in items:
+            if not item.get_closest_marker("xdist_group") and (group := processes_of(item)):
+                item.add_marker(pytest.mark.xdist_group(group))
+
+
+def processes_of(item):
+    """Names the ranks that it shares with other tests, which only one worker should start."""
+    ranks = item.get_closest_marker("ranks")
+    if pool_name_of(item) or not ranks:
+        return pool_name_of(item)
+    settings = [f"{name}={value}" for name, value in sorted(ranks.kwargs.items())]
+    return ",".join([str(item.callspec.params["_rank_count"]), *settings])
 
 
 def pool_for(item):

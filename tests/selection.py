@@ -34,7 +34,8 @@ def is_in_default_run(item, configuration):
         return False
     parameters, ranks = parameters_of(item), item.get_closest_marker("ranks")
     is_generic = parameters.get("path") == "generic"  # The other engines take that path anyway.
-    if configuration == SHM and not is_generic:
+    is_for_others = ranks and ranks.kwargs.keys() & {"check", "reproducible"}
+    if configuration == SHM and not (is_generic or is_for_others):
         return True
     if mark := item.get_closest_marker("by_default_on"):
         names = mark.args

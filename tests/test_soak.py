@@ -11,7 +11,7 @@ from soak_kills import SOAK, kill_once
 pytestmark = pytest.mark.runs_alone
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(8, marks=pytest.mark.exhaustive)])
 def test_a_random_mix_matches_the_serial_model(ranks):
     command = [sys.executable, "-m", "rankmesh", "run", "-n", str(ranks), SOAK, "10000", "7"]
     job = subprocess.run(command, capture_output=True, text=True)

@@ -48,6 +48,7 @@ def measure(comm, nbytes):
     return status_bytes("VmHWM") - before, shared_bytes(comm)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.runs_alone  # Forty busy ranks would starve other tests.
 @pytest.mark.measures_memory
 def test_memory_is_bounded_per_rank_and_linear_in_the_ranks():
