@@ -122,8 +122,11 @@ class Network:
     def close(self, mailbox: Mailbox) -> None:
         if mailbox.is_closed:
             return
+        note = mailbox.breakage
         self._shut(mailbox)
         for peer in mailbox.others or ():
+            if note:  # The peer may not have heard yet, and would blame this rank for leaving.
+                self.post(peer, frames.BROKEN, mailbox.identity, frames.abridged(note))
             self.post(peer, frames.LEFT, mailbox.identity, mailbox.turns, self.cause_of_leaving)
         while mailbox.queue:
             self.inbox.drop(mailbox.queue.popleft())
