@@ -1,0 +1,54 @@
+"""The values that `compression` takes."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import TypeAlias
+
+FORMATS = ("float16", "bfloat16", "int8")
+
+
+@dataclass(frozen=True)
+class Sparse:
+    fraction: float
+
+    def __post_init__(self) -> None:
+        given: object = self.fraction
+        if isinstance(given, bool) or not isinstance(given, Real):
+            raise TypeError(f"fraction must be a number above 0 and at most 1, not {given!r}")
+        if not 0 < float(given) <= 1:
+            raise ValueError(f"fraction must be above 0 and at most 1, not {given}")
+        object.__setattr__(self, "fraction", float(given))
+
+    def count_of(self, elements: int) -> int:
+        return max(round(self.fraction * elements), 1)
+
+
+class TopK(Sparse):
+    """Each rank sends this fraction of each bucket: its elements of the largest magnitude."""
+
+    __module__ = "rankmesh.gradients"
+
+
+class RandomK(Sparse):
+    """All ranks send the same fraction of each bucket, scattered at random.
+
+    Elements take turns, so that none waits more than `1 / fraction` steps, rounded up.
+    """
+
+    __module__ = "rankmesh.gradients"
+
+
+Compression: TypeAlias = str | TopK | RandomK | None
+
+
+def check_compression(compression: object, op: str) -> None:
+    if compression is None:
+        return
+    is_text = isinstance(compression, str)
+    if not (compression in FORMATS if is_text else isinstance(compression, TopK | RandomK)):
+        raise (ValueError if is_text else TypeError)(
+            f"compression must be None, {', '.join(map(repr, FORMATS))}, TopK(fraction) or "
+            f"RandomK(fraction), not {compression!r}"
+        )
+    if op not in ("mean", "sum"):
+        raise ValueError(f"op must be 'mean' or 'sum' with compression, not {op!r}")

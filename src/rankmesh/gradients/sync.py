@@ -1,0 +1,297 @@
+"""The steps of a GradientSync.
+
+Whatever a rank has added, it reduces every bucket, and only then do the ranks vote on whether the
+step counts. So their collectives match even when their gradients do not, and a bucket can start
+before anyone knows.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rankmesh.buffers.buffer import buffer_of
+from rankmesh.buffers.dtypes import Array
+from rankmesh.buffers.flavors import Flavor, flavor_of, restore, view_of
+from rankmesh.buffers.ops import OPS_BY_NAME, folded_dtype
+from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.wording import name_error
+from rankmesh.errors import Error
+from rankmesh.geometry import integer
+from rankmesh.gradients.agreement import Account, find_mismatch, gather_accounts, report_change
+from rankmesh.gradients.buckets import Outline, Outlines
+from rankmesh.gradients.compression import Compression, RandomK, check_compression
+from rankmesh.gradients.plan import Plan
+from rankmesh.gradients.state import TENSORS, find_misfit, read_state, write_state
+from rankmesh.gradients.trees import Name, leaves_of, plain_name, with_leaves
+from rankmesh.gradients.wire import Wire
+
+
+class _Step:
+    """What has been added since the last `wait`."""
+
+    def __init__(self) -> None:
+        self.added: dict[Name, bool] = {}  # False for a None.
+        # Copies of those that fit no bucket, as all do in the first step.
+        self.unplaced: dict[Name, Array] = {}
+        # What `restore` needs, for all but NumPy's arrays.
+        self.kinds: dict[Name, tuple[Flavor, Any]] = {}
+
+
+class GradientSync:
+    """Reduces the same named gradients over `comm`'s ranks, step after step.
+
+    Every rank makes one, with the same arguments and in the same order as its other `dup`s of
+    `comm`. A step is either `reduce(tree)`, or `add` for each gradient and then `wait`.
+
+    Args:
+        op: "mean", "sum" or, without compression, any other named operation.
+        bucket_bytes: The most that is reduced at once, unless one gradient is larger.
+        compression: "float16", "bfloat16", "int8", `TopK(fraction)` or `RandomK(fraction)`.
+            What a step leaves out is carried into the next.
+    """
+
+    __module__ = "rankmesh.gradients"
+
+    def __init__(
+        self,
+        comm: Communicator,
+        *,
+        op: str = "mean",
+        bucket_bytes: int = 25 * 2**20,
+        compression: Compression = None,
+    ) -> None:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"comm must be a Communicator, not {comm!r}")
+        # First, so that a rank that refuses its arguments has still made as many as the others.
+        own = comm.dup()
+        own.name = f"{comm.name}/gradients"
+        self._wire = Wire(own, op)
+        self._failure = ""
+        with self._ending_on_failure():
+            _check_settings(op, bucket_bytes, compression)
+        self._bucket_bytes, self._compression = int(bucket_bytes), compression
+        self._lock = threading.Lock()
+        self._plan: Plan | None = None
+        self._step = _Step()
+        self._steps = 0
+        self._loaded: dict[Name, Array] = {}  # Carried error that has no bucket yet.
+        self._tensors: set[Name] = set()
+
+    @property
+    def bytes_sent(self) -> int:
+        """The payload that this rank has handed to the communicator, with scales and indices."""
+        return self._wire.bytes_sent
+
+    def reduce(self, tree: Any) -> Any:
+        """A whole step on nested dicts, lists and tuples of arrays. A None stays None."""
+        with self._lock:
+            self._check_usable()
+            self._check_between_steps("reduce")
+            try:
+                for name, grad in leaves_of(tree):
+                    self._add(name, grad)
+            except BaseException as error:
+                if self._failure or not isinstance(error, Exception):
+                    self._end(error)
+                else:
+                    with contextlib.suppress(Error):  # The others hear why, and stay in step.
+                        self._finish(refusal=error)
+                raise
+            return with_leaves(tree, iter(self._finish().values()))
+
+    def add(self, name: Name, grad: Any) -> None:
+        """Copies in a gradient, and starts the buckets that are full. It waits for nobody."""
+        with self._lock:
+            self._check_usable()
+            self._add(name, grad)
+            if self._plan and self._plan.relays:
+                with self._ending_on_failure():
+                    self._plan.poll()
+
+    def wait(self) -> dict[Any, Any]:
+        """Collective: ends the step, and gives each name's result in the order added."""
+        with self._lock:
+            self._check_usable()
+            return self._finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's carried error, as the last completed step left it."""
+        with self._lock:
+            carried = self._plan.carried() if self._plan else self._loaded
+            return write_state(self._steps, carried, self._tensors)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces this rank's carried error. A gradient that has none there starts from zero."""
+        steps, carried, tensors = read_state(state)
+        with self._lock:
+            self._check_between_steps("load_state_dict")
+            if self._plan is None:
+                self._loaded, self._tensors = carried, tensors
+            elif misfit := find_misfit(carried, self._plan.outlines, bool(self._compression)):
+                raise misfit
+            else:
+                self._plan.load(carried)
+            self._steps = steps
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
+        return f"<GradientSync {self._wire.comm.name!r}: {settings}>"
+
+    def _add(self, name: Any, grad: Any) -> None:
+        step, plan = self._step, self._plan
+        try:
+            slot = plan.slots.get(name) if plan else None
+        except TypeError:  # It cannot be hashed, which plain_name explains.
+            slot = None
+        if slot is None:
+            name = plain_name(name)
+        if name in step.added:
+            raise ValueError(f"gradient {name!r} has been added twice in this step")
+        if grad is None:
+            step.added[name] = False
+            return
+        kind = None
+        if type(grad) is not np.ndarray:
+            flavor = flavor_of(grad)
+            kind = flavor, None if flavor is Flavor.TORCH else grad
+            is_counted = type(grad) is bool and self._wire.op == "sum"  # As all_reduce does.
+            grad = view_of(int(grad) if is_counted else grad, flavor, f"gradient {name!r}")
+        if slot is None or grad.shape != slot[1].shape or grad.dtype != slot[1].dtype:
+            self._check_reducible(name, grad)
+            step.unplaced[name] = grad.copy()
+            slot = None
+        else:
+            slot[1][...] = grad
+        step.added[name] = True
+        if kind:
+            step.kinds[name] = kind
+        if slot and plan:
+            slot[0].missing -= 1
+            if not slot[0].missing:
+                with self._ending_on_failure():
+                    plan.start_full(self._steps)
+
+    def _finish(self, refusal: Exception | None = None) -> dict[Any, Any]:
+        step, self._step = self._step, _Step()
+        with self._ending_on_failure():
+            outcome = self._conclude(step, refusal)
+        if isinstance(outcome, Exception):
+            raise outcome
+        for name, (flavor, like) in step.kinds.items():
+            outcome[name] = restore(outcome[name], flavor, like)
+        return {name: outcome.get(name) for name in step.added}
+
+    def _conclude(self, step: _Step, refusal: Exception | None) -> dict[Name, Any] | Exception:
+        """Returns the errors after which all ranks are still in step, and raises the others."""
+        if self._plan is None:
+            if problem := self._make_plan(step, refusal):
+                return problem
+            if self._plan is None:
+                return {}
+        plan = self._plan
+        deviates = bool(refusal or step.unplaced or any(each.missing for each in plan.buckets))
+        results = plan.finish(self._steps)
+        overflows = not all(bucket.is_finite for bucket in plan.lossy)
+        # RandomK's choice follows from the count, which a checkpoint may have set on some ranks.
+        steps = self._steps if isinstance(self._compression, RandomK) else 0
+        ballot = np.array([deviates, overflows, steps, -steps], np.int64)
+        any_deviates, any_overflows, most, least = self._wire.comm.all_reduce(ballot, "max")
+        if any_deviates or most != -least:
+            outlines = self._outlines_of(step)
+            mismatch = find_mismatch(self._wire.comm, self._accounts(outlines, refusal))
+            return mismatch or report_change(plan.outlines, outlines)
+        if any_overflows:
+            # The carried error takes no part, so it stays right whether or not the step is used.
+            return results | plan.reduce_without_loss()
+        for bucket in plan.lossy:
+            bucket.commit()
+        self._steps += 1
+        return results
+
+    def _make_plan(self, step: _Step, refusal: Exception | None) -> Exception | None:
+        """A step that fails, or that has no gradients, fixes nothing."""
+        outlines = self._outlines_of(step)
+        if outlines and not refusal:
+            refusal = find_misfit(self._loaded, outlines, bool(self._compression))
+        accounts = self._accounts(outlines, refusal)
+        if problem := refusal or find_mismatch(self._wire.comm, accounts):
+            return problem
+        if outlines:
+            in_order = {name: outlines[name] for name in accounts[0].gradients}
+            plan = Plan(self._wire, in_order, self._bucket_bytes, self._compression)
+            plan.load(self._loaded)
+            for name, (bucket, view) in plan.slots.items():
+                view[...] = step.unplaced.pop(name)
+                bucket.missing = 0
+            self._plan, self._loaded = plan, {}
+            self._tensors = {name for name, (flavor, _) in step.kinds.items() if flavor in TENSORS}
+        return None
+
+    def _outlines_of(self, step: _Step) -> Outlines:
+        slots = self._plan.slots if self._plan else {}
+        arrays = {
+            name: step.unplaced[name] if name in step.unplaced else slots[name][1]
+            for name, is_array in step.added.items()
+            if is_array
+        }
+        return {name: Outline(array.dtype, array.shape) for name, array in arrays.items()}
+
+    def _accounts(self, outlines: Outlines, refusal: Exception | None) -> list[Account]:
+        settings = self._settings()
+        if isinstance(self._compression, RandomK):
+            settings["steps"] = str(self._steps)
+        return gather_accounts(self._wire.comm, settings, outlines, refusal)
+
+    def _settings(self) -> dict[str, str]:
+        return {
+            "op": repr(self._wire.op),
+            "bucket_bytes": repr(self._bucket_bytes),
+            "compression": repr(self._compression),
+        }
+
+    def _check_reducible(self, name: Name, grad: Array) -> None:
+        op = self._wire.op
+        try:
+            native = grad.dtype if grad.dtype.isnative else grad.dtype.newbyteorder("=")
+            folded_dtype(buffer_of(np.empty(0, native)), OPS_BY_NAME[op])
+        except TypeError:
+            raise TypeError(
+                f"gradient {name!r} has dtype {grad.dtype}, which op {op!r} cannot reduce"
+            ) from None
+
+    def _check_between_steps(self, call: str) -> None:
+        if self._step.added:
+            raise ValueError(f"{call} cannot come between add and wait; call wait() first")
+
+    def _check_usable(self) -> None:
+        if self._failure:
+            raise Error(
+                f"this GradientSync was cut short by {self._failure}\n"
+                "Make a new one, and give it this one's state_dict()."
+            )
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _end(self, error: BaseException) -> None:
+        """This rank is out of step. Freeing tells the others, who would wait for it."""
+        self._failure = self._failure or name_error(error)
+        self._wire.free()
+
+
+def _check_settings(op: object, bucket_bytes: object, compression: object) -> None:
+    if not (isinstance(op, str) and op in OPS_BY_NAME):
+        raise (ValueError if isinstance(op, str) else TypeError)(
+            f"op must be one of {', '.join(map(repr, OPS_BY_NAME))}, not {op!r}"
+        )
+    if integer("bucket_bytes", bucket_bytes) < 1:
+        raise ValueError(f"bucket_bytes must be at least 1, not {bucket_bytes}")
+    check_compression(compression, op)
