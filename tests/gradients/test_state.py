@@ -85,7 +85,7 @@ def test_a_state_that_does_not_fit_the_gradients(comm):
     for compression, carried, message in [
         ("int8", {"v": np.ones(4)}, "gradient 'v', but no gradient has that name"),
         ("int8", {"w": np.ones(1)}, r"gradient 'w', but that gradient is float64\[4\]"),
-        (None, {"w": np.ones(4)}, "compression is None"),
+        (None, {"w": np.ones(4)}, "compression=None carries nothing"),
     ]:
         sync = GradientSync(comm, compression=compression)
         blank = sync.state_dict()

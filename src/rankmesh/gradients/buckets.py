@@ -112,9 +112,5 @@ class LossyBucket(Bucket):
         self.carried, self.unsent = self.unsent, self.carried
 
 
-def is_real_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
-
-
 def carry_dtype(dtype: DType) -> DType:
     return np.dtype(np.float64 if dtype.itemsize > 4 else np.float32)

@@ -79,7 +79,7 @@ class Codec:
 
     def _scales_for(self, peaks: Array) -> Array:
         if self._narrow == np.int8:
-            scales = peaks / _INT8_PEAK
+            scales = np.where(peaks == 0, 1, peaks / _INT8_PEAK)  # A tiny scale would be slow.
         else:  # A power of two adds no rounding of its own.
             scales = np.ldexp(np.ones_like(peaks), np.frexp(peaks)[1] - _FLOAT_PEAK_EXPONENT)
         usable: Array = np.maximum(scales, np.finfo(self._wide).smallest_normal)

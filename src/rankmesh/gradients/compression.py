@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
 
-FORMATS = ("float16", "bfloat16", "int8")
+from rankmesh.buffers.dtypes import DType
+
+FORMAT_BYTES = {"float16": 2, "bfloat16": 2, "int8": 1}
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,23 @@ class RandomK(Sparse):
 Compression: TypeAlias = str | TopK | RandomK | None
 
 
+def is_real_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def applies_to(dtype: DType, compression: Compression) -> bool:
+    if compression is None or not is_real_float(dtype):
+        return False
+    return not isinstance(compression, str) or FORMAT_BYTES[compression] < dtype.itemsize
+
+
 def check_compression(compression: object, op: str) -> None:
     if compression is None:
         return
     is_text = isinstance(compression, str)
-    if not (compression in FORMATS if is_text else isinstance(compression, TopK | RandomK)):
+    if not (compression in FORMAT_BYTES if is_text else isinstance(compression, TopK | RandomK)):
         raise (ValueError if is_text else TypeError)(
-            f"compression must be None, {', '.join(map(repr, FORMATS))}, TopK(fraction) or "
+            f"compression must be None, {', '.join(map(repr, FORMAT_BYTES))}, TopK(fraction) or "
             f"RandomK(fraction), not {compression!r}"
         )
     if op not in ("mean", "sum"):

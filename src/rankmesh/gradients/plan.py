@@ -11,15 +11,8 @@ import numpy as np
 
 from rankmesh.buffers.dtypes import Array, dtype_named
 from rankmesh.comm.request import Request
-from rankmesh.gradients.buckets import (
-    Bucket,
-    LossyBucket,
-    Outlines,
-    Reduction,
-    group_into_buckets,
-    is_real_float,
-)
-from rankmesh.gradients.compression import Compression, RandomK, TopK
+from rankmesh.gradients.buckets import Bucket, LossyBucket, Outlines, Reduction, group_into_buckets
+from rankmesh.gradients.compression import Compression, RandomK, TopK, applies_to
 from rankmesh.gradients.quantized import QuantizedBucket
 from rankmesh.gradients.sparse import RandomKBucket, TopKBucket
 from rankmesh.gradients.trees import Name
@@ -28,14 +21,13 @@ from rankmesh.gradients.wire import Wire
 
 def _make_bucket(wire: Wire, outlines: Outlines, compression: Compression) -> Bucket:
     dtype = next(iter(outlines.values())).dtype
-    if is_real_float(dtype) and any(outline.size for outline in outlines.values()):
-        if isinstance(compression, TopK):
-            return TopKBucket(wire, outlines, compression)
-        if isinstance(compression, RandomK):
-            return RandomKBucket(wire, outlines, compression)
-        if compression and (narrow := dtype_named(compression)).itemsize < dtype.itemsize:
-            return QuantizedBucket(wire, outlines, narrow)
-    return Bucket(wire, outlines)
+    if not (applies_to(dtype, compression) and any(each.size for each in outlines.values())):
+        return Bucket(wire, outlines)
+    if isinstance(compression, TopK):
+        return TopKBucket(wire, outlines, compression)
+    if isinstance(compression, RandomK):
+        return RandomKBucket(wire, outlines, compression)
+    return QuantizedBucket(wire, outlines, dtype_named(str(compression)))
 
 
 @dataclass

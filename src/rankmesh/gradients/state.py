@@ -10,7 +10,8 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.flavors import Flavor, flavor_of, view_of
 from rankmesh.buffers.tensors import tensor_of
 from rankmesh.geometry import integer
-from rankmesh.gradients.buckets import Outlines, carry_dtype, is_real_float
+from rankmesh.gradients.buckets import Outlines, carry_dtype
+from rankmesh.gradients.compression import Compression, applies_to, is_real_float
 from rankmesh.gradients.trees import Name, plain_name
 
 VERSION = 1
@@ -67,16 +68,16 @@ def _read_error(name: object, error: object) -> Array:
 
 
 def find_misfit(
-    carried: Mapping[Name, Array], outlines: Outlines, is_compressed: bool
+    carried: Mapping[Name, Array], outlines: Outlines, compression: Compression
 ) -> ValueError | None:
     for name, error in carried.items():
         outline = outlines.get(name)
         if outline is None:
             problem = "no gradient has that name"
-        elif outline.shape != error.shape or not is_real_float(outline.dtype):
+        elif outline.shape != error.shape:
             problem = f"that gradient is {outline}"
-        elif not is_compressed:
-            problem = "compression is None"
+        elif not applies_to(outline.dtype, compression):
+            problem = f"compression={compression!r} carries nothing for {outline.dtype}"
         else:
             continue
         return ValueError(

@@ -130,7 +130,7 @@ class GradientSync:
             self._check_between_steps("load_state_dict")
             if self._plan is None:
                 self._loaded, self._tensors = carried, tensors
-            elif misfit := find_misfit(carried, self._plan.outlines, bool(self._compression)):
+            elif misfit := find_misfit(carried, self._plan.outlines, self._compression):
                 raise misfit
             else:
                 self._plan.load(carried)
@@ -215,7 +215,7 @@ class GradientSync:
         """A step that fails, or that has no gradients, fixes nothing."""
         outlines = self._outlines_of(step)
         if outlines and not refusal:
-            refusal = find_misfit(self._loaded, outlines, bool(self._compression))
+            refusal = find_misfit(self._loaded, outlines, self._compression)
         accounts = self._accounts(outlines, refusal)
         if problem := refusal or find_mismatch(self._wire.comm, accounts):
             return problem
