@@ -72,6 +72,7 @@ class Operation {
 
   // Both tell `complete` whom to notify, and are false if it has already run.
   bool mark_watched() { return !(state_.fetch_or(kWatched) & kDone); }
+  bool is_background() const { return state_.load() & kBackground; }
   bool mark_background() { return !(state_.fetch_or(kBackground) & kDone); }
 
   // Finding the user's line costs as much as a small call, so it is set only once a call lingers.

@@ -12,6 +12,7 @@ constexpr i64 kLongSleep = 60'000 * kMillisecond;
 }  // namespace
 
 void Streams::adopt(Operation& operation) {
+  if (operation.done() || operation.is_background()) return;
   ++adopted_;
   if (!operation.mark_background()) return withdraw();
   count_call();

@@ -58,6 +58,12 @@ void bind_operation(nb::module_& module) {
   nb::class_<Self>(module, "Operation")
       .def_prop_ro("done", [](Self& self) { return self.operation->done(); })
       .def_prop_ro("outcome", [](Self& self) { return self.operation->failure().outcome; })
+      .def_prop_ro("has_succeeded",
+                   [](Self& self) { return self.operation->done() && !self.operation->failure(); })
+      .def_prop_ro("has_block", [](Self& self) { return bool(self.operation->block); })
+      .def_prop_ro(
+          "is_receive",
+          [](Self& self) { return dynamic_cast<Receive*>(self.operation.get()) != nullptr; })
       .def_prop_ro("culprit", [](Self& self) { return self.operation->failure().rank; })
       .def_prop_ro("parts_done", [](Self& self) { return self.operation->parts_done(); })
       .def_prop_ro("site",
@@ -67,6 +73,13 @@ void bind_operation(nb::module_& module) {
                    })
       .def_prop_ro("form", &form)
       .def_prop_ro("wanted", &form_of_out)
+      .def("finish_soon",
+           [](Self& self) {
+             note_thread();
+             Operation& operation = *self.operation;
+             return !operation.team().process().forked() &&
+                    finish_soon(operation, operation.out.bytes());
+           })
       .def("take_result", &take_result)
       .def("awaited", [](Self& self) { return self.operation->awaited(); })
       .def("abandon", [](Self& self, i64 reason) { self.operation->abandon(reason); })

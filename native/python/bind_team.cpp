@@ -13,14 +13,10 @@ OperationHandle launch(std::unique_ptr<Operation> made, nb::handle x, nb::handle
   OperationHandle handle(std::move(made));
   handle.x = nb::borrow(x);
   handle.out = nb::borrow(out);
-  Operation& operation = *handle.operation;
-  operation.set_site(find_site());
-  operation.team().process().streams().count_call();
+  handle.operation->team().process().streams().count_call();
+  handle.operation->set_site(find_site());
   handle.start();
-  if (!operation.done()) {
-    operation.expose();
-    operation.advance(0);
-  }
+  leave_running(*handle.operation);
   return handle;
 }
 
@@ -73,6 +69,13 @@ void bind_team(nb::module_& module) {
   const auto arg = nb::arg();
   team.def("__init__", &make_team)
       .def("release", &TeamHandle::release)
+      .def("starter",
+           [](TeamHandle& self) {
+             self.get()->add_user();
+             auto* starter = new TeamHandle(self.team, self.max_message_bytes);
+             starter->only_starts = true;
+             return starter;
+           })
       .def("set_peers",
            [](TeamHandle& self, int first, int beyond) { self.get()->set_peers(first, beyond); })
       .def("break_with", [](TeamHandle& self, i64 reason) { self.get()->break_with(reason); })

@@ -15,6 +15,7 @@ namespace nb = nanobind;
 struct TeamHandle {
   std::shared_ptr<Team> team;
   i64 max_message_bytes;
+  bool only_starts = false;  // Its shortcuts serve asynchronous calls.
 
   TeamHandle(std::shared_ptr<Team> team, i64 max_message_bytes)
       : team(std::move(team)), max_message_bytes(max_message_bytes) {}
@@ -58,6 +59,11 @@ struct OperationHandle {
   std::unique_ptr<Operation> operation;
   bool started = false;
 };
+
+// Waits as long as a call may without Python's help. True if the operation has succeeded.
+bool finish_soon(Operation& operation, i64 bytes);
+// Lets an operation that has been started go on while its caller does.
+void leave_running(Operation& operation);
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 

@@ -3,6 +3,7 @@
 
 #include <system_error>
 
+#include "python/dlpack.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
@@ -135,6 +136,10 @@ NB_MODULE(_native, module) {
   bind_records(module);
   bind_operation(module);
   bind_team(module);
+  module.def("view_tensor", [](nb::handle tensor) {
+    Array array;
+    return read_tensor(tensor, array) ? wrap_view(array, tensor) : nb::none();
+  });
   module.def("find_site", [] {
     note_thread();
     const Site site = find_site();

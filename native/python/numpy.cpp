@@ -51,14 +51,15 @@ void read_layout(PyArrayObject* source, Array& array) {
 }
 
 // Steals the reference to `dtype`.
-nb::object new_array(PyArray_Descr* dtype, int ndim, const i64* shape, char* data) {
-  PyObject* made = PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, nullptr, data,
+nb::object new_array(PyArray_Descr* dtype, int ndim, const i64* shape, char* data,
+                     const i64* strides = nullptr) {
+  PyObject* made = PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, strides, data,
                                         data ? NPY_ARRAY_WRITEABLE : 0, nullptr);
   if (!made) throw nb::python_error();
   return nb::steal(made);
 }
 
-nb::object owned_by(nb::object array, nb::capsule owner) {
+nb::object owned_by(nb::object array, nb::object owner) {
   if (PyArray_SetBaseObject(as_array(array), owner.release().ptr()) != 0) throw nb::python_error();
   return array;
 }
@@ -119,6 +120,19 @@ nb::object wrap_block(const Array& array, Block block, nb::handle dtype) {
                                       : PyArray_DescrFromType(kTypeNumbers[int(array.dtype)]);
   nb::object made = new_array(descriptor, array.ndim, array.shape, block.get());
   return owned_by(made, nb::capsule(block.release(), [](void* data) noexcept { std::free(data); }));
+}
+
+nb::object wrap_view(const Array& array, nb::handle owner) {
+  static PyObject* bfloat16 = nullptr;
+  if (!has_builtin_dtype(array) && !bfloat16) {
+    const nb::object scalar = nb::module_::import_("ml_dtypes").attr("bfloat16");
+    bfloat16 = reinterpret_cast<PyObject*>(PyArray_DescrFromTypeObject(scalar.ptr()));
+    if (!bfloat16) throw nb::python_error();
+  }
+  auto* dtype = has_builtin_dtype(array) ? PyArray_DescrFromType(kTypeNumbers[int(array.dtype)])
+                                         : reinterpret_cast<PyArray_Descr*>(Py_NewRef(bfloat16));
+  return owned_by(new_array(dtype, array.ndim, array.shape, array.data, array.strides),
+                  nb::borrow(owner));
 }
 
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner) {

@@ -26,6 +26,7 @@ nb::object make_like(nb::handle like, Array& array);
 // Takes over the block. `dtype` may be null if `has_builtin_dtype`.
 nb::object wrap_block(const Array& array, Block block, nb::handle dtype);
 bool has_builtin_dtype(const Array& array);
+nb::object wrap_view(const Array& array, nb::handle owner);  // Of a dtype that the kernels know.
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner);
 
 // As Python's rankmesh.buffers.Form takes it: dtype code, dtype text, flavor and shape.

@@ -1,8 +1,9 @@
-// The short way in, for blocking calls on plain NumPy arrays.
+// The short way in, for calls on plain NumPy arrays.
 //
 // A shortcut accepts only what is plainly right. For anything else it returns NotImplemented before
 // starting, and the general path handles the call or words the error. If the call lingers or fails,
-// the shortcut hands the operation to the `_linger` method of its owner, the communicator.
+// the shortcut hands the operation to the `_linger` method of its owner, the communicator. An
+// asynchronous call goes to `_hand_back` as soon as it has started.
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
@@ -55,8 +56,27 @@ bool is_like(const Array& out, const Array& x, int first_axis) {
          std::equal(x.shape + first_axis, x.shape + x.ndim, out.shape + first_axis);
 }
 
-nb::object linger(OperationHandle handle, nb::handle owner, nb::handle x, nb::handle out) {
-  static PyObject* const method = PyUnicode_InternFromString("_linger");
+// Reads None, or a list of one length for each rank. `running` makes them bounds, from 0.
+bool read_counts(nb::handle object, int size, bool running, std::vector<i64>& values) {
+  if (object.is_none()) return true;
+  if (!PyList_CheckExact(object.ptr()) || PyList_GET_SIZE(object.ptr()) != size) return false;
+  values.reserve(size + 1);
+  if (running) values.push_back(0);
+  for (int rank = 0; rank < size; ++rank) {
+    i64 count;
+    if (!read_int(PyList_GET_ITEM(object.ptr(), rank), 0, INT64_MAX / size, count)) return false;
+    values.push_back(running ? values.back() + count : count);
+  }
+  return true;
+}
+
+bool read_cut(nb::handle counts, int size, Call& call) {
+  return call.x.ndim > 0 && read_counts(counts, size, true, call.bounds) &&
+         (call.bounds.empty() || call.bounds.back() == call.x.shape[0]);
+}
+
+nb::object hand_to(PyObject* method, OperationHandle handle, nb::handle owner, nb::handle x,
+                   nb::handle out) {
   Operation& operation = *handle.operation;
   handle.x = nb::borrow(x);
   handle.out = nb::borrow(out);
@@ -72,8 +92,10 @@ nb::object linger(OperationHandle handle, nb::handle owner, nb::handle x, nb::ha
 }
 
 template <class Derived>
-nb::object run(std::unique_ptr<Derived> made, i64 bytes, nb::handle owner, nb::handle x,
-               nb::handle out) {
+nb::object run(const TeamHandle& self, std::unique_ptr<Derived> made, i64 bytes, nb::handle owner,
+               nb::handle x, nb::handle out) {
+  static PyObject* const linger = PyUnicode_InternFromString("_linger");
+  static PyObject* const hand_back = PyUnicode_InternFromString("_hand_back");
   Derived& operation = *made;
   Process& process = operation.team().process();
   note_thread();
@@ -84,19 +106,13 @@ nb::object run(std::unique_ptr<Derived> made, i64 bytes, nb::handle owner, nb::h
   } catch (const std::bad_alloc&) {
     return decline();  // The general path tells the peers.
   }
-  if (bytes <= kSmallBytes && !operation.done()) {
-    operation.advance(process.crowded() ? 0 : kSpinsWithGil);
+  if (self.only_starts) {
+    leave_running(operation);
+    return hand_to(hand_back, std::move(handle), owner, x, out);
   }
-  if (!operation.done() || operation.failure()) {
-    operation.set_site(find_site());
-    operation.expose();
-    const ReleasedGil released;
-    Operation* const waited[] = {&operation};
-    process.wait_any(waited, kFirstWait, true);
-  }
-  if (!operation.done() || operation.failure() ||
+  if (!finish_soon(operation, bytes) ||
       (operation.block && (operation.out.flavor != 0 || !has_builtin_dtype(operation.out)))) {
-    return linger(std::move(handle), owner, x, out);
+    return hand_to(linger, std::move(handle), owner, x, out);
   }
   process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
   return operation.block ? wrap_block(operation.out, std::move(operation.block), {})
@@ -105,25 +121,31 @@ nb::object run(std::unique_ptr<Derived> made, i64 bytes, nb::handle owner, nb::h
 
 nb::object barrier(TeamHandle& self, nb::handle owner) {
   if (!usable(self)) return decline();
-  return run(Collective::make(self.team, Kind::barrier, Op::none), 0, owner, Py_None, Py_None);
+  return run(self, Collective::make(self.team, Kind::barrier, Op::none), 0, owner, Py_None,
+             Py_None);
 }
 
+// `where` is the root of a reduce, and the counts of a reduce_scatter.
 template <Kind kind>
-nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
-                  nb::handle out) {
+nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name, nb::handle out,
+                  nb::handle where) {
   const Op op = read_op(name);
   if (!usable(self) || op == Op::none) return decline();
   auto call = Collective::make(self.team, kind, op);
   Array &in = call->call.x, &result = call->out;
   constexpr int kCutAxes = kind == Kind::reduce_scatter;
-  if (!read_input(self, x, in) || in.ndim < kCutAxes || !kernels.find_fold(in.dtype, op) ||
+  if (!read_input(self, x, in) || !kernels.find_fold(in.dtype, op) ||
       folded_dtype(in.dtype, op) != in.dtype) {
     return decline();
   }
   const int rank = self.team->rank(), size = self.team->size();
+  if (kCutAxes && !read_cut(where, size, call->call)) return decline();
+  if (kind == Kind::reduce && !read_int(where, 0, size, call->call.root)) return decline();
   const i64 length = kCutAxes ? call->call.bound(rank + 1, size) - call->call.bound(rank, size) : 0;
   nb::object made;
-  if (out.is_none()) {
+  if (kind == Kind::reduce && rank != call->call.root) {
+    out = Py_None;
+  } else if (out.is_none()) {
     result.ndim = in.ndim;
     std::copy_n(in.shape, in.ndim, result.shape);
     if (kCutAxes) result.shape[0] = length;
@@ -133,36 +155,69 @@ nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle n
              (kCutAxes && result.shape[0] != length)) {
     return decline();
   }
-  return run(std::move(call), in.bytes(), owner, x, out);
+  return run(self, std::move(call), in.bytes(), owner, x, out);
 }
 
-template <Kind kind>
-nb::object join(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
-  if (!usable(self)) return decline();
-  auto call = Collective::make(self.team, kind, Op::none);
+nb::object all_reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
+                      nb::handle out) {
+  return reduce<Kind::all_reduce>(self, owner, x, name, out, {});
+}
+
+nb::object join(TeamHandle& self, std::unique_ptr<Collective> call, nb::handle owner, nb::handle x,
+                nb::handle out, nb::handle counts = Py_None) {
   Array& in = call->call.x;
-  if (!read_input(self, x, in) || in.ndim == 0 ||
+  if (!read_input(self, x, in) || !read_cut(counts, self.team->size(), call->call) ||
       !(out.is_none() || (read_output(self, out, call->out) && is_like(call->out, in, 1)))) {
     return decline();
   }
-  return run(std::move(call), in.bytes(), owner, x, out);
+  return run(self, std::move(call), in.bytes(), owner, x, out);
 }
 
-nb::object broadcast(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+nb::object all_gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
+  if (!usable(self)) return decline();
+  return join(self, Collective::make(self.team, Kind::all_gather, Op::none), owner, x, out);
+}
+
+nb::object gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+                  nb::handle out) {
+  if (!usable(self)) return decline();
+  auto call = Collective::make(self.team, Kind::gather, Op::none);
+  if (!read_int(root, 0, self.team->size(), call->call.root)) return decline();
+  if (call->call.root != self.team->rank()) out = Py_None;
+  return join(self, std::move(call), owner, x, out);
+}
+
+nb::object all_to_all(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out,
+                      nb::handle counts, nb::handle recv_counts) {
+  if (!usable(self)) return decline();
+  auto call = Collective::make(self.team, Kind::all_to_all, Op::none);
+  if (!read_counts(recv_counts, self.team->size(), false, call->call.expected)) return decline();
+  return join(self, std::move(call), owner, x, out, counts);
+}
+
+template <Kind kind>
+nb::object from_root(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
                      nb::handle out) {
   if (!usable(self)) return decline();
-  auto call = Collective::make(self.team, Kind::broadcast, Op::none);
+  constexpr int kCutAxes = kind == Kind::scatter;
+  auto call = Collective::make(self.team, kind, Op::none);
   Array &in = call->call.x, &result = call->out;
   if (!read_int(root, 0, self.team->size(), call->call.root) ||
       !(out.is_none() || read_output(self, out, result))) {
     return decline();
   }
-  if (call->call.root == self.team->rank()
-          ? !read_input(self, x, in) || (result && !is_like(result, in, 0))
-          : !x.is_none() && !is_ndarray(x)) {
+  const int rank = self.team->rank(), size = self.team->size();
+  if (call->call.root == rank
+          ? !read_input(self, x, in) || in.ndim < kCutAxes ||
+                (result && !is_like(result, in, kCutAxes))
+          : !(x.is_none() || is_ndarray(x)) || (result && result.ndim < kCutAxes)) {
     return decline();
   }
-  return run(std::move(call), (in ? in : result).bytes(), owner, x, out);
+  if (kCutAxes && in && result &&
+      result.shape[0] != call->call.bound(rank + 1, size) - call->call.bound(rank, size)) {
+    return decline();
+  }
+  return run(self, std::move(call), (in ? in : result).bytes(), owner, x, out);
 }
 
 nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag) {
@@ -173,7 +228,7 @@ nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle des
     return decline();
   }
   const i64 bytes = call->x.bytes();
-  return run(std::move(call), bytes, owner, x, Py_None);
+  return run(self, std::move(call), bytes, owner, x, Py_None);
 }
 
 nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handle tag,
@@ -186,19 +241,46 @@ nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handl
     return decline();
   }
   const i64 bytes = call->out.bytes();
-  return run(std::move(call), bytes, owner, Py_None, out);
+  return run(self, std::move(call), bytes, owner, Py_None, out);
 }
 
 }  // namespace
 
+bool finish_soon(Operation& operation, i64 bytes) {
+  Process& process = operation.team().process();
+  if (bytes <= kSmallBytes && !operation.done()) {
+    operation.advance(process.crowded() ? 0 : kSpinsWithGil);
+  }
+  if (operation.done() && !operation.failure()) return true;
+  if (!operation.has_site()) {
+    operation.set_site(find_site());
+    operation.expose();
+  }
+  const ReleasedGil released;
+  Operation* const waited[] = {&operation};
+  process.wait_any(waited, kFirstWait, true);
+  return operation.done() && !operation.failure();
+}
+
+void leave_running(Operation& operation) {
+  if (operation.done() && !operation.failure()) return;
+  if (!operation.has_site()) operation.set_site(find_site());
+  if (operation.done()) return;
+  operation.expose();
+  operation.advance(0);
+}
+
 void bind_shortcuts(nb::class_<TeamHandle>& team) {
   const auto arg = nb::arg().none();
   team.def("barrier", &barrier)
-      .def("all_reduce", &reduce<Kind::all_reduce>, arg, arg, arg, arg)
-      .def("reduce_scatter", &reduce<Kind::reduce_scatter>, arg, arg, arg, arg)
-      .def("all_gather", &join<Kind::all_gather>, arg, arg, arg)
-      .def("all_to_all", &join<Kind::all_to_all>, arg, arg, arg)
-      .def("broadcast", &broadcast, arg, arg, arg, arg)
+      .def("all_reduce", &all_reduce, arg, arg, arg, arg)
+      .def("reduce", &reduce<Kind::reduce>, arg, arg, arg, arg, arg)
+      .def("reduce_scatter", &reduce<Kind::reduce_scatter>, arg, arg, arg, arg, arg)
+      .def("all_gather", &all_gather, arg, arg, arg)
+      .def("gather", &gather, arg, arg, arg, arg)
+      .def("all_to_all", &all_to_all, arg, arg, arg, arg, arg)
+      .def("broadcast", &from_root<Kind::broadcast>, arg, arg, arg, arg)
+      .def("scatter", &from_root<Kind::scatter>, arg, arg, arg, arg)
       .def("send", &send, arg, arg, arg, arg)
       .def("recv", &recv, arg, arg, arg, arg, arg);
 }

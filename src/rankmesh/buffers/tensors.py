@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rankmesh._native import view_tensor
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
 from rankmesh.errors import UnsupportedError
 
@@ -44,6 +45,8 @@ def torch_dtype(dtype: DType) -> Any:
 
 def array_of(tensor: Any) -> Array:
     # DLPack, because `numpy()` would leave the tensor's storage unable to be resized.
+    if (array := view_tensor(tensor)) is not None:
+        return array
     dtype = dtype_of(tensor)
     if dtype.type.__module__ == "numpy":
         return np.from_dlpack(tensor)

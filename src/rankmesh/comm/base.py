@@ -1,6 +1,7 @@
 """What every communicator has: an engine, a name, and a way to run a call on them."""
 
 import hashlib
+import math
 import threading
 import time
 from collections import Counter
@@ -8,9 +9,10 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
-from rankmesh._native import Kind
+from rankmesh._native import Kind, Operation
 from rankmesh.comm.preparation import Prepared, deliver
 from rankmesh.comm.request import Request, Status
+from rankmesh.comm.started import StartedRequest
 from rankmesh.diagnostics.calls import Call, Purpose
 from rankmesh.diagnostics.trace import NO_SPAN
 from rankmesh.diagnostics.wording import name_error
@@ -57,7 +59,9 @@ class Base:
         self._engine = engine
         self._identity = identity
         self._shortcuts = engine.shortcuts or NO_SHORTCUTS
+        self._starters = engine.starters or NO_SHORTCUTS
         self._freed = False
+        self._patience = math.inf  # Of each of its transfers.
         self._made: Counter[bytes] = Counter()
         self._made_lock = threading.Lock()
         self._name = engine.label
@@ -82,7 +86,7 @@ class Base:
         """Lets go of it, and waits for nobody. Pending requests and sent messages complete."""
         if not self._freed:
             self._freed = True
-            self._shortcuts = NO_SHORTCUTS
+            self._shortcuts = self._starters = NO_SHORTCUTS
             self._engine.free_after_tasks()
 
     def __del__(self) -> None:
@@ -145,6 +149,7 @@ class Base:
         tracer = self._engine.tracer
         began = time.monotonic_ns() if tracer else 0
         transfer = start()
+        transfer.patience = self._patience
         span = NO_SPAN
         if tracer:
             span = tracer.begin(*transfer.describe(), self.name, began, blocking=not async_op)
@@ -177,6 +182,12 @@ class Base:
         """Goes around whatever may fail before a collective has taken its turn."""
         return _Refusing(self._live(), kind, purpose)
 
+    def _hand_back(self, operation: Operation, x: Any, out: object) -> Request[Any]:
+        """A shortcut hands over an asynchronous call that it has started."""
+        return StartedRequest(self._engine, operation, x, out, self._patience)
+
     def _linger(self, operation: object, x: Any, out: object) -> Any:
         """A shortcut hands over a call that it could not finish quickly."""
-        return deliver(complete(self._engine.resume(operation, out is None)), x, out)
+        transfer = self._engine.resume(operation, out is None)
+        transfer.patience = self._patience
+        return deliver(complete(transfer), x, out)

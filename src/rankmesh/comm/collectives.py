@@ -21,18 +21,18 @@ class Collectives(Base):
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once every rank has called it."""
-        if not async_op and self._shortcuts.barrier(self) is None:
-            return None
+        result = (self._starters if async_op else self._shortcuts).barrier(self)
+        if result is not NotImplemented:
+            return result
         return self._collective(preparation.barrier, Kind.barrier, async_op)
 
     def broadcast(
         self, x: Any = None, root: int = 0, *, out: Any = None, async_op: bool = False
     ) -> Any:
         """The root's `x`. The other ranks' `x` is ignored and may be None."""
-        if not async_op:
-            result = self._shortcuts.broadcast(self, x, root, out)
-            if result is not NotImplemented:
-                return result
+        result = (self._starters if async_op else self._shortcuts).broadcast(self, x, root, out)
+        if result is not NotImplemented:
+            return result
         return self._collective(
             preparation.from_root, Kind.broadcast, async_op, x, root, 0, None, out
         )
@@ -45,10 +45,9 @@ class Collectives(Base):
         `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an associative function
         of two arrays.
         """
-        if not async_op:
-            result = self._shortcuts.all_reduce(self, x, op, out)
-            if result is not NotImplemented:
-                return result
+        result = (self._starters if async_op else self._shortcuts).all_reduce(self, x, op, out)
+        if result is not NotImplemented:
+            return result
         return self._collective(preparation.reduction, Kind.all_reduce, async_op, x, op, out)
 
     def reduce(
@@ -61,6 +60,9 @@ class Collectives(Base):
         async_op: bool = False,
     ) -> Any:
         """What `all_reduce` gives, on the root; None elsewhere."""
+        result = (self._starters if async_op else self._shortcuts).reduce(self, x, op, out, root)
+        if result is not NotImplemented:
+            return result
         return self._collective(preparation.reduction, Kind.reduce, async_op, x, op, out, root=root)
 
     def scan(
@@ -87,8 +89,9 @@ class Collectives(Base):
         async_op: bool = False,
     ) -> Any:
         """This rank's piece of the reduction, cut as `np.array_split` does or by `counts`."""
-        if not async_op and counts is None and axis is _ZERO:
-            result = self._shortcuts.reduce_scatter(self, x, op, out)
+        if axis is _ZERO:
+            shortcuts = self._starters if async_op else self._shortcuts
+            result = shortcuts.reduce_scatter(self, x, op, out, counts)
             if result is not NotImplemented:
                 return result
         kind = Kind.reduce_scatter
@@ -110,8 +113,8 @@ class Collectives(Base):
         With `return_counts` it gives `(result, counts)`, the length that came from each rank.
         `out` may then be longer than needed, and its filled prefix is returned.
         """
-        if not (async_op or return_counts) and axis is _ZERO:
-            result = self._shortcuts.all_gather(self, x, out)
+        if axis is _ZERO and not return_counts:
+            result = (self._starters if async_op else self._shortcuts).all_gather(self, x, out)
             if result is not NotImplemented:
                 return result
         return self._collective(
@@ -129,6 +132,10 @@ class Collectives(Base):
         async_op: bool = False,
     ) -> Any:
         """What `all_gather` gives, on the root; None elsewhere."""
+        if axis is _ZERO and not return_counts:
+            result = (self._starters if async_op else self._shortcuts).gather(self, x, root, out)
+            if result is not NotImplemented:
+                return result
         prepare = preparation.join
         return self._collective(
             prepare, Kind.gather, async_op, x, out, return_counts, root=root, concat_axis=axis
@@ -145,6 +152,10 @@ class Collectives(Base):
         async_op: bool = False,
     ) -> Any:
         """This rank's piece of the root's `x`, cut as `np.array_split` does or by `counts`."""
+        if axis is _ZERO and counts is None:
+            result = (self._starters if async_op else self._shortcuts).scatter(self, x, root, out)
+            if result is not NotImplemented:
+                return result
         return self._collective(
             preparation.from_root, Kind.scatter, async_op, x, root, axis, counts, out
         )
@@ -166,9 +177,9 @@ class Collectives(Base):
         `counts` are the lengths that this rank sends, and `recv_counts`, if it knows them, those
         that it receives. `return_counts` is as for `all_gather`.
         """
-        plain = counts is None and recv_counts is None and not (async_op or return_counts)
-        if plain and split_axis is _ZERO and concat_axis is _ZERO:
-            result = self._shortcuts.all_to_all(self, x, out)
+        if split_axis is _ZERO and concat_axis is _ZERO and not return_counts:
+            shortcuts = self._starters if async_op else self._shortcuts
+            result = shortcuts.all_to_all(self, x, out, counts, recv_counts)
             if result is not NotImplemented:
                 return result
         return self._collective(

@@ -35,7 +35,7 @@ class Intercommunicator(Communicator):
         self.rank = self._local.index(engine.rank)
         self.size = len(self._local)
         self.remote_size: int = len(self._remote)
-        self._shortcuts = NO_SHORTCUTS
+        self._shortcuts = self._starters = NO_SHORTCUTS
         engine.face(self._remote)
 
     @cached_property

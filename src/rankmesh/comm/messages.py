@@ -27,7 +27,9 @@ class Messages(Base):
 
     def isend(self, x: Any, dest: int | None, tag: int = 0) -> Request[None]:
         """Starts a `send`."""
-        request: Request[None] = self._send(as_input, x, dest, tag, True)
+        request: Request[None] = self._starters.send(self, x, dest, tag)
+        if request is NotImplemented:
+            request = self._send(as_input, x, dest, tag, True)
         return request
 
     def recv(
@@ -48,7 +50,11 @@ class Messages(Base):
         self, source: Source = ANY, tag: Tag = ANY, *, out: Any = None, return_status: bool = False
     ) -> Request[Any]:
         """Starts a `recv`. The request can be cancelled, and has a `status` once it is done."""
-        request: Request[Any] = self._receive(source, tag, out, return_status, async_op=True)
+        request: Request[Any] = NotImplemented
+        if not return_status:
+            request = self._starters.recv(self, source, tag, out, ANY)
+        if request is NotImplemented:
+            request = self._receive(source, tag, out, return_status, async_op=True)
         return request
 
     def send_object(self, obj: Any, dest: int | None, tag: int = 0) -> None:

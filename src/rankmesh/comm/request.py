@@ -55,7 +55,7 @@ class Request(Generic[T]):
         self._transfer = transfer
         self._finish: Callable[[Any], T] | None = finish
         self._read_status = read_status
-        self._status: Status | None = None
+        self._arrival: Arrival | None = None  # Of a receive.
         self._value: Any = value
         self._error: BaseException | None = None
         self._lock = threading.RLock()
@@ -69,7 +69,9 @@ class Request(Generic[T]):
         """
         _check_timeout(timeout)
         transfer = self._transfer
-        if transfer is not None and not transfer.done():
+        if transfer is not None and not (
+            transfer.finish_soon() if timeout is None else transfer.done()
+        ):
             wait_for_any([transfer], timeout)
         self._settle()
         if self._error:
@@ -102,7 +104,9 @@ class Request(Generic[T]):
     @property
     def status(self) -> Status | None:
         """What an `irecv` has received, and None until it has."""
-        return self._status if self.done() else None
+        if self.done() and self._read_status and self._arrival:
+            return self._read_status(self._arrival)
+        return None
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -130,7 +134,7 @@ class Request(Generic[T]):
                 with self._span:
                     result = transfer.result()
                 self._value = finish(result)
-                self._status = self._read_status(result) if self._read_status else None
+                self._arrival = result if self._read_status else None
             except Exception as error:
                 self._error = error
             background.forget(transfer)

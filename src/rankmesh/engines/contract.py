@@ -5,6 +5,7 @@ Only `wait` blocks; the others start something and return.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -53,6 +54,8 @@ class Transfer(ABC, Generic[T]):
     engine: "Engine"
     # When a waiter last saw it make progress, and how far it then was.
     last_progress: tuple[float, object] | None = None
+    # Seconds that it may wait, as under `timeout`, but while counting as blocked for good.
+    patience = math.inf
 
     @abstractmethod
     def done(self) -> bool: ...
@@ -85,6 +88,10 @@ class Transfer(ABC, Generic[T]):
         call, site = self.describe()
         engine = self.engine
         return name_failure(call, engine.label, site, engine.members[engine.rank])
+
+    def finish_soon(self) -> bool:
+        """Whether it is done after whatever brief wait costs the engine little to set up."""
+        return self.done()
 
     def leaves(self) -> list["Transfer[Any]"]:
         """The engine's own transfers that it is waiting for."""
@@ -119,6 +126,7 @@ class Engine(ABC):
     name: str
     # An object with a method for each of the commonest calls; see native/python/shortcuts.cpp.
     shortcuts: Any = None
+    starters: Any = None  # The same for asynchronous calls.
     tracer: Tracer | None = None
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
     stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors as outlines.

@@ -30,10 +30,10 @@ def _timeout_error(transfer: Transfer[Any], seconds: float) -> errors.TimeoutErr
 
 
 def _time_left(transfer: Transfer[Any], now: float) -> float:
-    """Under the `timeout` setting, which counts only the time without progress."""
-    limit = transfer.engine.settings.timeout
-    if limit is None:
-        return math.inf
+    """Under the `timeout` setting and its patience, which count only the time without progress."""
+    limit = min(transfer.engine.settings.timeout or math.inf, transfer.patience)
+    if limit == math.inf:
+        return limit
     progress = transfer.progress()
     if transfer.last_progress is None or transfer.last_progress[1] != progress:
         transfer.last_progress = now, progress
@@ -75,7 +75,8 @@ def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = Non
                 continue
             if now - since >= _FIRST_SLICE and (not watched_at or now - watched_at >= _SLICE):
                 watched_at = now
-                engine.watch(Wait(transfers, since, min(deadline, allowed) == math.inf))
+                has_timeout = any(each.engine.settings.timeout for each in transfers)
+                engine.watch(Wait(transfers, since, deadline == math.inf and not has_timeout))
             previous, leaves = leaves, [leaf for each in transfers for leaf in each.leaves()]
             seconds = min(longest if watched_at else _FIRST_SLICE, allowed, deadline - now)
             engine.wait(leaves, seconds if leaves else 0.001, leaves != previous)

@@ -15,7 +15,7 @@ from rankmesh.buffers.buffer import buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import OPS_BY_NAME
 from rankmesh.diagnostics.calls import Call
-from rankmesh.engines.contract import WILDCARD, Arrival, Lane, Transfer
+from rankmesh.engines.contract import WILDCARD, Arrival, Lane, NoShortcuts, Transfer
 from rankmesh.engines.network.ballots import ballot_for
 from rankmesh.engines.network.delegation import extent_of
 from rankmesh.engines.network.link import Start, keep_for_good
@@ -37,7 +37,7 @@ class _Plan(NamedTuple):
     fold: Op | None  # What is left to do of a reduce_scatter, whose pieces are only exchanged.
 
 
-class Shortcuts:
+class Shortcuts(NoShortcuts):
     """Each method returns NotImplemented if the general path is to make the call."""
 
     def __init__(self, engine: "NetworkEngine") -> None:
@@ -202,15 +202,17 @@ class Shortcuts:
             return NotImplemented
         return self._run(owner, Kind.all_reduce, op, 0, x, out)
 
-    def reduce_scatter(self, owner: Any, x: Any, op: Any, out: Any) -> Any:
-        if type(op) is not str or op not in OPS_BY_NAME:
+    def reduce_scatter(self, owner: Any, x: Any, op: Any, out: Any, counts: Any) -> Any:
+        if type(op) is not str or op not in OPS_BY_NAME or counts is not None:
             return NotImplemented
         return self._run(owner, Kind.reduce_scatter, op, 0, x, out)
 
     def all_gather(self, owner: Any, x: Any, out: Any) -> Any:
         return self._run(owner, Kind.all_gather, "", 0, x, out)
 
-    def all_to_all(self, owner: Any, x: Any, out: Any) -> Any:
+    def all_to_all(self, owner: Any, x: Any, out: Any, counts: Any, recv_counts: Any) -> Any:
+        if counts is not None or recv_counts is not None:
+            return NotImplemented
         return self._run(owner, Kind.all_to_all, "", 0, x, out)
 
     def broadcast(self, owner: Any, x: Any, root: Any, out: Any) -> Any:

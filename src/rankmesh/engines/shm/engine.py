@@ -24,7 +24,8 @@ class ShmEngine(GenericCollectives):
         self.origin = self.job = job
         self.tracer = job.tracer
         self._team = Team(job.process, identity, members, job.settings.max_message_bytes)
-        self.shortcuts = None if job.tracer else self._team
+        if not job.tracer:
+            self.shortcuts, self.starters = self._team, self._team.starter()
 
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
         self.job.check_process()
@@ -75,6 +76,8 @@ class ShmEngine(GenericCollectives):
 
     def free(self) -> None:
         self._team.release()
+        if self.starters:
+            self.starters.release()
 
     def face(self, peers: range) -> None:
         super().face(peers)

@@ -18,6 +18,8 @@ from rankmesh.engines.contract import Arrival, Engine, Transfer, to_raise
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import Job
 
+_NOTHING = Arrival()
+
 
 class ShmTransfer(Transfer[Arrival]):
     def __init__(self, engine: Engine, job: Job, operation: Operation, allocates: bool) -> None:
@@ -27,17 +29,22 @@ class ShmTransfer(Transfer[Arrival]):
         self._job = job
         self._allocates = allocates
         self._lock = threading.RLock()
-        self._outcome: Arrival | BaseException = Arrival()
+        self._outcome: Arrival | BaseException = _NOTHING
 
     def done(self) -> bool:
         operation = self.operation
         if operation is not None and operation.done:
             with self._lock:
                 if self.operation is not None:
-                    succeeded = operation.outcome is Outcome.success
-                    self._outcome = (self._arrival if succeeded else self._error)(operation)
+                    read = self._arrival if operation.has_succeeded else self._error
+                    self._outcome = read(operation)
                     self.operation = None
         return self.operation is None
+
+    def finish_soon(self) -> bool:
+        if operation := self.operation:
+            operation.finish_soon()
+        return self.done()
 
     def result(self) -> Arrival:
         if isinstance(self._outcome, BaseException):
@@ -94,7 +101,7 @@ class ShmTransfer(Transfer[Arrival]):
     def _arrival(self, operation: Operation) -> Arrival:
         address = operation.address
         if address and address[0] == "send":
-            return Arrival()
+            return _NOTHING
         form = Form(*fields) if (fields := operation.form) else None
         array = operation.take_result(form.dtype) if form and self._allocates else None
         if address:
