@@ -12,7 +12,8 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format bench bench-engines bench-arrays mistakes soak tsan asan clean
+.PHONY: demo test conformance lint format bench bench-engines bench-arrays bench-torch \
+	bench-gradients torch-suite mistakes soak tsan asan clean
 
 demo: $(VENV)/built
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -48,6 +49,17 @@ bench-engines: $(VENV)/tools
 
 bench-arrays: $(VENV)/tools
 	$(BIN)/python benchmarks/arrays.py $(ARGS)
+
+bench-torch: $(VENV)/tools
+	$(BIN)/python benchmarks/training.py $(ARGS)
+
+bench-gradients: $(VENV)/tools
+	$(BIN)/python benchmarks/gradients.py $(ARGS)
+
+# PyTorch's own distributed tests, which ship inside it, on our backend.
+torch-suite: $(VENV)/tools
+	$(PIP) expecttest
+	$(BIN)/python benchmarks/loopback.py $(BIN)/python tests/training/shipped_suite.py $(ARGS)
 
 mistakes: $(VENV)/tools
 	$(BIN)/python benchmarks/mistakes.py $(ARGS)

@@ -1,4 +1,7 @@
-"""The script that each rank runs to time another library: `peer_rank.py mpi|gloo DIRECTORY`."""
+"""The script that each rank runs to time another interface: `peer_rank.py NAME DIRECTORY`.
+
+NAME is "mpi" for mpi4py, or a backend of torch.distributed.
+"""
 
 import runpy
 import sys
@@ -17,7 +20,7 @@ MPI_CALLS = {
     "send": "comm.Send(x, {peer})",
     "recv": "comm.Recv(out, {peer})",
 }
-GLOO_CALLS = {
+TORCH_CALLS = {
     "barrier": "comm.barrier()",
     "all_reduce": "comm.all_reduce(x)",
     "broadcast": "comm.broadcast(x, 0)",
@@ -27,7 +30,7 @@ GLOO_CALLS = {
     "send": "comm.send(x, {peer})",
     "recv": "comm.recv(out, {peer})",
 }
-GLOO_IN_PLACE = ("broadcast", "all_reduce")  # torch has no all_reduce into another tensor.
+TORCH_IN_PLACE = ("broadcast", "all_reduce")  # torch has no all_reduce into another tensor.
 
 
 def time_mpi(directory: str) -> None:
@@ -37,17 +40,22 @@ def time_mpi(directory: str) -> None:
     loop["run"](loop["Library"](comm, comm.rank, comm.size, MPI_CALLS), directory)
 
 
-def time_gloo(directory: str) -> None:
+def time_torch(backend: str, directory: str) -> None:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
+    if backend == "rankmesh":
+        import rankmesh.torch  # noqa: F401
+    dist.init_process_group(backend)
     rank, size = dist.get_rank(), dist.get_world_size()
     loop["run"](
-        loop["Library"](dist, rank, size, GLOO_CALLS, GLOO_IN_PLACE, torch.from_numpy), directory
+        loop["Library"](dist, rank, size, TORCH_CALLS, TORCH_IN_PLACE, torch.from_numpy), directory
     )
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    {"mpi": time_mpi, "gloo": time_gloo}[sys.argv[1]](sys.argv[2])
+    if sys.argv[1] == "mpi":
+        time_mpi(sys.argv[2])
+    else:
+        time_torch(*sys.argv[1:])

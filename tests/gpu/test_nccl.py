@@ -133,7 +133,7 @@ def test_from_torch_follows_the_backend(comm, tmp_path):
     from fake_cuda import FakeCuda
 
     store = distributed.FileStore(str(tmp_path / "store"), comm.size)
-    group = mock.Mock(distributed.ProcessGroup, _device_types=["cuda"])
+    group = mock.Mock(distributed.ProcessGroup, _device_types=[mock.Mock(type="cuda")])
     group.get_group_store.return_value = store
     group.rank.return_value, group.size.return_value = comm.rank, comm.size
     for backend, engine in [("nccl", "nccl"), ("gloo", "shm")]:

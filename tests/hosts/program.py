@@ -91,6 +91,26 @@ def traffic():
     record("traffic", seen)
 
 
+def torch_backend():
+    """Joins the job, so it comes first."""
+    import torch
+    import torch.distributed as dist
+
+    import rankmesh.torch
+
+    dist.init_process_group("rankmesh")
+    rank, mesh = dist.get_rank(), rankmesh.torch.device_mesh(rm.Layout(dp=2, tp=2))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
+    model(torch.full([2], float(rank))).backward()
+    dist.all_gather_single(column := torch.empty(2), torch.full([1], 1.0 * rank), mesh.get_group(0))
+    sending = dist.isend(torch.tensor([rank]), 3 - rank)
+    dist.recv(facing := torch.empty(1, dtype=torch.int64), 3 - rank)
+    sending.wait()
+    seen = [rankmesh.torch.communicator().engine, model.module.weight.grad, column, facing]
+    record("torch", [seen[0], *(each.tolist() for each in seen[1:])])
+    dist.destroy_process_group()
+
+
 def last_rank_fails(fail):
     """The others are outside rankmesh by then, so no call of theirs can notice."""
     comm = rm.world()

@@ -158,7 +158,10 @@ def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host):
 
 @on_both
 def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host):
-    cluster.run((3, 1), "demo", "traffic", "kill")
+    on_torch = cluster.launcher == "torchrun"
+    cluster.run((3, 1), *["torch_backend"] * on_torch, "demo", "traffic", "kill")
+    expected = {r: ["shm+gloo", [[1.5, 1.5]], [r % 2, r % 2 + 2], [3 - r]] for r in range(4)}
+    assert cluster.read("torch") == (expected if on_torch else {})
     assert_demo_ran(cluster, one_host)
     assert_data_crosses_once(cluster)
     assert_failure_ended_the_job(cluster)

@@ -41,7 +41,8 @@ def from_torch(group: Any = None, **settings: Any) -> Communicator:
             raise ValueError("this rank is not a member of the group; only members call from_torch")
         raise TypeError(f"group must be a torch.distributed process group, not {group!r}")
     resolved = resolve(settings)
-    backends = [group._get_backend(device).name() for device in group._device_types]
+    gpus = [device for device in group._device_types if device.type != "cpu"]
+    backends = [group._get_backend(device).name() for device in gpus]
     if resolved.engine is None and "nccl" in backends:
         resolved = resolved._replace(engine="nccl")
     check_engine(resolved, group.size())

@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
+from typing import Any
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes
@@ -67,6 +68,14 @@ _RUNNERS: dict[str, Callable[[str], None]] = {
 }
 
 
+def _has_own_excepthook() -> bool:
+    hook: Any = sys.excepthook
+    while getattr(hook, "__module__", "") == "torch.distributed.distributed_c10d":
+        # Each init_process_group wraps the hook, only to mark its lines with the rank.
+        hook = hook.__closure__[hook.__code__.co_freevars.index("old_hook")].cell_contents
+    return hook is not sys.__excepthook__
+
+
 def main() -> None:
     global hooks
     ticket, pid = read_ticket(), os.getpid()
@@ -96,6 +105,6 @@ def main() -> None:
             raise  # A subprocess has had the seat, so the launcher will not hear of this.
         own.on_failure(ending)
         # The launcher prints the traceback, once for all ranks. A program's own hook still runs.
-        if not exits and sys.excepthook is not sys.__excepthook__:
+        if not exits and _has_own_excepthook():
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(ending["code"])

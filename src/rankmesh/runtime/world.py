@@ -52,6 +52,16 @@ def init(**settings: Any) -> Communicator:
         return _state.world
 
 
+def launched_as() -> tuple[int, int] | None:
+    """The rank and size of the world, if that is joined or a launcher has said what it will be."""
+    if _state.world:
+        return _state.world.rank, _state.world.size
+    if ticket := read_ticket():
+        return ticket.seat - ticket.first_seat, ticket.size
+    launch = launchers.find_launch()
+    return (launch.rank, launch.size) if launch and not _is_by_hand(launch) else None
+
+
 def _join(settings: Settings) -> Communicator:
     ticket, launch = read_ticket(), launchers.find_launch()
     if ticket:
@@ -75,8 +85,11 @@ def _is_parents(launch: launchers.Launch | None) -> bool:
     if not launch or joined == repr(launch):
         return joined == repr(launch)
     # A rank often sets torch's variables itself, to its own seat, once it has joined.
-    is_by_hand = launch.launcher.startswith("torch") and "TORCHELASTIC_RUN_ID" not in os.environ
-    return is_by_hand and seat == f"{launch.rank} of {launch.size}"
+    return _is_by_hand(launch) and seat == f"{launch.rank} of {launch.size}"
+
+
+def _is_by_hand(launch: launchers.Launch) -> bool:
+    return launch.launcher.startswith("torch") and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
 def _alone(settings: Settings) -> ShmEngine:

@@ -1,0 +1,247 @@
+"""The process group: the methods that torch calls, under the names and conventions that it has."""
+
+import datetime
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankmesh import errors
+from rankmesh._native import Kind
+from rankmesh.comm.arguments import ANY
+from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.calls import Purpose
+from rankmesh.torch import moves, reductions
+from rankmesh.torch.operands import Operands
+from rankmesh.torch.work import Plan, Work
+
+NAME = "rankmesh"
+
+Planner = Callable[..., Plan]
+Tensors = Sequence[Any]
+_c10d = torch._C._distributed_c10d
+_FINISHED = Work([], [], [])
+_NO_TIME = datetime.timedelta(0)
+
+
+def _only(items: Any) -> Any:
+    """torch passes a list with one item for each device of a rank."""
+    if type(items) is not list and isinstance(items, torch.Tensor):  # The second test is slow.
+        return items
+    if len(items) != 1:
+        raise ValueError(f"a rank passes one tensor or one list to a call, not {len(items)}")
+    return items[0]
+
+
+def _list_of(lists: Any) -> list[Any]:
+    """From `[[a, b]]`, `[a, b]`, or the `[]` of a rank that is not the root."""
+    return list(_only(lists) if lists and not isinstance(lists[0], torch.Tensor) else lists)
+
+
+def _options(given: Any, kind: type, field: str) -> Any:
+    """The group's own methods also take an operation or a root in place of the options."""
+    if type(given) is kind:
+        return given
+    made = kind()
+    if given is not None:
+        setattr(made, field, given)
+    return made
+
+
+def _each_pair(planner: Planner) -> Planner:
+    def plan_all(
+        operands: Operands, comm: Communicator, outputs: Tensors, inputs: Tensors, *rest: Any
+    ) -> Plan:
+        plans = [
+            planner(operands, comm, *pair, *rest) for pair in zip(outputs, inputs, strict=True)
+        ]
+        return lambda later: [request for plan in plans for request in plan(later)]
+
+    return plan_all
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, comm: Communicator, store: Any) -> None:
+        super().__init__(comm.rank, comm.size)
+        self.comm = comm
+        self._store = store
+        self._name = self._description = ""
+        self._unfinished: list[Work] = []  # Their tensors are filled only when someone asks.
+
+    def _run(self, kind: Kind, later: bool, results: Tensors, planner: Planner, *args: Any) -> Work:
+        operands = Operands(later)
+        try:
+            plan = planner(operands, self.comm, *args)
+        except Exception:
+            with self.comm._refusing(kind, Purpose.ARRAYS):
+                raise
+        requests = plan(later)
+        if not later:
+            for finish in operands.finishers:
+                finish()
+            return _FINISHED
+        work = Work(requests, operands.finishers, list(results))
+        if operands.finishers:
+            self._unfinished = [*(w for w in self._unfinished if not w.is_completed()), work]
+        return work
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        opts = _options(opts, _c10d.AllreduceOptions, "reduceOp")
+        own = [_only(tensors)]
+        return self._run(
+            Kind.all_reduce, opts.asyncOp, own, reductions.all_reduce, own, opts.reduceOp
+        )
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        opts = _options(opts, _c10d.AllreduceCoalescedOptions, "reduceOp")
+        return self._run(
+            Kind.all_reduce, opts.asyncOp, tensors, reductions.all_reduce, tensors, opts.reduceOp
+        )
+
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        opts, tensor = _options(opts, _c10d.ReduceOptions, "rootRank"), _only(tensors)
+        op = opts.reduceOp if op is None else dist.ReduceOp(op)
+        return self._run(
+            Kind.reduce, opts.asyncOp, [tensor], reductions.reduce, tensor, op, opts.rootRank
+        )
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        opts, output = _options(opts, _c10d.ReduceScatterOptions, "reduceOp"), _only(outputs)
+        call = reductions.reduce_scatter, output, _list_of(inputs), opts.reduceOp
+        return self._run(Kind.reduce_scatter, opts.asyncOp, [output], *call)
+
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        opts = _options(opts, _c10d.ReduceScatterOptions, "reduceOp")
+        call = reductions.reduce_scatter_single, output, tensor, opts.reduceOp
+        return self._run(Kind.reduce_scatter, opts.asyncOp, [output], *call)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        opts = _options(opts, _c10d.ReduceScatterOptions, "reduceOp")
+        call = _each_pair(reductions.reduce_scatter_single), outputs, inputs, opts.reduceOp
+        return self._run(Kind.reduce_scatter, opts.asyncOp, outputs, *call)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+        opts, tensor = _options(opts, _c10d.BroadcastOptions, "rootRank"), _only(tensors)
+        call = moves.broadcast, tensor, opts.rootRank
+        return self._run(Kind.broadcast, opts.asyncOp, [tensor], *call)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        parts = _list_of(outputs)
+        call = moves.all_gather, parts, _only(inputs)
+        return self._run(Kind.all_gather, _is_async(opts), parts, *call)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        call = _each_pair(moves.all_gather), zip(*outputs, strict=True), inputs
+        results = [tensor for of_rank in outputs for tensor in of_rank]
+        return self._run(Kind.all_gather, _is_async(opts), results, *call)
+
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        call = moves.all_gather_single, output, tensor
+        return self._run(Kind.all_gather, _is_async(opts), [output], *call)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        call = _each_pair(moves.all_gather_single), outputs, inputs
+        return self._run(Kind.all_gather, _is_async(opts), outputs, *call)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        opts, parts = _options(opts, _c10d.GatherOptions, "rootRank"), _list_of(outputs)
+        call = moves.gather, parts, _only(inputs), opts.rootRank
+        return self._run(Kind.gather, opts.asyncOp, parts, *call)
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
+        opts, output = _options(opts, _c10d.ScatterOptions, "rootRank"), _only(outputs)
+        call = moves.scatter, output, _list_of(inputs), opts.rootRank
+        return self._run(Kind.scatter, opts.asyncOp, [output], *call)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        call = moves.all_to_all, outputs, inputs
+        return self._run(Kind.all_to_all, _is_async(opts), outputs, *call)
+
+    def all_to_all_single(
+        self,
+        output: Any,
+        tensor: Any,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        call = moves.all_to_all_single, output, tensor, output_splits, input_splits
+        return self._run(Kind.all_to_all, _is_async(opts), [output], *call)
+
+    # Older names, which libraries still call.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def barrier(self, opts: Any = None) -> Work:
+        """As on Gloo, it also waits for the group's earlier collectives."""
+        earlier = self._unfinished
+        timeout = _NO_TIME if opts is None else opts.timeout
+        if not (earlier or _is_async(opts) or timeout > _NO_TIME):
+            self.comm.barrier()
+            return _FINISHED
+        self._unfinished = []
+        work = Work([self.comm.barrier(async_op=True)], [each.exception for each in earlier], [])
+        if not _is_async(opts):
+            work.wait(max(timeout, _NO_TIME))
+        return work
+
+    def send(self, tensors: Any, dest: int, tag: int = 0) -> Work:
+        # torch's messages have no shape: a receiver may lay the elements out as it likes.
+        tensor = _only(tensors)
+        x = Operands(True).array(tensor).reshape(-1)
+        return Work([self.comm.isend(x, dest, tag)], [], [tensor])
+
+    def recv(self, tensors: Any, source: Any, tag: int = 0) -> Work:
+        tensor, operands = _only(tensors), Operands(True)
+        out = operands.output(tensor, (tensor.numel(),))
+        return Work([self.comm.irecv(source, tag, out=out)], operands.finishers, [tensor])
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.recv(tensors, ANY, tag)
+
+    def shutdown(self) -> None:
+        self.comm.free()
+
+    def abort(self) -> None:
+        """What is pending fails, here and on the other ranks."""
+        if not self.comm._freed:
+            self.comm._engine.poison(errors.Error("the process group was aborted"))
+        self.comm.free()
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+        if description not in ("undefined", "default_pg"):
+            self.comm.name = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu")]
+
+
+def _is_async(opts: Any) -> bool:
+    return opts is None or bool(opts.asyncOp)

@@ -1,0 +1,77 @@
+"""The handle that torch.distributed expects of a call."""
+
+import datetime
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch.distributed as dist
+
+from rankmesh.comm.request import Request, wait_all
+from rankmesh.torch.future import Future
+
+Plan: TypeAlias = Callable[[bool], list[Any]]
+"""A call whose arguments are checked. It runs or, if passed True, starts and gives requests."""
+
+_finishing = threading.RLock()
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    def __init__(
+        self,
+        requests: Sequence[Request[Any]],
+        finishers: list[Callable[[], object]],
+        results: list[Any],
+    ) -> None:
+        super().__init__()
+        self._requests = requests
+        self._finishers = finishers
+        self._results = results
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if timeout:
+            wait_all(self._requests, timeout.total_seconds())
+        for request in self._requests:
+            request.wait()
+        if self._finishers:
+            with _finishing:
+                while self._finishers:
+                    self._finishers[0]()
+                    del self._finishers[0]  # One that fails does so at every wait.
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Any]:
+        self.wait()
+        return self._results
+
+    def is_completed(self) -> bool:
+        if not all(request.done() for request in self._requests):
+            return False
+        self.exception()  # The tensors must be ready too.
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if all(request.done() for request in self._requests):
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def get_future(self) -> Future:
+        return Future.of(self.result, self._results, is_ready=self.is_completed())
+
+    def _source_rank(self) -> int:
+        self.wait()
+        status = self._requests[0].status if self._requests else None
+        if status is None:
+            raise RuntimeError("only a receive has a source rank")
+        return status.source
+
+    source_rank = _source_rank
