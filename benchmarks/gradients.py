@@ -56,9 +56,9 @@ def show_bucketing(rounds: int) -> None:
             times = record["rounds_ms"]["one by one"], record["rounds_ms"]["bucketed"]
             gradients = f"{record['count']} x {Case('all_reduce', record['bytes']).size}"
             medians = [f"{median(each):.2f}" for each in times]
-            rows.append([record["engine"], gradients, *medians, speedup(*times)])
+            rows.append([record["engine"], record["op"], gradients, *medians, speedup(*times)])
     title = f"Median milliseconds a step, 2 ranks on {report.machine()}."
-    print_markdown(title, ["Engine", "Gradients", "One by one", "Bucketed", "Speedup"], rows)
+    print_markdown(title, ["Engine", "op", "Gradients", "One by one", "Bucketed", "Speedup"], rows)
     print(flush=True)
 
 

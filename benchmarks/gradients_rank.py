@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 import rankmesh as rm
 from rankmesh.gradients import GradientSync, RandomK, TopK
 
-SMALL_COUNT, SMALL_LENGTHS = 500, (64, 256, 1024, 4096)
+SMALL_COUNT, SMALL_LENGTHS = 500, (64, 256, 4096)
 LARGE_COUNT, LARGE_SHAPE = 16, (512, 512)
 SMALL_STEPS_PER_TURN = 3
 COMPRESSIONS: dict[str, Any] = {
@@ -58,16 +59,19 @@ def contest(
 
 
 def small(comm: rm.Communicator, rounds: int) -> list[dict[str, Any]]:
-    def one_by_one(grads: Gradients) -> Gradients:
-        return [comm.all_reduce(grad, "mean") for grad in grads]
+    """Both ops, since a single call's cost may depend on which."""
+
+    def one_by_one(grads: Gradients, op: str) -> Gradients:
+        return [comm.all_reduce(grad, op) for grad in grads]
 
     records = []
-    for length in SMALL_LENGTHS:
-        grads, sync = make_gradients(comm, SMALL_COUNT, (length,)), GradientSync(comm)
-        steps = {"one by one": partial(one_by_one, grads), "bucketed": partial(sync.reduce, grads)}
+    for op, length in product(("mean", "sum"), SMALL_LENGTHS):
+        grads, sync = make_gradients(comm, SMALL_COUNT, (length,)), GradientSync(comm, op=op)
+        alone, together = partial(one_by_one, grads, op), partial(sync.reduce, grads)
+        steps = {"one by one": alone, "bucketed": together}
         times = contest(comm, steps, rounds, SMALL_STEPS_PER_TURN)
-        np.testing.assert_array_equal(sync.reduce(grads), one_by_one(grads))
-        records.append({"count": len(grads), "bytes": grads[0].nbytes, "rounds_ms": times})
+        np.testing.assert_array_equal(together(), alone())
+        records.append({"op": op, "count": len(grads), "bytes": 4 * length, "rounds_ms": times})
     return records
 
 

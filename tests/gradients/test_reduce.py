@@ -74,6 +74,16 @@ def test_one_rank(comm):
 
 
 @pytest.mark.ranks(2)
+def test_one_rank_may_reduce_while_another_adds(comm):
+    sync = GradientSync(comm, bucket_bytes=6000)
+    for step in range(3):
+        grads = gradients_of(comm.rank, step)
+        for name, grad in grads.items() if comm.rank else ():
+            sync.add(name, grad)
+        assert_folded(sync.wait() if comm.rank else sync.reduce(grads), comm.size, step)
+
+
+@pytest.mark.ranks(2)
 def test_trees_keep_their_containers(comm):
     Pair = collections.namedtuple("Pair", "w b")
 

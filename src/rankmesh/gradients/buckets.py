@@ -72,7 +72,10 @@ class Bucket:
         return self.wire.allocate(self.size, self.dtype)
 
     def views_of(self, flat: Array) -> dict[Name, Array]:
-        return {name: flat[span].reshape(shape) for name, span, shape in self._places}
+        return {
+            name: flat[span] if len(shape) == 1 else flat[span].reshape(shape)
+            for name, span, shape in self._places
+        }
 
     def reduce(self, step: int) -> Reduction:
         return (yield self.wire.all_reduce(self.gradients))

@@ -49,7 +49,7 @@ class _UnderWay:
 
 class Plan:
     """Attributes:
-    slots: Each gradient's bucket, and its place there.
+    slots: Each gradient's bucket, its place there, and that view's shape and dtype.
     """
 
     def __init__(
@@ -60,15 +60,17 @@ class Plan:
         self.buckets = [_make_bucket(wire, group, compression) for group in groups]
         self.lossy = [bucket for bucket in self.buckets if isinstance(bucket, LossyBucket)]
         self.slots = {
-            name: (bucket, view)
+            name: (bucket, view, view.shape, view.dtype)
             for bucket in self.buckets
             for name, view in bucket.views_of(bucket.gradients).items()
         }
         self._started: list[_UnderWay] = []
         self.relays: list[_UnderWay] = []  # Those that need a call to start their next stage.
 
-    def start_full(self, step: int) -> None:
-        while (at := len(self._started)) < len(self.buckets) and not self.buckets[at].missing:
+    def start_full(self, step: int, is_finishing: bool) -> None:
+        """With nothing left to overlap with, a blocking call is cheaper for the last bucket."""
+        end = len(self.buckets) - (is_finishing and type(self.buckets[-1]) is Bucket)
+        while (at := len(self._started)) < end and not self.buckets[at].missing:
             reduction = self.buckets[at].reduce(step)
             with np.errstate(all="ignore"):
                 self._started.append(_UnderWay(reduction, next(reduction)))
@@ -91,8 +93,9 @@ class Plan:
         """Also reduces the buckets that are not full, since the other ranks may have begun them."""
         for bucket in self.buckets:
             bucket.missing = 0
-        self.start_full(step)
+        self.start_full(step, is_finishing=True)
         started, self._started, self.relays = self._started, [], []
+        last = [each.wire.all_reduce_now(each.gradients) for each in self.buckets[len(started) :]]
         # Stage by stage, so that no rank waits for a stage before it has started all earlier ones.
         while pending := [each for each in started if each.result is None]:
             earliest = min(each.stage for each in pending)
@@ -100,9 +103,11 @@ class Plan:
                 if each.stage == earliest:
                     each.advance()
         results: dict[Name, Array] = {}
-        for bucket, each in zip(self.buckets, started, strict=True):
-            assert each.result is not None
-            results |= bucket.views_of(each.result)
+        for bucket, flat in zip(
+            self.buckets, [each.result for each in started] + last, strict=True
+        ):
+            assert flat is not None
+            results |= bucket.views_of(flat)
             bucket.missing = len(bucket.outlines)
         return results
 

@@ -6,14 +6,15 @@ before anyone knows.
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from rankmesh.buffers.buffer import buffer_of
-from rankmesh.buffers.dtypes import Array
+from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.buffers.flavors import Flavor, flavor_of, restore, view_of
 from rankmesh.buffers.ops import OPS_BY_NAME, folded_dtype
 from rankmesh.comm.communicator import Communicator
@@ -91,8 +92,7 @@ class GradientSync:
             self._check_usable()
             self._check_between_steps("reduce")
             try:
-                for name, grad in leaves_of(tree):
-                    self._add(name, grad)
+                self._add(leaves_of(tree), is_finishing=True)
             except BaseException as error:
                 if self._failure or not isinstance(error, Exception):
                     self._end(error)
@@ -106,7 +106,7 @@ class GradientSync:
         """Copies in a gradient, and starts the buckets that are full. It waits for nobody."""
         with self._lock:
             self._check_usable()
-            self._add(name, grad)
+            self._add([(name, grad)], is_finishing=False)
             if self._plan and self._plan.relays:
                 with self._ending_on_failure():
                     self._plan.poll()
@@ -140,39 +140,38 @@ class GradientSync:
         settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
         return f"<GradientSync {self._wire.comm.name!r}: {settings}>"
 
-    def _add(self, name: Any, grad: Any) -> None:
+    def _add(self, named: Iterable[tuple[Any, Any]], is_finishing: bool) -> None:
         step, plan = self._step, self._plan
-        try:
-            slot = plan.slots.get(name) if plan else None
-        except TypeError:  # It cannot be hashed, which plain_name explains.
-            slot = None
-        if slot is None:
-            name = plain_name(name)
-        if name in step.added:
-            raise ValueError(f"gradient {name!r} has been added twice in this step")
-        if grad is None:
-            step.added[name] = False
-            return
-        kind = None
-        if type(grad) is not np.ndarray:
-            flavor = flavor_of(grad)
-            kind = flavor, None if flavor is Flavor.TORCH else grad
-            is_counted = type(grad) is bool and self._wire.op == "sum"  # As all_reduce does.
-            grad = view_of(int(grad) if is_counted else grad, flavor, f"gradient {name!r}")
-        if slot is None or grad.shape != slot[1].shape or grad.dtype != slot[1].dtype:
-            self._check_reducible(name, grad)
-            step.unplaced[name] = grad.copy()
-            slot = None
-        else:
-            slot[1][...] = grad
-        step.added[name] = True
-        if kind:
-            step.kinds[name] = kind
-        if slot and plan:
-            slot[0].missing -= 1
-            if not slot[0].missing:
+        added, slots = step.added, plan.slots if plan else {}
+        for name, given in named:
+            try:
+                bucket, view, shape, dtype = slots[name]
+            except (KeyError, TypeError):
+                name, bucket = plain_name(name), None
+            if name in added:
+                raise ValueError(f"gradient {name!r} has been added twice in this step")
+            if given is None:
+                added[name] = False
+                continue
+            grad = given if type(given) is np.ndarray else self._view_of(name, given)
+            if bucket is None or grad.shape != shape or grad.dtype != dtype:
+                self._check_reducible(name, grad)
+                step.unplaced[name], added[name] = grad.copy(), True
+                continue
+            view[...] = grad
+            added[name] = True
+            bucket.missing -= 1
+            if not bucket.missing and plan:
                 with self._ending_on_failure():
-                    plan.start_full(self._steps)
+                    plan.start_full(self._steps, is_finishing)
+
+    def _view_of(self, name: Name, grad: Any) -> Array:
+        flavor = flavor_of(grad)
+        is_counted = type(grad) is bool and self._wire.op == "sum"  # As all_reduce does.
+        array = view_of(int(grad) if is_counted else grad, flavor, f"gradient {name!r}")
+        self._check_reducible(name, array)
+        self._step.kinds[name] = flavor, None if flavor is Flavor.TORCH else grad
+        return array
 
     def _finish(self, refusal: Exception | None = None) -> dict[Any, Any]:
         step, self._step = self._step, _Step()
@@ -223,7 +222,7 @@ class GradientSync:
             in_order = {name: outlines[name] for name in accounts[0].gradients}
             plan = Plan(self._wire, in_order, self._bucket_bytes, self._compression)
             plan.load(self._loaded)
-            for name, (bucket, view) in plan.slots.items():
+            for name, (bucket, view, _, _) in plan.slots.items():
                 view[...] = step.unplaced.pop(name)
                 bucket.missing = 0
             self._plan, self._loaded = plan, {}
@@ -253,14 +252,10 @@ class GradientSync:
         }
 
     def _check_reducible(self, name: Name, grad: Array) -> None:
-        op = self._wire.op
-        try:
-            native = grad.dtype if grad.dtype.isnative else grad.dtype.newbyteorder("=")
-            folded_dtype(buffer_of(np.empty(0, native)), OPS_BY_NAME[op])
-        except TypeError:
+        if not _can_reduce(grad.dtype, op := self._wire.op):
             raise TypeError(
                 f"gradient {name!r} has dtype {grad.dtype}, which op {op!r} cannot reduce"
-            ) from None
+            )
 
     def _check_between_steps(self, call: str) -> None:
         if self._step.added:
@@ -285,6 +280,16 @@ class GradientSync:
         """This rank is out of step. Freeing tells the others, who would wait for it."""
         self._failure = self._failure or name_error(error)
         self._wire.free()
+
+
+@functools.lru_cache(maxsize=256)
+def _can_reduce(dtype: DType, op: str) -> bool:
+    try:
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        folded_dtype(buffer_of(np.empty(0, native)), OPS_BY_NAME[op])
+    except TypeError:
+        return False
+    return True
 
 
 def _check_settings(op: object, bucket_bytes: object, compression: object) -> None:

@@ -71,6 +71,11 @@ class Wire:
         request: Request[Array] = self.comm.all_reduce(x, self.op, async_op=True)
         return request
 
+    def all_reduce_now(self, x: Array) -> Array:
+        self.bytes_sent += x.nbytes
+        result: Array = self.comm.all_reduce(x, self.op)
+        return result
+
     def all_gather(self, comm: Communicator, x: Array, out: Array) -> Request[Array]:
         self.bytes_sent += x.nbytes
         request: Request[Array] = comm.all_gather(x, out=out, async_op=True)
