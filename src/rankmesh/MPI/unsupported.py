@@ -1,0 +1,82 @@
+"""The parts of MPI that rankmesh does not provide. Their names import, and using them raises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .handles import Handle
+
+__all__ = [
+    "FILE_NULL",
+    "SESSION_NULL",
+    "WIN_NULL",
+    "Close_port",
+    "File",
+    "Lookup_name",
+    "Open_port",
+    "Publish_name",
+    "Register_datarep",
+    "Session",
+    "Unpublish_name",
+    "Win",
+]
+
+WINDOWS = "one-sided windows"
+FILES = "file I/O"
+SESSIONS = "sessions"
+PORTS = "ports or published names"
+
+
+def refuse(name: str, feature: str) -> NoReturn:
+    raise NotImplementedError(f"MPI.{name}: rankmesh does not provide {feature}")
+
+
+def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
+    def function(*args: object, **kwargs: object) -> NoReturn:
+        refuse(name, feature)
+
+    return function
+
+
+class _Absent(type):
+    """Gives a class every method that is spelled as MPI's are, each of which refuses."""
+
+    _feature: str
+
+    def __getattr__(cls, name: str) -> Any:
+        if not name[0].isupper():
+            raise AttributeError(f"{cls.__name__!r} has no attribute {name!r}")
+        return _refusing(f"{cls.__name__}.{name}", cls._feature)
+
+
+class _AlwaysNull(metaclass=_Absent):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(type(self), name)
+
+    def _live(self) -> NoReturn:
+        refuse(type(self).__name__, type(self)._feature)
+
+
+class Win(_AlwaysNull, Handle[object]):
+    _feature = WINDOWS
+
+
+class File(_AlwaysNull, Handle[object]):
+    _feature = FILES
+
+
+class Session(_AlwaysNull, Handle[object]):
+    _feature = SESSIONS
+
+
+WIN_NULL = Win._predefined("WIN_NULL", None)
+FILE_NULL = File._predefined("FILE_NULL", None)
+SESSION_NULL = Session._predefined("SESSION_NULL", None)
+
+Open_port = _refusing("Open_port", PORTS)
+Close_port = _refusing("Close_port", PORTS)
+Publish_name = _refusing("Publish_name", PORTS)
+Unpublish_name = _refusing("Unpublish_name", PORTS)
+Lookup_name = _refusing("Lookup_name", PORTS)
+Register_datarep = _refusing("Register_datarep", FILES)
