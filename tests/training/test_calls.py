@@ -1,9 +1,11 @@
 """Every call of torch.distributed gives what it gives on Gloo, or what NumPy says it should."""
 
 import datetime
+import gc
 import sys
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -326,3 +328,65 @@ def test_abort_ends_what_is_pending(comm, tmp_path):
         else:
             with pytest.raises(rm.Error, match="aborted"):
                 dist.barrier(group)
+
+
+@pytest.mark.ranks(2)
+def test_a_finished_call_lets_go_of_its_tensors(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+        out = [torch.empty(2), torch.empty(2)]
+        dist.all_gather(out, values(comm.rank, 2), async_op=True).wait()
+        last = weakref.ref(out.pop())
+        assert last() is None
+
+
+@pytest.mark.ranks(2)
+def test_a_dropped_work_is_finished_by_a_later_blocking_call(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+        dist.all_gather(
+            out := [torch.zeros(2), torch.zeros(2)], values(comm.rank, 2), async_op=True
+        )
+        dist.all_reduce(torch.ones(1))
+        assert torch.equal(out[1], values(1, 2))
+
+        x = torch.zeros(2 + comm.rank)
+        with pytest.warns(RuntimeWarning, match="never waited for: MismatchError"):
+            dist.all_gather([x.clone(), x.clone()], x, async_op=True)
+            dist.barrier()
+            gc.collect()  # The error's traceback refers to the work.
+
+
+@pytest.mark.ranks(2)
+def test_a_groups_methods_take_torchs_keywords(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+        group = dist.group.WORLD
+        x, y, z = (torch.tensor([comm.rank + 1]) for _ in range(3))
+        group.allreduce(x, op=dist.ReduceOp.MIN).wait()
+        group.broadcast(y, root=1).wait()
+        (
+            group.send([z], dstRank=0, tag=0) if comm.rank else group.recv([z], srcRank=1, tag=0)
+        ).wait()
+        assert (x.item(), y.item(), z.item()) == (1, 2, 2)
+
+
+@pytest.mark.ranks(2)
+def test_the_compiler_is_shown_none_of_our_frames(comm, tmp_path):
+    """It fails on them, as under torch.compile of a DDP model. Compiling for real takes seconds."""
+    with backend(tmp_path) as (torch, dist):
+        from torch._C._dynamo.eval_frame import set_eval_frame
+        from torch._dynamo.types import ConvertFrameReturn
+
+        def notice(frame, *_):
+            shown.append(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
+            return ConvertFrameReturn()
+
+        def program():
+            dist.broadcast(torch.ones(2), 0, async_op=True).get_future().wait()
+
+        shown = []
+        before = set_eval_frame(notice)
+        try:
+            program()
+        finally:
+            set_eval_frame(before)
+        assert f"{__name__}.program" in shown
+        assert not [each for each in shown if each.startswith("rankmesh")]

@@ -9,18 +9,23 @@ import torch.distributed as dist
 
 from rankmesh import _native
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.request import Request
+from rankmesh.comm.started import StartedRequest
 from rankmesh.runtime.joining import join
 from rankmesh.runtime.meetings import TorchMeeting
 from rankmesh.runtime.seating import check_engine
 from rankmesh.runtime.world import launched_as, world
 from rankmesh.settings import resolve
 from rankmesh.torch import rendezvous
+from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.group import NAME, ProcessGroup
 
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _make_group, extended_api=True, devices=["cpu"])
     rendezvous.install()
+    for kind in (Request, StartedRequest):  # These run wherever the program drops a work.
+        never_traced(kind.__del__)
     for path in (os.path.dirname(torch.__file__) + os.sep, contextlib.__file__):
         _native.skip_frames_under(os.fsencode(path))
 
@@ -44,6 +49,7 @@ def communicator(group: Any = None) -> Communicator:
     raise TypeError(f"group must be a process group that this rank belongs to, not {group!r}")
 
 
+@never_traced
 def _make_group(options: Any, _: object) -> ProcessGroup:
     ranks, default = options.global_ranks_in_group, dist.group.WORLD
     if ranks and isinstance(default, ProcessGroup):

@@ -6,70 +6,100 @@ deadlocks. For those that wait in C++, or only add callbacks, a thread does the 
 DDP reads a future's value in C++ and crashes on an exception. So a future that fails still holds
 tensors, and raises only in Python. During a backward pass, every future is also waited for at the
 end of the pass, ahead of DDP, so that its error comes out of `backward()`.
+
+Callbacks may start collectives, as PowerSGD's do, and those must keep one order on all ranks. So
+when the callbacks of DDP's futures run never depends on when their calls finish: see `_Backlog`.
 """
 
 import atexit
 import contextlib
+import linecache
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-_STALL_SECONDS = 0.1
-_helpers: "weakref.WeakKeyDictionary[threading.Thread, threading.Lock]"
+from rankmesh.torch.compiling import never_traced
+
+_LOOK_SECONDS = 0.01
+_LONGEST_STALL_SECONDS = 10
+_helpers: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], bool]]"
 _helpers = weakref.WeakKeyDictionary()
 
 
+@never_traced
 class Future(torch.futures.Future):  # type: ignore[misc]
     def __init__(self, stand_in: Any) -> None:
         super().__init__()
         self._stand_in = stand_in
         self._outcome: Callable[[], Any] | None = None
         self._parent: Future | None = None
+        self._backlog: _Backlog | None = None
         self._claim = threading.Lock()
         if _is_in_backward():
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(_EndOfPass(self))
 
     @classmethod
-    def of(cls, outcome: Callable[[], Any], stand_in: Any, *, is_ready: bool) -> "Future":
+    def of(
+        cls, outcome: Callable[[], Any], stand_in: Any, is_ready: Callable[[], bool]
+    ) -> "Future":
         """`outcome` blocks until it has the value, and may be called by several threads."""
         future = cls(stand_in)
         future._outcome = outcome
-        if is_ready:
-            future._drive()
-            return future
-        clock = time.pthread_getcpuclockid(threading.get_ident()) if _is_in_backward() else None
-        helper = threading.Thread(
-            target=future._help, args=(clock,), name="rankmesh-future", daemon=True
-        )
-        _helpers[helper] = future._claim
-        helper.start()
+        if _this_thread.is_driving:  # A callback's own call goes ahead of the backlog.
+            future._complete()
+        elif _is_ending_backward():  # DDP's wait comes next, and in C++ would hide a deadlock.
+            future.wait()
+        elif _is_in_backward() or _is_shadowing_backward():
+            future._backlog = _this_thread.backlog
+            future._backlog.add(future)
+        elif is_ready():
+            future._complete()
+        else:
+            _start_helper(future._complete, future._claim.locked)
         return future
 
     def wait(self) -> Any:
         self._drive()
         return super().wait()
 
+    def value(self) -> Any:
+        self._drive()
+        return super().value()
+
+    def done(self) -> bool:
+        if self._backlog:  # It would never complete for a hook that polls.
+            self._drive()
+        return bool(super().done())
+
     def then(self, callback: Callable[["Future"], Any]) -> "Future":
         derived = Future(self._stand_in)
-        derived._parent = self
-        self.add_done_callback(lambda _: derived._resolve(lambda: callback(self)))
+        derived._parent, derived._backlog = self, self._backlog
+        # Torch would swallow a Ctrl-C in the callback, and leave `derived` pending for ever.
+        self.add_done_callback(lambda _: derived._resolve(lambda: callback(self), BaseException))
         return derived
 
     def _drive(self) -> None:
         if parent := self._parent:
             parent._drive()
-        elif outcome := self._outcome:
-            self._resolve(outcome)
+        elif backlog := self._backlog:
+            backlog.drive_through(self)
+        self._complete()
 
-    def _resolve(self, outcome: Callable[[], Any]) -> None:
+    def _complete(self) -> None:
+        if outcome := self._outcome:
+            self._resolve(outcome, Exception)
+
+    def _resolve(self, outcome: Callable[[], Any], failures: type[BaseException]) -> None:
         failure = None
         try:
             value = outcome()
-        except Exception as error:
+        except failures as error:
             value, failure = self._stand_in, error
         if self._claim.acquire(blocking=False):
             self._outcome = self._parent = None
@@ -77,32 +107,133 @@ class Future(torch.futures.Future):  # type: ignore[misc]
                 self._set_unwrap_func(_raiser(failure))
             self.set_result(value)
 
-    def _help(self, clock: int | None) -> None:
-        # Callbacks may start collectives, which keep one order on all ranks only if the backward
-        # pass runs them itself. So this steps in only when that thread has stopped.
-        with contextlib.suppress(OSError):  # It has ended.
-            used = None
-            while clock is not None and used != (used := time.clock_gettime_ns(clock)):
-                if self._claim.locked():
+
+@never_traced
+class _EndOfPass:
+    def __init__(self, future: Future) -> None:
+        self._future = future
+
+    def __call__(self) -> None:
+        self._future.wait()
+
+    def __del__(self) -> None:
+        """What a failed pass leaves pending must not hold up the next."""
+        future = self._future
+        if future._backlog and future._outcome:
+            future._backlog.discard(future)
+            _start_helper(future._complete, future._claim.locked)
+
+
+class _Backlog:
+    """The futures of one thread's backward pass. They complete in order, and only on demand.
+
+    A helper supplies the demand of a wait in C++, which shows only in the thread standing still.
+    """
+
+    def __init__(self) -> None:
+        self._futures: dict[Future, None] = {}
+        self._turn = threading.RLock()
+        self._staffing = threading.Lock()
+        self._helper: threading.Thread | None = None
+        self._is_helping = False
+
+    def add(self, future: Future) -> None:
+        with self._staffing:
+            self._futures[future] = None
+            if not (self._helper and self._helper.is_alive()):
+                thread = threading.get_ident()
+                clock = time.pthread_getcpuclockid(thread)
+                self._helper = _start_helper(
+                    lambda: self._help(thread, clock), lambda: self._is_helping
+                )
+
+    def discard(self, future: Future) -> None:
+        self._futures.pop(future, None)
+
+    def drive_through(self, last: Future | None) -> None:
+        if last and last not in self._futures:
+            return
+        was_driving = _this_thread.is_driving
+        with self._turn:
+            try:
+                _this_thread.is_driving = True
+                for future in list(self._futures):
+                    if last and last not in self._futures:
+                        break
+                    future._complete()
+                    self.discard(future)
+            finally:
+                _this_thread.is_driving = was_driving
+
+    def _help(self, thread: int, clock: int) -> None:
+        used, looks = None, 0
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            with self._staffing:
+                if not self._futures:
+                    self._helper = None
                     return
-                time.sleep(_STALL_SECONDS)
-        self._drive()
+            with contextlib.suppress(OSError):  # The thread has ended.
+                looks = looks + 1 if used == (used := time.clock_gettime_ns(clock)) else 0
+                if not (looks and _needs_help(thread, looks * _LOOK_SECONDS)):
+                    continue
+            self._is_helping = True
+            self.drive_through(None)
+            self._is_helping, used = False, None
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.backlog = _Backlog()
+        self.is_driving = False
+
+
+_this_thread = _ThisThread()
+
+
+def _needs_help(thread: int, stalled_seconds: float) -> bool:
+    """A thread that merely sleeps, reads a file or waits for a peer must not be overtaken."""
+    frame = sys._current_frames().get(thread)
+    if frame is None:
+        return True
+    if frame.f_globals.get("__name__", "").startswith("rankmesh."):
+        return False
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return "wait" in line or stalled_seconds > _LONGEST_STALL_SECONDS
 
 
 def _is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def _raiser(error: Exception) -> Callable[[object], NoReturn]:
+def _is_ending_backward() -> bool:
+    """Where DDP starts and awaits all the sums of its first step, under `static_graph`."""
+    return _is_in_backward() and torch._C._current_autograd_node() is None
+
+
+def _is_shadowing_backward() -> bool:
+    """Under `Join`, a rank that has no inputs left runs DDP's hooks outside a pass."""
+    stack = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "_match_all_reduce_for_bwd_pass" for frame, _ in stack)
+
+
+def _raiser(error: BaseException) -> Callable[[object], NoReturn]:
     def raise_it(_: object) -> NoReturn:
         raise error
 
     return raise_it
 
 
+def _start_helper(task: Callable[[], None], is_in_torch: Callable[[], bool]) -> threading.Thread:
+    helper = threading.Thread(target=task, name="rankmesh-future", daemon=True)
+    _helpers[helper] = is_in_torch
+    helper.start()
+    return helper
+
+
 @atexit.register
 def _let_helpers_finish() -> None:
     """A thread that is inside torch when the interpreter stops would abort the process."""
-    for helper, claim in list(_helpers.items()):
-        if claim.locked():
+    for helper, is_in_torch in list(_helpers.items()):
+        if is_in_torch():
             helper.join(1)

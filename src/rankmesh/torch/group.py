@@ -13,6 +13,7 @@ from rankmesh.comm.arguments import ANY
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.torch import moves, reductions
+from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.operands import Operands
 from rankmesh.torch.work import Plan, Work
 
@@ -61,13 +62,14 @@ def _each_pair(planner: Planner) -> Planner:
     return plan_all
 
 
+@never_traced
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, comm: Communicator, store: Any) -> None:
         super().__init__(comm.rank, comm.size)
         self.comm = comm
         self._store = store
         self._name = self._description = ""
-        self._unfinished: list[Work] = []  # Their tensors are filled only when someone asks.
+        self._unfinished: dict[object, Work] = {}  # Their tensors are filled when someone asks.
 
     def _run(self, kind: Kind, later: bool, results: Tensors, planner: Planner, *args: Any) -> Work:
         operands = Operands(later)
@@ -80,14 +82,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not later:
             for finish in operands.finishers:
                 finish()
+            if self._unfinished:
+                self._finish_completed()
             return _FINISHED
         work = Work(requests, operands.finishers, list(results))
         if operands.finishers:
-            self._unfinished = [*(w for w in self._unfinished if not w.is_completed()), work]
+            self._remember(work, operands.finishers)
         return work
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        opts = _options(opts, _c10d.AllreduceOptions, "reduceOp")
+    def _remember(self, work: Work, finishers: list[Callable[[], object]]) -> None:
+        """Only until it is finished, since it holds on to its tensors."""
+        self._finish_completed()
+        unfinished, key = self._unfinished, object()
+        finishers.append(lambda: unfinished.pop(key, None))
+        unfinished[key] = work
+
+    def _finish_completed(self) -> None:
+        for key, work in list(self._unfinished.items()):
+            if not work.finish_unasked():
+                break
+            self._unfinished.pop(key, None)
+
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
+        opts = _options(opts if op is None else op, _c10d.AllreduceOptions, "reduceOp")
         own = [_only(tensors)]
         return self._run(
             Kind.all_reduce, opts.asyncOp, own, reductions.all_reduce, own, opts.reduceOp
@@ -123,7 +140,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = _each_pair(reductions.reduce_scatter_single), outputs, inputs, opts.reduceOp
         return self._run(Kind.reduce_scatter, opts.asyncOp, outputs, *call)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Work:
+        opts = opts if root is None else root
         opts, tensor = _options(opts, _c10d.BroadcastOptions, "rootRank"), _only(tensors)
         call = moves.broadcast, tensor, opts.rootRank
         return self._run(Kind.broadcast, opts.asyncOp, [tensor], *call)
@@ -184,32 +202,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Work:
         """As on Gloo, it also waits for the group's earlier collectives."""
-        earlier = self._unfinished
         timeout = _NO_TIME if opts is None else opts.timeout
-        if not (earlier or _is_async(opts) or timeout > _NO_TIME):
+        if not (self._unfinished or _is_async(opts) or timeout > _NO_TIME):
             self.comm.barrier()
             return _FINISHED
-        self._unfinished = []
-        work = Work([self.comm.barrier(async_op=True)], [each.exception for each in earlier], [])
+        work = Work([self.comm.barrier(async_op=True)], [self._finish_completed], [])
         if not _is_async(opts):
             work.wait(max(timeout, _NO_TIME))
         return work
 
-    def send(self, tensors: Any, dest: int, tag: int = 0) -> Work:
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         # torch's messages have no shape: a receiver may lay the elements out as it likes.
         tensor = _only(tensors)
         x = Operands(True).array(tensor).reshape(-1)
-        return Work([self.comm.isend(x, dest, tag)], [], [tensor])
+        return Work([self.comm.isend(x, dstRank, tag)], [], [tensor])
 
-    def recv(self, tensors: Any, source: Any, tag: int = 0) -> Work:
+    def recv(self, tensors: Any, srcRank: Any, tag: int = 0) -> Work:
         tensor, operands = _only(tensors), Operands(True)
         out = operands.output(tensor, (tensor.numel(),))
-        return Work([self.comm.irecv(source, tag, out=out)], operands.finishers, [tensor])
+        return Work([self.comm.irecv(srcRank, tag, out=out)], operands.finishers, [tensor])
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self.recv(tensors, ANY, tag)
 
     def shutdown(self) -> None:
+        self._finish_completed()
         self.comm.free()
 
     def abort(self) -> None:

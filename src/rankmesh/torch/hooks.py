@@ -13,6 +13,7 @@ from rankmesh.gradients import GradientSync
 from rankmesh.gradients.compression import Compression, check_compression
 from rankmesh.gradients.state import read_state, write_state
 from rankmesh.runtime.adoption import from_torch
+from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
 from rankmesh.torch.group import ProcessGroup
 from rankmesh.torch.operands import overwrite
@@ -78,6 +79,7 @@ def _merged(states: list[dict[str, Any]]) -> dict[str, Any]:
     return states[0] | {"steps": max(state["steps"] for state in states), "carried": carried}
 
 
+@never_traced
 def compression_hook(
     state: CompressionState, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
@@ -108,4 +110,4 @@ def compression_hook(
                 raise error
         return buffer
 
-    return Future.of(outcome, buffer, is_ready=False)
+    return Future.of(outcome, buffer, is_ready=lambda: False)

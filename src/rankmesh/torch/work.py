@@ -2,12 +2,15 @@
 
 import datetime
 import threading
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch.distributed as dist
 
 from rankmesh.comm.request import Request, wait_all
+from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
 
 Plan: TypeAlias = Callable[[bool], list[Any]]
@@ -16,7 +19,11 @@ Plan: TypeAlias = Callable[[bool], list[Any]]
 _finishing = threading.RLock()
 
 
+@never_traced
 class Work(dist.Work):  # type: ignore[misc]
+    _has_raised = False
+    _warning: "weakref.finalize[..., Work] | None" = None
+
     def __init__(
         self,
         requests: Sequence[Request[Any]],
@@ -29,6 +36,26 @@ class Work(dist.Work):  # type: ignore[misc]
         self._results = results
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        try:
+            self._finish(timeout)
+        except Exception:
+            self._has_raised = True
+            if self._warning:
+                self._warning.detach()
+            raise
+        return True
+
+    def finish_unasked(self) -> bool:
+        """Like `is_completed`, but a failure that the program never hears of ends in a warning."""
+        had_raised = self._has_raised
+        if not self.is_completed():
+            return False
+        if not had_raised and (error := self.exception()):
+            message = f"a call failed and was never waited for: {type(error).__name__}: {error}"
+            self._warning = weakref.finalize(self, warnings.warn, message, RuntimeWarning)
+        return True
+
+    def _finish(self, timeout: datetime.timedelta | None) -> None:
         if timeout:
             wait_all(self._requests, timeout.total_seconds())
         for request in self._requests:
@@ -38,7 +65,6 @@ class Work(dist.Work):  # type: ignore[misc]
                 while self._finishers:
                     self._finishers[0]()
                     del self._finishers[0]  # One that fails does so at every wait.
-        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -65,7 +91,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return None
 
     def get_future(self) -> Future:
-        return Future.of(self.result, self._results, is_ready=self.is_completed())
+        return Future.of(self.result, self._results, self.is_completed)
 
     def _source_rank(self) -> int:
         self.wait()
