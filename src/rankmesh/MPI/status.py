@@ -73,10 +73,10 @@ class Status:
 
     def Get_elements(self, datatype: Datatype) -> int:
         """The number of predefined elements, or UNDEFINED if the message ends inside one."""
-        return datatype._live().signature.elements_in(self.count)
+        return datatype._live().typemap.signature.elements_in(self.count)
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
-        self._set_nbytes(datatype._live().signature.bytes_in(count))
+        self._set_nbytes(datatype._live().typemap.signature.bytes_in(count))
 
     def Is_cancelled(self) -> bool:
         return bool(self._size_and_flag()[1])

@@ -1,0 +1,165 @@
+"""The predefined datatypes, and the type codes that name them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .datatype import Datatype
+from .layout import BYTES, Layout
+from .signature import Element, Kind, Signature
+from .state import BY_CODE, NAMED, TypeState
+from .typemap import Typemap
+
+_KINDS = {"b": Kind.LOGICAL, "f": Kind.FLOATING, "c": Kind.COMPLEX}
+_OLDER_NAMES = {"LONG_LONG": "LONG_LONG_INT", "C_FLOAT_COMPLEX": "C_COMPLEX", "INT_INT": "2INT"}
+
+
+def _named(name: str, typemap: Typemap) -> Datatype:
+    NAMED[name] = TypeState(typemap, committed=True, name=f"MPI_{_OLDER_NAMES.get(name, name)}")
+    return Datatype._predefined(name, NAMED[name])
+
+
+def _basic(
+    name: str, code: str | None, kind: Kind | None = None, dtype: Any = None, external_size: int = 0
+) -> Datatype:
+    # By kind and size, because "l" and "q" are one dtype to a peer and two to NumPy.
+    dtype = np.dtype(dtype or np.dtype(code).str)
+    size = dtype.itemsize
+    kind = kind or _KINDS.get(dtype.kind, Kind.INTEGER)
+    element = Element(name, kind, dtype, code, external_size or size)
+    signature = Signature(size, 1, BYTES if code == "c" else dtype, element)
+    return _named(name, Typemap(signature, Layout(0, size), 0, size, dtype.alignment))
+
+
+def _pair(name: str, value: Datatype) -> Datatype:
+    """A C struct of a value and an int, for MINLOC and MAXLOC."""
+    first, second = value._typemap, INT._typemap
+    typemap = Typemap.joined([first, second.shifted(max(first.extent, second.alignment))])
+    fields = np.dtype([("value", first.signature.dtype), ("index", second.signature.dtype)])
+    element = Element(name, Kind.PAIR, fields, None, 0)
+    return _named(name, typemap._replace(signature=typemap.signature._replace(element=element)))
+
+
+DATATYPE_NULL = Datatype._predefined("DATATYPE_NULL", None)
+
+PACKED = _basic("PACKED", "B", Kind.OPAQUE)
+BYTE = _basic("BYTE", "B", Kind.BYTE)
+AINT = _basic("AINT", "p")
+OFFSET = _basic("OFFSET", "p")
+COUNT = _basic("COUNT", "p")
+CHAR = _basic("CHAR", "c", dtype="i1")
+WCHAR = _basic("WCHAR", "U", Kind.OPAQUE, dtype="u4", external_size=2)
+SIGNED_CHAR = _basic("SIGNED_CHAR", "b")
+SHORT = SIGNED_SHORT = _basic("SHORT", "h")
+INT = SIGNED_INT = _basic("INT", "i")
+LONG = SIGNED_LONG = _basic("LONG", "l", external_size=4)
+LONG_LONG = SIGNED_LONG_LONG = _basic("LONG_LONG", "q")
+UNSIGNED_CHAR = _basic("UNSIGNED_CHAR", "B")
+UNSIGNED_SHORT = _basic("UNSIGNED_SHORT", "H")
+UNSIGNED = UNSIGNED_INT = _basic("UNSIGNED", "I")
+UNSIGNED_LONG = _basic("UNSIGNED_LONG", "L", external_size=4)
+UNSIGNED_LONG_LONG = _basic("UNSIGNED_LONG_LONG", "Q")
+FLOAT = FLOAT32_T = _basic("FLOAT", "f")
+DOUBLE = FLOAT64_T = _basic("DOUBLE", "d")
+LONG_DOUBLE = _basic("LONG_DOUBLE", "g")
+C_BOOL = BOOL = _basic("C_BOOL", "b1")
+INT8_T = SINT8_T = _basic("INT8_T", "i1")
+INT16_T = SINT16_T = _basic("INT16_T", "i2")
+INT32_T = SINT32_T = _basic("INT32_T", "i4")
+INT64_T = SINT64_T = _basic("INT64_T", "i8")
+UINT8_T = _basic("UINT8_T", "u1")
+UINT16_T = _basic("UINT16_T", "u2")
+UINT32_T = _basic("UINT32_T", "u4")
+UINT64_T = _basic("UINT64_T", "u8")
+FLOAT16_T = _basic("FLOAT16_T", "e")
+BFLOAT16_T = _basic("BFLOAT16_T", None, Kind.FLOATING, dtype=ml_dtypes.bfloat16)
+C_FLOAT_COMPLEX = C_COMPLEX = _basic("C_FLOAT_COMPLEX", "F")
+C_DOUBLE_COMPLEX = _basic("C_DOUBLE_COMPLEX", "D")
+C_LONG_DOUBLE_COMPLEX = _basic("C_LONG_DOUBLE_COMPLEX", "G")
+CXX_BOOL = _basic("CXX_BOOL", "?")
+CXX_FLOAT_COMPLEX = _basic("CXX_FLOAT_COMPLEX", "F")
+CXX_DOUBLE_COMPLEX = _basic("CXX_DOUBLE_COMPLEX", "D")
+CXX_LONG_DOUBLE_COMPLEX = _basic("CXX_LONG_DOUBLE_COMPLEX", "G")
+
+CHARACTER = _basic("CHARACTER", "c", dtype="i1")
+LOGICAL = F_BOOL = _basic("LOGICAL", "i", Kind.LOGICAL)
+INTEGER = F_INT = _basic("INTEGER", "i")
+REAL = F_FLOAT = _basic("REAL", "f")
+DOUBLE_PRECISION = F_DOUBLE = _basic("DOUBLE_PRECISION", "d")
+COMPLEX = F_COMPLEX = F_FLOAT_COMPLEX = _basic("COMPLEX", "F")
+DOUBLE_COMPLEX = F_DOUBLE_COMPLEX = _basic("DOUBLE_COMPLEX", "D")
+LOGICAL1 = _basic("LOGICAL1", "i1", Kind.LOGICAL)
+LOGICAL2 = _basic("LOGICAL2", "i2", Kind.LOGICAL)
+LOGICAL4 = _basic("LOGICAL4", "i4", Kind.LOGICAL)
+LOGICAL8 = _basic("LOGICAL8", "i8", Kind.LOGICAL)
+INTEGER1 = _basic("INTEGER1", "i1")
+INTEGER2 = _basic("INTEGER2", "i2")
+INTEGER4 = _basic("INTEGER4", "i4")
+INTEGER8 = _basic("INTEGER8", "i8")
+REAL2 = _basic("REAL2", "f2")
+REAL4 = _basic("REAL4", "f4")
+REAL8 = _basic("REAL8", "f8")
+REAL16 = _basic("REAL16", "g")
+COMPLEX8 = _basic("COMPLEX8", "c8")
+COMPLEX16 = _basic("COMPLEX16", "c16")
+COMPLEX32 = _basic("COMPLEX32", "G")
+# NumPy has no such dtypes. MPI's types that a platform lacks are null.
+LOGICAL16 = INTEGER16 = COMPLEX4 = DATATYPE_NULL
+
+SHORT_INT = _pair("SHORT_INT", SHORT)
+INT_INT = TWOINT = _pair("INT_INT", INT)
+LONG_INT = _pair("LONG_INT", LONG)
+FLOAT_INT = _pair("FLOAT_INT", FLOAT)
+DOUBLE_INT = _pair("DOUBLE_INT", DOUBLE)
+LONG_DOUBLE_INT = _pair("LONG_DOUBLE_INT", LONG_DOUBLE)
+
+
+def _by_code(*datatypes: Datatype) -> dict[str, Datatype]:
+    return {datatype.tocode(): datatype for datatype in datatypes}
+
+
+def _by_typestr(*datatypes: Datatype) -> dict[str, Datatype]:
+    return {datatype.typestr: datatype for datatype in datatypes}
+
+
+_FLOATS = FLOAT, DOUBLE, LONG_DOUBLE, C_COMPLEX, C_DOUBLE_COMPLEX, C_LONG_DOUBLE_COMPLEX
+_typedict_c = {
+    "?": C_BOOL,
+    **_by_code(SIGNED_CHAR, SHORT, INT, LONG, LONG_LONG, *_FLOATS),
+    **_by_code(UNSIGNED_CHAR, UNSIGNED_SHORT, UNSIGNED, UNSIGNED_LONG, UNSIGNED_LONG_LONG),
+    **_by_typestr(INT8_T, INT16_T, INT32_T, INT64_T, UINT8_T, UINT16_T, UINT32_T, UINT64_T),
+    **_by_typestr(C_BOOL, FLOAT16_T, *_FLOATS),
+}
+_typedict_f = {
+    **dict(l=LOGICAL, i=INTEGER, r=REAL, s=REAL, d=DOUBLE_PRECISION, c=COMPLEX, z=DOUBLE_COMPLEX),
+    **_by_typestr(INTEGER1, INTEGER2, INTEGER4, INTEGER8, COMPLEX8, COMPLEX16, COMPLEX32),
+    **{f"r{real.size}": real for real in (REAL4, REAL8, REAL16)},
+}
+_typedict = {
+    **_typedict_c,
+    **{f"Z{code.lower()}": _typedict_c[code] for code in "FDG"},
+    **_by_code(FLOAT16_T, AINT),
+    "n": COUNT,
+    **dict.fromkeys(["N", "P"], UNSIGNED_LONG),
+    **dict.fromkeys(["c", "a", "S", "S1", "s", "1s"], CHAR),
+    **dict.fromkeys(["U", "U1", "w", "1w"], WCHAR),
+    **dict.fromkeys(["u", "1u"], UINT16_T),
+    **dict.fromkeys(["M", "M8", "m", "m8"], INT64_T),
+}
+BY_CODE.update({code: datatype._live() for code, datatype in _typedict.items()})
+BY_CODE["bfloat16"] = BFLOAT16_T._live()
+
+
+def _typecode(datatype: Datatype) -> str | None:
+    return datatype._code()
+
+
+def _typealign(datatype: Datatype) -> int | None:
+    return datatype._typemap.alignment if datatype and datatype._live().element else None
+
+
+__all__ = [name for name, value in list(globals().items()) if isinstance(value, Datatype)]
+__all__ += ["_typealign", "_typecode", "_typedict", "_typedict_c", "_typedict_f"]

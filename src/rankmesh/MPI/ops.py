@@ -1,0 +1,206 @@
+"""Reduction operations: on Python objects, and on the packed data of regions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from . import specs
+from .addresses import buffer
+from .constants import ERR_OP
+from .datatypes.datatype import Datatype
+from .datatypes.layout import BYTES, Array
+from .datatypes.signature import Element, Kind
+from .datatypes.state import TypeState
+from .exceptions import MPIException
+from .handles import Handle
+from .regions import Region
+
+Combine: TypeAlias = Callable[[Array, Array], Array]
+UserFunction: TypeAlias = Callable[[Any, Any, Any], Any]
+
+_NO_KIND = Kind(0)
+_NO_KERNELS = (np.dtype(np.longdouble), np.dtype(np.clongdouble))
+# A lower bound beyond this is an address, in a type that is meant for BOTTOM.
+_LARGEST_OFFSET = 1 << 32
+
+
+@dataclass(eq=False)
+class OpState:
+    name: str
+    on_objects: Callable[[Any, Any], Any]
+    on_arrays: Callable[[Array, Array], Any] | None = None
+    kinds: Kind = _NO_KIND
+    """The predefined types that a predefined operation takes."""
+    core_name: str | None = None
+    """rankmesh's name for the same operation."""
+    core_name_on_bools: str | None = None
+    commutes: bool = True
+    function: UserFunction | None = None
+    """The program's own function, as given to `Create`."""
+
+
+@functools.cache
+def _predefined_for(op: OpState, element: Element | None, dtype: np.dtype[Any]) -> str | Combine:
+    if element is None or element.kind not in op.kinds:
+        subject = f"MPI.{element.name}" if element else "a mixture of predefined types"
+        raise MPIException(ERR_OP, f"MPI.{op.name} is not defined on {subject}")
+    if dtype == element.dtype and dtype not in _NO_KERNELS:
+        name = op.core_name_on_bools if dtype.kind == "b" else op.core_name
+        if name:
+            return name
+    return _elementwise(op, element)
+
+
+def _elementwise(op: OpState, element: Element) -> Combine:
+    def combine(left: Array, right: Array) -> Array:
+        assert op.on_arrays
+        with np.errstate(all="ignore"):
+            result: Array = op.on_arrays(left.view(element.dtype), right.view(element.dtype))
+        return result.astype(element.dtype, copy=False).view(BYTES)
+
+    combine.__name__ = combine.__qualname__ = f"{op.name} on {element.name}"
+    return combine
+
+
+def _user_defined(op: OpState, state: TypeState) -> Combine:
+    """The program's function, which expects both operands laid out as the datatype says."""
+    typemap = state.typemap
+    size, element = typemap.signature.size, state.element
+
+    def combine(left: Array, right: Array) -> Array:
+        assert op.function
+        if not len(right):
+            return right
+        count = len(right) // size
+        layout = typemap.items(count)
+        if layout.is_contiguous and layout.offset == 0 and typemap.extent == size:
+            result = right if right.flags.writeable else right.copy()
+            op.function(buffer._over(left), buffer._over(result), Datatype._of(state))
+            return result
+        low, high = layout.bounds()
+        origin = -low if low < 0 or low > _LARGEST_OFFSET else 0
+        operands = [np.zeros(max(origin + high, count * typemap.extent), BYTES) for _ in range(2)]
+        for memory, packed in zip(operands, (left, right), strict=True):
+            layout.scatter(memory, origin, packed)
+        first, second = (buffer._over(memory[max(origin, 0) :]) for memory in operands)
+        op.function(first, second, Datatype._of(state))
+        return layout.gather(operands[1], origin)
+
+    subject = element.name if element else f"items of {size} bytes"
+    combine.__name__ = combine.__qualname__ = f"{op.name} on {subject}"
+    return combine
+
+
+class Op(Handle[OpState]):
+    __slots__ = ()
+    _error_class = ERR_OP
+
+    @classmethod
+    def Create(cls, function: UserFunction, commute: bool = False) -> Self:
+        """`function(a, b, datatype)` leaves `a op b` in `b`, or on objects (None) returns it."""
+        if not callable(function):
+            raise TypeError(f"an operation needs a function, got {type(function).__name__}")
+        name = getattr(function, "__name__", type(function).__name__)
+        return cls._of(
+            OpState(
+                name, lambda x, y: function(x, y, None), commutes=bool(commute), function=function
+            )
+        )
+
+    def Free(self) -> None:
+        self._require_created()
+        self._object = None
+
+    def Is_commutative(self) -> bool:
+        return self._live().commutes
+
+    is_commutative = property(Is_commutative)
+    is_predefined = property(Handle._is_predefined)
+
+    def __call__(self, x: Any, y: Any, /) -> Any:
+        if self._object is None:
+            raise ValueError("OP_NULL cannot be called")
+        return self._object.on_objects(x, y)
+
+    def Reduce_local(self, inbuf: object, inoutbuf: object) -> None:
+        left, right = specs.region(inbuf, writable=False), specs.region(inoutbuf, writable=True)
+        if left.count != right.count or left.datatype != right.datatype:
+            raise ValueError(
+                f"the buffers differ: {left.count} of {left.datatype.name or 'a derived type'} "
+                f"and {right.count} of {right.datatype.name or 'a derived type'}"
+            )
+        right.write(self._fold(right, [left.packed(), right.packed()]))
+
+    def _for(self, region: Region) -> str | Combine:
+        """rankmesh's name for this operation on `region.dtype`, if it has a kernel for that.
+
+        Otherwise a function of two arrays of packed bytes, which may overwrite the second.
+        """
+        op, state = self._live(), region._type
+        if op.function:
+            return _user_defined(op, state)
+        return _predefined_for(op, state.typemap.signature.element, region.dtype)
+
+    def _fold(self, region: Region, parts: Sequence[Array]) -> Array:
+        """Combine arrays of packed bytes in order, and change none of them."""
+        op, combine = self._live(), self._for(region)
+        if isinstance(combine, str):
+            element = region._type.typemap.signature.element
+            assert element
+            combine = _elementwise(op, element)
+        result = parts[0]
+        for part in parts[1:]:
+            result = combine(result, part.copy() if op.function else part)
+        return result
+
+    def _recipe(self) -> tuple[Any, tuple[Any, ...]]:
+        return type(self).Create, (self._live().function, self._live().commutes)
+
+
+def _located(name: str, beats: Callable[[Any, Any], Any]) -> Op:
+    """MINLOC or MAXLOC: the better value, and of equal ones that with the lower index."""
+
+    def on_objects(x: Any, y: Any) -> tuple[Any, Any]:
+        (u, i), (v, j) = x, y
+        return (v, j) if beats(v, u) or (not beats(u, v) and j < i) else (u, i)
+
+    def on_arrays(x: Array, y: Array) -> Array:
+        u, v = x["value"], y["value"]
+        return np.where(beats(v, u) | ((u == v) & (y["index"] < x["index"])), y, x)
+
+    return _define(name, on_objects, on_arrays, Kind.PAIR)
+
+
+def _define(name: str, *definition: Any, **options: Any) -> Op:
+    return Op._predefined(name, OpState(name, *definition, **options))
+
+
+_ORDERED = Kind.INTEGER | Kind.FLOATING
+_NUMBERS = _ORDERED | Kind.COMPLEX
+_TRUTHS = _ORDERED | Kind.LOGICAL
+_BITS = Kind.INTEGER | Kind.BYTE
+
+OP_NULL = Op._predefined("OP_NULL", None)
+MAX = _define("MAX", max, np.maximum, _ORDERED, "max")
+MIN = _define("MIN", min, np.minimum, _ORDERED, "min")
+SUM = _define("SUM", operator.add, np.add, _NUMBERS, "sum")
+PROD = _define("PROD", operator.mul, np.multiply, _NUMBERS, "prod")
+BAND = _define("BAND", operator.and_, np.bitwise_and, _BITS, "and")
+BOR = _define("BOR", operator.or_, np.bitwise_or, _BITS, "or")
+BXOR = _define("BXOR", operator.xor, np.bitwise_xor, _BITS, "xor")
+LAND = _define("LAND", lambda x, y: bool(x) and bool(y), np.logical_and, _TRUTHS, None, "and")
+LOR = _define("LOR", lambda x, y: bool(x) or bool(y), np.logical_or, _TRUTHS, None, "or")
+LXOR = _define("LXOR", lambda x, y: bool(x) != bool(y), np.logical_xor, _TRUTHS, None, "xor")
+MAXLOC = _located("MAXLOC", operator.gt)
+MINLOC = _located("MINLOC", operator.lt)
+# These two are for one-sided windows, and take no datatype in a reduction.
+REPLACE = _define("REPLACE", lambda x, y: y, commutes=False)
+NO_OP = _define("NO_OP", lambda x, y: x, commutes=False)
+
+__all__ = ["Op", *(name for name, value in list(globals().items()) if isinstance(value, Op))]
