@@ -49,7 +49,7 @@ class buffer(_Exporter):  # type: ignore[misc]
 
     @staticmethod
     def _over(data: NDArray[np.uint8], obj: object = None) -> buffer:
-        view: buffer = data.view(buffer)
+        view: buffer = _Exporter.view(data, buffer)
         view.obj = obj.obj if isinstance(obj, buffer) else obj
         return view
 

@@ -51,7 +51,8 @@ def _record(formats: Sequence[DType], offsets: Sequence[int], itemsize: int) -> 
     )
     names = [f"f{number}" for number in range(len(formats))]
     fields: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
-    return np.dtype(fields, align=aligned)
+    record: DType = np.dtype(fields, align=aligned)
+    return record
 
 
 def _dtype(state: TypeState) -> DType:

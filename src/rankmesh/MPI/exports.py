@@ -25,8 +25,6 @@ class Export(NamedTuple):
 
 def export(obj: Any, writable: bool) -> Export:
     """The memory of `obj`, which must be contiguous in C or Fortran order."""
-    if type(obj) is np.ndarray:
-        return _from_array(obj, writable)
     if isinstance(obj, np.ndarray):  # MPI.buffer is one, and has nothing left once released
         return _from_array(obj.__array__(), writable)
     try:

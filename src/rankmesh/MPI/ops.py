@@ -183,7 +183,7 @@ def _define(name: str, *definition: Any, **options: Any) -> Op:
 
 _ORDERED = Kind.INTEGER | Kind.FLOATING
 _NUMBERS = _ORDERED | Kind.COMPLEX
-_TRUTHS = _ORDERED | Kind.LOGICAL
+_TRUTHS = Kind.INTEGER | Kind.LOGICAL
 _BITS = Kind.INTEGER | Kind.BYTE
 
 OP_NULL = Op._predefined("OP_NULL", None)

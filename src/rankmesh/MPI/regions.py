@@ -9,9 +9,16 @@ import numpy as np
 from .constants import ERR_BUFFER, ERR_COUNT, ERR_TRUNCATE
 from .datatypes.datatype import Datatype, require_committed
 from .datatypes.layout import BYTES, Array
-from .datatypes.state import TypeState
+from .datatypes.state import NAMED, TypeState
 from .exceptions import MPIException
 from .exports import is_host_memory, memory_at, require_inside
+
+PLAIN = {
+    state: state.typemap.signature.dtype
+    for state in NAMED.values()
+    if state.typemap.signature.elements == 1
+}
+"""The predefined types of one element, which take shortcuts, and their dtypes."""
 
 
 class Region:
@@ -87,7 +94,18 @@ class Region:
 
     def _items(self, start: int, count: int) -> Region:
         origin = self._origin + start * self._type.typemap.extent
-        return Region(self._memory, origin, count, self._type, self._writable)
+        return items_at(self._memory, origin, count, self._type, self._writable)
+
+
+def items_at(
+    memory: Array | None, origin: int, count: int, state: TypeState, writable: bool
+) -> Region:
+    """`Region(...)`, but quicker for a plain type."""
+    if state in PLAIN and memory is not None:
+        dtype = PLAIN[state]
+        if 0 <= origin <= memory.nbytes - count * dtype.itemsize:
+            return whole(np.ndarray(count, dtype, memory, origin), state, writable)
+    return Region(memory, origin, count, state, writable)
 
 
 def whole(array: Array, state: TypeState, writable: bool) -> Region:

@@ -20,17 +20,13 @@ from .datatypes.layout import Array
 from .datatypes.state import BY_CODE, NAMED, TypeState
 from .exceptions import MPIException
 from .exports import export, memory_at
-from .regions import Region, whole
+from .regions import PLAIN, Region, items_at, whole
 
 _NO_MEMORY = memory_at(0, 0)
+_SEQUENCES = (list, tuple)
 _BYTE = NAMED["BYTE"]
 # By the class of a dtype, which is quicker to hash and tells "l" from "q".
 _BY_DTYPE = {type(np.dtype(code)): BY_CODE[code] for code in "?bhilqBHILQefdgFDG"}
-_PLAIN = {
-    state: state.typemap.signature.dtype
-    for state in NAMED.values()
-    if state.typemap.signature.elements == 1
-}
 
 
 def region(spec: Any, *, writable: bool) -> Region:
@@ -62,11 +58,13 @@ def vector(spec: Any, n: int, *, writable: bool) -> list[Region]:
 
 def mixed(spec: Any, n: int, *, writable: bool) -> list[Region]:
     """The `n` blocks of a "w" call, each with a datatype and a displacement in bytes."""
-    if not isinstance(spec, list | tuple):
+    if not isinstance(spec, _SEQUENCES):
         raise TypeError(f"expected [buffer, counts, displacements, datatypes], got {spec!r}")
     if len(spec) == 2:
         spec = spec[0], None, None, spec[1]
-    buf, counts, displacements, datatypes = _fields(spec, pairs=(list, tuple))
+    buf, counts, displacements, datatypes = _fields(spec, pairs=_SEQUENCES)
+    if buf is BOTTOM and (counts is None or displacements is None):
+        raise ValueError("with BOTTOM, both counts and displacements must be given")
     memory, _ = _resolve(buf, "B", writable)
     states = [_state(datatype) for datatype in _one_each(datatypes, n, "datatypes")]
     counts = _counts(1 if counts is None else counts, n)
@@ -93,7 +91,7 @@ def _plain(spec: Any, writable: bool) -> Region | None:
         state = datatype._object
     else:
         return None
-    if state not in _PLAIN or array.dtype != _PLAIN[state]:
+    if state not in PLAIN or array.dtype != PLAIN[state]:
         return None
     flags = array.flags
     if not flags.c_contiguous or (writable and not flags.writeable):
@@ -102,7 +100,7 @@ def _plain(spec: Any, writable: bool) -> Region | None:
 
 
 def _equal_blocks(spec: Any, n: int, writable: bool) -> Region:
-    buf, count, displacement, datatype = _fields(spec, pairs=(list, tuple))
+    buf, count, displacement, datatype = _fields(spec, pairs=_SEQUENCES)
     memory, state = _resolve(buf, datatype, writable)
     origin = 0
     if displacement is not None and index(displacement):
@@ -122,7 +120,7 @@ def _equal_blocks(spec: Any, n: int, writable: bool) -> Region:
 
 def _fields(spec: Any, pairs: Any) -> tuple[Any, Any, Any, Any]:
     """Buffer, count, displacement and datatype. A count of a class in `pairs` has both numbers."""
-    if not isinstance(spec, list | tuple):
+    if not isinstance(spec, _SEQUENCES):
         return spec, None, None, None
     if len(spec) == 4:
         return tuple(spec)
@@ -133,7 +131,7 @@ def _fields(spec: Any, pairs: Any) -> tuple[Any, Any, Any, Any]:
     elif isinstance(spec[1], Datatype | str):
         return spec[0], None, None, spec[1]
     else:
-        buf, count, datatype = *spec, None
+        buf, count, datatype = spec[0], spec[1], None
     if not isinstance(count, pairs):
         return buf, count, None, datatype
     if len(count) != 2:
@@ -215,7 +213,7 @@ def _region(
     buf: Any, memory: Array | None, origin: int, count: int, state: TypeState | None, writable: bool
 ) -> Region:
     if count == 0:
-        return Region(_NO_MEMORY, 0, 0, state or _BYTE, writable)
+        return items_at(_NO_MEMORY, 0, 0, state or _BYTE, writable)
     if buf is None:
         raise ValueError(f"the buffer is None, so the count must be 0, not {count}")
-    return Region(memory, origin, count, state or Datatype()._live(), writable)
+    return items_at(memory, origin, count, state or Datatype()._live(), writable)

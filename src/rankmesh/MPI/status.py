@@ -38,7 +38,7 @@ class Status:
         _store(self._fields, 0, nbytes * 2 + cancelled, source, tag)
 
     def _size_and_flag(self) -> tuple[int, int]:
-        return divmod(_SIZE_AND_FLAG.unpack_from(self._fields)[0], 2)
+        return divmod(int(_SIZE_AND_FLAG.unpack_from(self._fields)[0]), 2)
 
     def Get_source(self) -> int:
         return self._fields[F_SOURCE]

@@ -126,7 +126,10 @@ class Constructors(Attributed):
             for source, length, offset in zip(sources, *given.values(), strict=True)
             if length
         ]
-        return cls._of(TypeState(Typemap.joined(fields), "STRUCT", given, sources))
+        # MPICH takes a struct of one type for an indexed type, which has no padding.
+        kinds = {(s.typemap.signature, s.typemap.lb, s.typemap.extent) for s in set(sources)}
+        typemap = Typemap.joined(fields, padded=len(kinds) > 1)
+        return cls._of(TypeState(typemap, "STRUCT", given, sources))
 
     def Create_subarray(
         self, sizes: Ints, subsizes: Ints, starts: Ints, order: int = c.ORDER_C

@@ -37,7 +37,8 @@ def _basic(
 def _pair(name: str, value: Datatype) -> Datatype:
     """A C struct of a value and an int, for MINLOC and MAXLOC."""
     first, second = value._typemap, INT._typemap
-    typemap = Typemap.joined([first, second.shifted(max(first.extent, second.alignment))])
+    offset = max(first.extent, second.alignment)
+    typemap = Typemap.joined([first, second.shifted(offset)], padded=True)
     fields = np.dtype([("value", first.signature.dtype), ("index", second.signature.dtype)])
     element = Element(name, Kind.PAIR, fields, None, 0)
     return _named(name, typemap._replace(signature=typemap.signature._replace(element=element)))
@@ -134,7 +135,8 @@ _typedict_c = {
     **_by_typestr(C_BOOL, FLOAT16_T, *_FLOATS),
 }
 _typedict_f = {
-    **dict(l=LOGICAL, i=INTEGER, r=REAL, s=REAL, d=DOUBLE_PRECISION, c=COMPLEX, z=DOUBLE_COMPLEX),
+    **_by_code(INTEGER, DOUBLE_PRECISION),
+    **{"l": LOGICAL, "r": REAL, "s": REAL, "c": COMPLEX, "z": DOUBLE_COMPLEX},
     **_by_typestr(INTEGER1, INTEGER2, INTEGER4, INTEGER8, COMPLEX8, COMPLEX16, COMPLEX32),
     **{f"r{real.size}": real for real in (REAL4, REAL8, REAL16)},
 }

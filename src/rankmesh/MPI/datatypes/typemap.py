@@ -105,8 +105,8 @@ class Typemap(NamedTuple):
         return Typemap(signature, layout, self.lb + low, self.extent + high - low, self.alignment)
 
     @staticmethod
-    def joined(parts: Sequence[Typemap]) -> Typemap:
-        """The parts in order, with the extent padded as a C compiler pads a struct."""
+    def joined(parts: Sequence[Typemap], *, padded: bool = False) -> Typemap:
+        """The parts in order. If `padded`, the extent is rounded up as that of a C struct is."""
         lb = min((part.lb for part in parts), default=0)
         extent = max((part.lb + part.extent for part in parts), default=0) - lb
         alignment = max((part.alignment for part in parts), default=1)
@@ -114,7 +114,7 @@ class Typemap(NamedTuple):
             Signature.joined([part.signature for part in parts]),
             Layout.joined([part.layout for part in parts]),
             lb,
-            extent + -extent % alignment,
+            extent + -extent % alignment if padded else extent,
             alignment,
         )
 
