@@ -25,7 +25,6 @@ else:
     from rankmesh import MPI
     from rankmesh.MPI import dtlib, specs
 
-COMM = MPI.COMM_SELF if __name__ == "__main__" else None  # packing needs none here, and no job
 SEEDS = range(400)
 MARGIN = 1 << 15
 BASICS = ["BYTE", "SHORT", "INT", "DOUBLE", "C_DOUBLE_COMPLEX", "SHORT_INT", "DOUBLE_INT"]
@@ -99,7 +98,7 @@ def case(seed):
 def describe_type(seed):
     datatype, centred, memory = case(seed)
     packed = np.empty(centred.size, np.uint8)
-    centred.Pack(memory, packed, 0, COMM)
+    centred.Pack(memory, packed, 0, MPI.COMM_SELF)
     # Not the true extent: MPICH's is too wide for a distributed array with a short last block.
     return [datatype.size, *datatype.Get_extent(), packed.tobytes().hex()]
 

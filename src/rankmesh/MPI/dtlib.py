@@ -67,7 +67,9 @@ def _dtype(state: TypeState) -> DType:
     if combiner == "STRUCT":
         lengths = zip(bases, given["blocklengths"], strict=True)
         formats = [base if n == 1 else np.dtype((base, (n,))) for base, n in lengths]
-        return _record(formats, given["displacements"], end)
+        # The extent is the size of an item, unless a lower bound pushes a field beyond it.
+        fits = typemap.layout.bounds()[1] <= typemap.extent
+        return _record(formats, given["displacements"], typemap.extent if fits else end)
     base, source = bases[0], state.sources[0].typemap
     if combiner == "DUP":
         return base

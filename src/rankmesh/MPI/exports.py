@@ -217,6 +217,6 @@ def _from_dlpack(obj: Any) -> Export:
     memory = memory_at(tensor.data + tensor.byte_offset, nbytes, readonly, (obj, capsule))
     if device != _DLPACK_CPU:
         _require_host(memory, obj)
-    if tensor.kind in _DLPACK_KINDS:
+    if tensor.kind in _DLPACK_KINDS and tensor.lanes == 1:
         return Export(memory, f"{_DLPACK_KINDS[tensor.kind]}{tensor.bits // 8}")
     return Export(memory, "bfloat16" if tensor.kind == _DLPACK_BFLOAT else "B")
