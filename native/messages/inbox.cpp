@@ -26,6 +26,12 @@ bool wants(const Receive& receive, const Envelope& envelope) {
          (receive.tag == kAnyTag || receive.tag == envelope.tag);
 }
 
+bool fits_loosely(const Array& out, Description message) {
+  const bool is_same_type = out.dtype == message.dtype() && out.text == message.text();
+  const bool is_untyped = out.dtype == Dtype::uint8 || message.dtype() == Dtype::uint8;
+  return message.bytes() <= out.bytes() && (is_same_type || is_untyped || message.bytes() == 0);
+}
+
 void hand_over(Receive& receive, Description description, Block block) {
   receive.out.take_form(description);
   receive.out.lay_over(block.get());
@@ -93,15 +99,21 @@ Inbox::Message* Inbox::find_unclaimed(const Receive& receive) {
   return oldest;
 }
 
-// Completes a probe, or a receive that the message does not fit. Either leaves the message queued.
+// Completes a probe, or a strict receive that the message does not fit, and leaves it queued.
 bool Inbox::settle_without_payload(Receive& receive, const Envelope& envelope,
                                    Description description) {
   receive.found_source = envelope.source;
   receive.found_tag = envelope.tag;
-  const bool fits = receive.out ? receive.out.fits(description)
-                                : receive.pickle == (description.dtype() == Dtype::pickle);
-  if (fits && !receive.peek) return false;
-  receive.found_description.assign(description.words().begin(), description.words().end());
+  const bool loose = receive.lane & kLoose;
+  const bool fits = !receive.out ? receive.pickle == (description.dtype() == Dtype::pickle)
+                    : loose      ? fits_loosely(receive.out, description)
+                                 : receive.out.fits(description);
+  const bool takes = (fits || loose) && !receive.peek;
+  receive.discards = takes && !fits;
+  if (loose || !takes) {
+    receive.found_description.assign(description.words().begin(), description.words().end());
+  }
+  if (takes) return false;
   receive.complete(receive.peek ? Failure{} : Failure{Outcome::mismatch, envelope.source});
   return true;
 }
@@ -133,7 +145,7 @@ void Inbox::post(Receive& receive) {
 }
 
 void Inbox::claim(Message& message, Receive& receive) {
-  if (receive.out) {
+  if (receive.fills_out()) {
     if (message.received > 0) View(receive.out).write(0, message.received, message.buffer.get());
     message.buffer.reset();
   } else if (!message.buffer && !(message.buffer = allocate_block(message.bytes))) {
@@ -169,9 +181,9 @@ void Inbox::store(Message& message, const char* from, i64 bytes) {
 
 void Inbox::deliver(Message& message) {
   Receive& receive = *message.claimer;
-  if (message.buffer) hand_over(receive, message.description(), std::move(message.buffer));
+  if (!receive.out) hand_over(receive, message.description(), std::move(message.buffer));
   erase(message);
-  receive.complete();
+  receive.deliver();
 }
 
 void Inbox::on_whole(const Frame& frame) {
@@ -179,8 +191,8 @@ void Inbox::on_whole(const Frame& frame) {
   const i64 bytes = description.bytes();
   if (Receive* receive = take_posted(envelope, description)) {
     if (!receive->out) hand_over(*receive, description, allocate_or_throw(bytes));
-    View(receive->out).write(0, bytes, payload);
-    receive->complete();
+    if (!receive->discards) View(receive->out).write(0, bytes, payload);
+    receive->deliver();
   } else if (process_.segment().is_open(envelope.context, envelope.dest)) {
     Block buffer = allocate_or_throw(bytes);
     Message& message = enqueue(envelope, description);
@@ -240,6 +252,7 @@ bool Inbox::take_in() {
   bool moved = false;
   for (auto each = unaccepted_.begin(); each != unaccepted_.end();) {
     Message& message = **each++;
+    if (message.envelope.synchronous) continue;
     const i64 cost = message.bytes + kBookkeepingBytes;
     if (held_ + cost > process_.options().unexpected_bytes) continue;
     if (!(message.buffer = allocate_block(message.bytes))) continue;

@@ -14,11 +14,12 @@ void Mailbox::post(Receive& receive) {
   inbox_.post(receive);
 }
 
-void Mailbox::abandon(Send& send) {
+bool Mailbox::abandon(Send& send, bool even_if_accepted) {
   std::lock_guard lock(lock_);
-  if (send.done()) return;
+  if (send.done() || (outbox_.is_accepted(send) && !even_if_accepted)) return false;
   outbox_.drop(send, {Outcome::abandoned});
   outbox_.advance();
+  return true;
 }
 
 bool Mailbox::abandon(Receive& receive, bool even_if_matched) {

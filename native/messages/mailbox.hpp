@@ -13,7 +13,7 @@ class Mailbox {
 
   void post(Send& send);
   void post(Receive& receive);
-  void abandon(Send& send);
+  bool abandon(Send& send, bool even_if_accepted);
   bool abandon(Receive& receive, bool even_if_matched);
 
   Progress advance(bool idle);

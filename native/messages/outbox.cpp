@@ -40,7 +40,9 @@ bool Outbox::announce(Route& route, Send& send) {
   const i64 payload = send.x.bytes();
   const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
   const i64 pool_offset = process_.pool().offer(view, payload);
-  const bool whole = payload <= kLargestWhole && head + payload <= route.channel.ring_bytes() / 2 &&
+  const bool synchronous = send.lane & kSynchronous;
+  const bool whole = !synchronous && payload <= kLargestWhole &&
+                     head + payload <= route.channel.ring_bytes() / 2 &&
                      pool_offset == Pool::kOutside && !route.reader.mailbox_full.load();
   const i64 bytes = head + (whole ? payload : i64(sizeof(Offer)));
   char* const body = route.channel.reserve(bytes);
@@ -50,7 +52,9 @@ bool Outbox::announce(Route& route, Send& send) {
   alignas(8) char draft[120];
   char* const to = bytes <= i64(sizeof draft) ? draft : body;
   const Team& team = send.team();
-  const Envelope envelope{team.context(), send.tag, u16(team.rank()), u16(send.peer), send.lane};
+  const Envelope envelope{
+      team.context(), send.tag, u16(team.rank()), u16(send.peer), u8(send.lane & ~kSynchronous),
+      synchronous};
   std::memcpy(to, &envelope, sizeof envelope);
   send.x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
   if (whole) {
@@ -149,6 +153,10 @@ void Outbox::drop(Send& send, Failure failure) {
     notify(seat, FrameType::withdraw, {send.id, false});
   }
   send.complete(failure);
+}
+
+bool Outbox::is_accepted(const Send& send) {
+  return send.id != 0 && !route(send.team().seat_index(send.peer)).offered.contains(send.id);
 }
 
 std::vector<Send*> Outbox::pending() const {

@@ -21,6 +21,7 @@ class Outbox {
   void on_accept(int seat, Notice notice);
   bool advance();
   void drop(Send& send, Failure failure);
+  bool is_accepted(const Send& send);
   std::vector<Send*> pending() const;
 
  private:

@@ -40,7 +40,8 @@ Failure Transfer::find_obstacle(int rank) const {
 }
 
 void Send::start() { team().process().mailbox().post(*this); }
-void Send::abandon(i64) { team().process().mailbox().abandon(*this); }
+void Send::abandon(i64) { team().process().mailbox().abandon(*this, true); }
+bool Send::withdraw() { return team().process().mailbox().abandon(*this, false); }
 
 void Receive::start() { team().process().mailbox().post(*this); }
 void Receive::abandon(i64) { team().process().mailbox().abandon(*this, true); }

@@ -28,6 +28,7 @@ class Send final : public Transfer {
 
   void start() override;
   void abandon(i64 reason = 0) override;
+  bool withdraw();  // False once the receiver has accepted it.
 
   Array x;
 
@@ -46,6 +47,11 @@ class Receive final : public Transfer {
 
   bool peek = false;    // A probe: it describes the message and leaves it queued.
   bool pickle = false;  // It takes an object and not an array.
+
+  // A loose receive takes even a message that does not fit, as MPI's does, and then fails.
+  bool discards = false;
+  bool fills_out() const { return out && !discards; }
+  void deliver() { complete(discards ? Failure{Outcome::mismatch, found_source} : Failure{}); }
 
   // Of the message that matched, whether or not it fitted.
   int found_source = kAnyRank;

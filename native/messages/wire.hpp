@@ -11,6 +11,8 @@ namespace rankmesh {
 
 constexpr int kAnyRank = -1;
 constexpr i64 kAnyTag = -1;
+// Bits of a send's or a receive's lane, which `Lane` in contract.py explains.
+constexpr u8 kLoose = 2, kSynchronous = 4;
 
 // Starts a `whole` frame and an `offer`. The array's description follows, then the payload or an
 // Offer.
@@ -18,7 +20,8 @@ struct Envelope {
   u64 context;
   i64 tag;
   u16 source, dest;
-  u8 lane;  // Keeps the user's messages apart from those of generic collectives.
+  u8 lane;           // Keeps the user's messages apart from those of generic collectives.
+  bool synchronous;  // Only a receive may accept it.
 };
 
 struct Offer {

@@ -99,6 +99,8 @@ void bind_operation(nb::module_& module) {
                      const Receive& receive = self.as<Receive>();
                      return nb::make_tuple(receive.found_source, receive.found_tag);
                    })
+      .def_prop_ro("discards", [](Self& self) { return self.as<Receive>().discards; })
+      .def("withdraw", [](Self& self) { return self.as<Send>().withdraw(); })
       .def("cancel", [](Self& self) { return self.as<Receive>().cancel(); });
 }
 

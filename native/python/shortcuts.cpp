@@ -220,9 +220,11 @@ nb::object from_root(TeamHandle& self, nb::handle owner, nb::handle x, nb::handl
   return run(self, std::move(call), (in ? in : result).bytes(), owner, x, out);
 }
 
-nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag) {
+nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag,
+                nb::handle lane) {
   if (!usable(self)) return decline();
   auto call = std::make_unique<Send>(self.team);
+  call->lane = u8(PyLong_AsLong(lane.ptr()));
   if (!read_int(dest, 0, self.team->size(), call->peer) ||
       !read_int(tag, 0, INT64_MAX, call->tag) || !read_input(self, x, call->x)) {
     return decline();
@@ -232,9 +234,10 @@ nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle des
 }
 
 nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handle tag,
-                nb::handle out, nb::handle any) {
+                nb::handle out, nb::handle any, nb::handle lane) {
   if (!usable(self)) return decline();
   auto call = std::make_unique<Receive>(self.team);
+  call->lane = u8(PyLong_AsLong(lane.ptr()));
   if (!(source.is(any) || read_int(source, 0, self.team->size(), call->peer)) ||
       !(tag.is(any) || read_int(tag, 0, INT64_MAX, call->tag)) ||
       !(out.is_none() || read_output(self, out, call->out))) {
@@ -281,8 +284,8 @@ void bind_shortcuts(nb::class_<TeamHandle>& team) {
       .def("all_to_all", &all_to_all, arg, arg, arg, arg, arg)
       .def("broadcast", &from_root<Kind::broadcast>, arg, arg, arg, arg)
       .def("scatter", &from_root<Kind::scatter>, arg, arg, arg, arg)
-      .def("send", &send, arg, arg, arg, arg)
-      .def("recv", &recv, arg, arg, arg, arg, arg);
+      .def("send", &send, arg, arg, arg, arg, arg)
+      .def("recv", &recv, arg, arg, arg, arg, arg, arg);
 }
 
 }  // namespace rankmesh

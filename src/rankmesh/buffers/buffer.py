@@ -1,6 +1,7 @@
 """A checked array as engines take it, and the description of one that travels ahead of it."""
 
 import pickle
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,17 @@ def is_same_view(one: Array, other: Array) -> bool:
     return one is other or (
         np.may_share_memory(one, other) and one.__array_interface__ == other.__array_interface__
     )
+
+
+def fill_start(target: Array, source: Array) -> None:
+    """Copies `source`'s bytes over the first of `target`'s, both in index order."""
+    if (target.shape, target.dtype) == (source.shape, source.dtype):
+        target[...] = source
+        return
+    packed = np.ascontiguousarray(target)
+    packed.reshape(-1).view(np.uint8)[: source.nbytes] = source.reshape(-1).view(np.uint8)
+    if not target.flags.c_contiguous:
+        target[...] = packed
 
 
 def describe_array(dtype: DType, shape: tuple[int, ...]) -> str:
@@ -160,10 +172,8 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
-def pickled(obj: object, max_bytes: int) -> Buffer:
-    import cloudpickle
-
-    data = cloudpickle.dumps(obj)
+def pickled(obj: object, max_bytes: int, pickler: Any = None) -> Buffer:
+    data = (pickler or import_module("cloudpickle")).dumps(obj)
     if len(data) > max_bytes:
         raise ValueError(
             f"the object pickles to {len(data)} bytes, and max_message_bytes allows {max_bytes}"
@@ -171,5 +181,5 @@ def pickled(obj: object, max_bytes: int) -> Buffer:
     return Buffer(np.frombuffer(data, np.uint8), Dtype.pickle, b"", Flavor.NUMPY)
 
 
-def unpickled(data: Array) -> Any:
-    return pickle.loads(data.data)
+def unpickled(data: Array, pickler: Any = None) -> Any:
+    return (pickler or pickle).loads(data.data)

@@ -20,14 +20,16 @@ Tag = int | Wildcard
 class Messages(Base):
     """A peer of None, such as the edge of a grid, does nothing and gives None."""
 
+    _lane = Lane.USER
+
     def send(self, x: Any, dest: int | None, tag: int = 0) -> None:
         """Returns once `x` may be reused. The message then arrives even if this rank exits."""
-        if self._shortcuts.send(self, x, dest, tag) is NotImplemented:
+        if self._shortcuts.send(self, x, dest, tag, self._lane) is NotImplemented:
             self._send(as_input, x, dest, tag, False)
 
     def isend(self, x: Any, dest: int | None, tag: int = 0) -> Request[None]:
         """Starts a `send`."""
-        request: Request[None] = self._starters.send(self, x, dest, tag)
+        request: Request[None] = self._starters.send(self, x, dest, tag, self._lane)
         if request is NotImplemented:
             request = self._send(as_input, x, dest, tag, True)
         return request
@@ -41,7 +43,7 @@ class Messages(Base):
         `out` raises MismatchError and stays queued.
         """
         if not return_status:
-            result = self._shortcuts.recv(self, source, tag, out, ANY)
+            result = self._shortcuts.recv(self, source, tag, out, ANY, self._lane)
             if result is not NotImplemented:
                 return result
         return self._receive(source, tag, out, return_status, async_op=False)
@@ -52,7 +54,7 @@ class Messages(Base):
         """Starts a `recv`. The request can be cancelled, and has a `status` once it is done."""
         request: Request[Any] = NotImplemented
         if not return_status:
-            request = self._starters.recv(self, source, tag, out, ANY)
+            request = self._starters.recv(self, source, tag, out, ANY, self._lane)
         if request is NotImplemented:
             request = self._receive(source, tag, out, return_status, async_op=True)
         return request
@@ -88,9 +90,9 @@ class Messages(Base):
         outgoing = None if dest is None else as_input(x, limit).apart_from(target)
 
         def start() -> Transfer[list[Any]]:
-            parts = [engine.receive(target, sender, tag, Lane.USER)]
+            parts = [engine.receive(target, sender, tag, self._lane)]
             if outgoing and receiver is not None:
-                parts.append(engine.send(outgoing, receiver, tag, Lane.USER))
+                parts.append(engine.send(outgoing, receiver, tag, self._lane))
             return Together(engine, parts, lambda: f"sendrecv({dest=}, {source=}, {tag=})")
 
         return self._run(start, lambda arrivals: deliver(arrivals[0], x, out, target), async_op)
@@ -106,7 +108,7 @@ class Messages(Base):
         sender, tag = self._source(source), tag_of(tag, wildcard=True)
 
         def start() -> Transfer[Arrival]:
-            return engine.receive(None, sender, tag, Lane.USER, peek=True)
+            return engine.receive(None, sender, tag, self._lane, peek=True)
 
         if block:
             status: Status = self._run(start, self._status, False)
@@ -135,14 +137,20 @@ class Messages(Base):
         return status_of(arrival)
 
     def _send(
-        self, wrap: Callable[[Any, int], Buffer], x: object, dest: object, tag: Any, async_op: bool
+        self,
+        wrap: Callable[[Any, int], Buffer],
+        x: object,
+        dest: object,
+        tag: Any,
+        async_op: bool,
+        lane: Lane | None = None,
     ) -> Any:
-        engine = self._live()
+        engine, way = self._live(), self._lane if lane is None else lane
         if dest is None:
             return Request(None, no_result) if async_op else None
         receiver, tag = self._peer(dest, "dest"), tag_of(tag)
         buffer = wrap(x, engine.settings.max_message_bytes)
-        return self._run(lambda: engine.send(buffer, receiver, tag, Lane.USER), no_result, async_op)
+        return self._run(lambda: engine.send(buffer, receiver, tag, way), no_result, async_op)
 
     def _receive(
         self,
@@ -152,8 +160,9 @@ class Messages(Base):
         return_status: bool,
         async_op: bool,
         pickle: bool = False,
+        lane: Lane | None = None,
     ) -> Any:
-        engine = self._live()
+        engine, way = self._live(), self._lane if lane is None else lane
         if source is None:
             nothing = (None, None) if return_status else None
             return Request(None, no_result, value=nothing) if async_op else nothing
@@ -168,7 +177,7 @@ class Messages(Base):
             return (value, self._status(arrival)) if return_status else value
 
         return self._run(
-            lambda: engine.receive(target, sender, tag, Lane.USER, pickle=pickle),
+            lambda: engine.receive(target, sender, tag, way, pickle=pickle),
             finish,
             async_op,
             self._status,

@@ -15,26 +15,26 @@ from rankmesh.diagnostics.calls import CUT, JOINED, Call, Purpose
 from rankmesh.engines.contract import Arrival, Engine
 
 
-def _prepare(engine: Engine, kind: Kind, content: Any, root: object) -> Prepared:
+def _prepare(engine: Engine, kind: Kind, content: Any, root: object, pickler: Any) -> Prepared:
     limit = engine.settings.max_message_bytes
     call = Call(kind, root=rank_in(engine.size, root, "root"), wants_counts=kind in JOINED)
     sends = kind in JOINED or engine.rank == call.root
     if sends and kind in CUT:
-        parts = [pickled(each, limit) for each in listed(content, "objects", engine.size)]
+        parts = [pickled(each, limit, pickler) for each in listed(content, "objects", engine.size)]
         call = call._replace(
             x=parts[0].over(np.concatenate([part.array for part in parts])),
             bounds=[0, *accumulate(part.array.size for part in parts)],
         )
     elif sends:
-        call = call._replace(x=pickled(content, limit))
+        call = call._replace(x=pickled(content, limit, pickler))
 
     def finish(arrival: Arrival) -> Any:
         if arrival.array is None:
             return None
         if kind not in JOINED:
-            return unpickled(arrival.array)
+            return unpickled(arrival.array, pickler)
         ends = pairwise([0, *accumulate(arrival.counts)])
-        return [unpickled(arrival.array[start:stop]) for start, stop in ends]
+        return [unpickled(arrival.array[start:stop], pickler) for start, stop in ends]
 
     return call, finish
 
@@ -69,5 +69,6 @@ class ObjectCollectives(Base):
         root: int = 0,
         async_op: bool = False,
         purpose: Purpose = Purpose.OBJECTS,
+        pickler: Any = None,
     ) -> Any:
-        return self._collective(_prepare, kind, async_op, content, root, purpose=purpose)
+        return self._collective(_prepare, kind, async_op, content, root, pickler, purpose=purpose)

@@ -92,9 +92,12 @@ class Request(Generic[T]):
 
         Returns False, and changes nothing, for any other request.
         """
+        return self._take_back(sends_too=False)
+
+    def _take_back(self, sends_too: bool) -> bool:
         with self._lock:
             transfer = self._transfer
-            if transfer is None or not transfer.cancel():
+            if transfer is None or not (transfer.cancel() or (sends_too and transfer.withdraw())):
                 return False
             with self._span:
                 background.forget(transfer)
@@ -188,9 +191,13 @@ def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tu
     listed = _listed(requests)
     if not listed:
         raise ValueError("requests is empty, and wait_any needs at least one")
-    transfers = [request._transfer for request in listed]
-    if None in transfers:
-        index = transfers.index(None)
-    else:
-        index = wait_for_any([each for each in transfers if each is not None], timeout)
+    index = await_first(listed, timeout)
     return index, listed[index].wait()
+
+
+def await_first(requests: list[Request[T]], timeout: float | None = None) -> int:
+    """The index of one that is done, whether it has succeeded or not."""
+    transfers = [request._transfer for request in requests]
+    if None in transfers:
+        return transfers.index(None)
+    return wait_for_any([each for each in transfers if each is not None], timeout)

@@ -18,6 +18,8 @@ class StartedRequest(Request[Any]):
     Anything else finds `Request`'s own fields missing, and has them made.
     """
 
+    _background = background  # The module's own name is gone when the interpreter ends.
+
     def __init__(
         self, engine: Engine, operation: Operation, x: object, out: object, patience: float
     ) -> None:
@@ -47,6 +49,6 @@ class StartedRequest(Request[Any]):
 
     def __del__(self) -> None:
         if (operation := self._operation) and operation.has_succeeded:
-            background.started.pop(operation, None)
+            self._background.started.pop(operation, None)
         else:
             super().__del__()

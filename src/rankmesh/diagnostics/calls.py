@@ -36,6 +36,7 @@ class Purpose(IntEnum):
     intercomm = 9
     merge = 10
     spawn = 11
+    exchange = 12  # Its note names the call.
 
 
 class Call(NamedTuple):
@@ -89,7 +90,8 @@ def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
         *_native.read_record(record, size)
     )
     if purpose > Purpose.OBJECTS:
-        name, arguments = Purpose(purpose).name, []
+        is_named = purpose == Purpose.exchange and note and not refused
+        name, arguments = note.decode() if is_named else Purpose(purpose).name, []
     elif purpose == Purpose.OBJECTS:
         name, arguments = f"{kind.name}_object", [f"root={root}"] * (kind in ROOTED)
     else:

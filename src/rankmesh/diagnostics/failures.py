@@ -63,7 +63,12 @@ def lost(failed: str, rank: int, cause: str, orderly: bool) -> errors.PeerError:
 
 
 def misfit(
-    failed: str, sender: tuple[int, int], tag: int, message: Form, wanted: Form | None
+    failed: str,
+    sender: tuple[int, int],
+    tag: int,
+    message: Form,
+    wanted: Form | None,
+    is_lost: bool,
 ) -> errors.MismatchError:
     """`sender` is its rank as the receiver knows it, and its rank in the world."""
     if message.code is Dtype.pickle:
@@ -72,8 +77,9 @@ def misfit(
         problem = f"and out is {wanted}" if wanted else "which needs recv"
     rank, in_world = sender
     name = f"rank {rank}" + f" (world rank {in_world})" * (rank != in_world)
+    fate = "it is dropped" if is_lost else "it stays queued"
     return errors.MismatchError(
-        f"{failed}: the message from {name} with tag {tag} is {message}, {problem}; it stays queued"
+        f"{failed}: the message from {name} with tag {tag} is {message}, {problem}; {fate}"
     )
 
 

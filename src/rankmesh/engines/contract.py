@@ -27,10 +27,18 @@ WILDCARD = -1
 
 
 class Lane(IntEnum):
-    """Traffic in one lane never matches a receive in another."""
+    """Traffic in one lane never matches a receive in another.
+
+    In the loose lanes MPI's rules hold: `out` takes any message that is no longer than itself and
+    has its dtype, and uint8 on either side stands for any dtype. A message that does not fit is
+    used up all the same.
+    """
 
     USER = 0
     COLLECTIVE = 1
+    LOOSE = 2
+    LOOSE_COLLECTIVE = 3
+    SYNCHRONOUS = 6  # Sends in LOOSE, and is done only once a receive has matched.
 
 
 class Arrival(NamedTuple):
@@ -99,6 +107,10 @@ class Transfer(ABC, Generic[T]):
 
     def cancel(self) -> bool:
         """Withdraws a receive that no message has matched."""
+        return False
+
+    def withdraw(self) -> bool:
+        """Takes back a send that has not left yet, if the engine can."""
         return False
 
 

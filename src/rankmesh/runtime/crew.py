@@ -24,9 +24,8 @@ class Recipe(TypedDict):
     """How to start a spawned world."""
 
     parents: list[int]
-    size: int
     identity: str  # Of the intercommunicator, in hexadecimal.
-    command: list[str]
+    commands: list[list[str]]  # One for each process.
     directory: str
     environment: dict[str, str]
     function: int  # The offset of a note.
@@ -144,13 +143,13 @@ class Crew:
     def enlist(self, first_seat: int) -> None:
         """Starts the spawned world whose recipe is at that seat."""
         recipe: Recipe = notes.read_note(self.segment, self.segment.seat(first_seat).recipe)
-        world = range(first_seat, first_seat + recipe["size"])
+        world = range(first_seat, first_seat + len(recipe["commands"]))
         _allow_descriptors(world.stop)
         for seat in world:
             try:
                 self.start(
                     seat,
-                    recipe["command"],
+                    recipe["commands"][seat - first_seat],
                     recipe["environment"],
                     world=world,
                     directory=recipe["directory"],

@@ -6,12 +6,16 @@ import linecache
 import marshal
 import os
 import pickle
-from types import CodeType
+import sys
+from importlib import import_module
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from rankmesh.diagnostics.wording import name_error
+
+_DOORS_TO_BACKEND = ("torch", "torch.distributed")
 
 
 def _load_code(data: bytes, source: Any) -> CodeType:
@@ -21,11 +25,20 @@ def _load_code(data: bytes, source: Any) -> CodeType:
     return code
 
 
+def _import_with_backend(name: str) -> ModuleType:
+    import_module("rankmesh.torch")
+    return import_module(name)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        """Keeps code's file name, which cloudpickle erases and every report of ours shows."""
+        # A function that uses the backend names only torch, and relies on an earlier import.
+        is_torch = isinstance(value, ModuleType) and value.__name__ in _DOORS_TO_BACKEND
+        if is_torch and "rankmesh.torch" in sys.modules:
+            return _import_with_backend, (vars(value)["__name__"],)
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
+        # Code keeps its file name, which cloudpickle erases and every report of ours shows.
         # The lines of a notebook's cell are in no file.
         source = linecache.cache.get(value.co_filename, ())
         is_cell = len(source) > 1 and not os.path.exists(value.co_filename)

@@ -16,6 +16,7 @@ from rankmesh._native import Kind
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
 from rankmesh.diagnostics.calls import Purpose
+from rankmesh.engines.contract import Engine
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import Job
@@ -42,26 +43,36 @@ def spawn(
         raise TypeError(f"comm must be a Communicator, not {comm!r}")
     with comm._refusing(Kind.all_gather, Purpose.spawn):
         worker.refuse_while_loading("spawn")
-        if not isinstance(comm._engine, ShmEngine):
-            raise UnsupportedError(
-                f"spawn needs the shm engine, and {comm.name!r} is on {comm.engine}; "
-                "with no engine named, split_by_host() gives a communicator that is on shm"
-            )
+        check_can_spawn(comm)
         n = check_rank_count(n)
         command, function = _prepare(fn_or_argv, tuple(args)) if comm.rank == 0 else ([], b"")
     comm._insist(Purpose.spawn, f"n={n}")
-    job, parents, identity = _job_of(comm), comm._engine.members, comm._next_identity("spawn")
+    return start_processes(comm, [command] * n, os.getcwd(), function)
 
+
+def check_can_spawn(comm: Communicator) -> None:
+    if not isinstance(comm._engine, ShmEngine):
+        raise UnsupportedError(
+            f"spawn needs the shm engine, and {comm.name!r} is on {comm.engine}; "
+            "with no engine named, split_by_host() gives a communicator that is on shm"
+        )
+
+
+def start_processes(
+    comm: Communicator, commands: list[list[str]], directory: str, function: bytes = b""
+) -> Intercommunicator:
+    """The ranks agree on how many there are. The rest is rank 0's."""
+    job, parents, identity = _job_of(comm), comm._engine.members, comm._next_identity("spawn")
+    n = len(commands)
     with comm._refusing(Kind.broadcast, Purpose.spawn):
         first = job.segment.add_seats(n) if comm.rank == 0 else None
     first = comm._objects(Kind.broadcast, first, purpose=Purpose.spawn)
     if comm.rank == 0:
         recipe = Recipe(
             parents=list(parents),
-            size=n,
             identity=identity.hex(),
-            command=command,
-            directory=os.getcwd(),
+            commands=commands,
+            directory=directory,
             environment=os.environ | as_environment(job.settings._asdict()),
             function=notes.write_note(job.segment, [sys.path, function.hex()]),
         )
@@ -84,6 +95,14 @@ def _parent_of(own: Communicator) -> Intercommunicator | None:
     return _between(_job_of(own), recipe["parents"], own._engine.members, identity, "parent")
 
 
+def engine_among(members: Sequence[int], identity: bytes) -> Engine:
+    """Of any processes of the job, by their job-wide ids, whichever worlds they belong to."""
+    own = world()
+    if isinstance(own._engine, ShmEngine):
+        return ShmEngine(_job_of(own), members, identity)
+    return own._engine.derive(members, identity)
+
+
 def run_function() -> None:
     """What a spawned process does when it was given a function."""
     own = world()
@@ -102,14 +121,17 @@ def _prepare(program: object, args: tuple[Any, ...]) -> tuple[list[str], bytes]:
             "fn_or_argv must be a function, or a command as a list such as "
             f"[sys.executable, 'worker.py'], not {program!r}"
         )
-    words = (*program, *args)
+    return checked_command([*program, *args]), b""
+
+
+def checked_command(words: Sequence[object]) -> list[str]:
     command = [os.fsdecode(w) if isinstance(w, bytes | os.PathLike) else str(w) for w in words]
     if not shutil.which(command[0]):
         raise ValueError(
             f"{command[0]!r} is not a program that can be run; for a script, "
             "start the command with sys.executable"
         )
-    return command, b""
+    return command
 
 
 def _job_of(comm: Communicator) -> Job:

@@ -19,6 +19,7 @@ BROKEN: Final = 7
 GOODBYE: Final = 8  # The sender has finished or failed.
 NOTED: Final = 9  # Answers GOODBYE, which shows that the link still works.
 ABORT: Final = 10
+MATCHED: Final = 11  # A receive has taken a synchronous message.
 
 WHOLE_BYTES = 2**15
 MOST_TEXT = 2000

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rankmesh._native import Dtype
-from rankmesh.buffers.buffer import Form
+from rankmesh.buffers.buffer import Form, fill_start
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics import failures
 from rankmesh.engines.contract import Arrival, Lane
@@ -34,11 +34,13 @@ def _read_form(code: int, text: bytes, flavor: int, shape: tuple[int, ...]) -> t
 
 class Message:
     ticket = 0
+    receipt = 0  # What a synchronous sender waits to hear once it has matched.
     array: Array | None = None  # Where it is, or is being pulled to.
     missing = 0  # Of its parts.
     awaits_seal = False
     wants_acceptance = False
     is_withdrawn = False
+    is_in_out = False  # It is pulled straight into its receive's array.
     place = 0  # Among the messages that its communicator's receives have taken.
     receive: Receive | None = None
     held = 0  # What it counts against `unexpected_bytes`.
@@ -80,6 +82,7 @@ class Inbox:
         identity: bytes,
         lane: int,
         tag: int,
+        receipt: int,
         code: int,
         text: bytes,
         flavor: int,
@@ -92,6 +95,7 @@ class Inbox:
         mailbox = self._network.mailbox_of(identity)
         form, nbytes = _read_form(code, text, flavor, shape)
         message = Message(mailbox, peer, lane, tag, form, nbytes)
+        message.receipt = receipt
         if data is None:
             message.ticket = ticket
             message.missing = len(range(0, message.nbytes or 1, PART_BYTES))
@@ -107,11 +111,11 @@ class Inbox:
             if self._match(receive, message):
                 return
         mailbox.queue.append(message)
-        if lane == Lane.USER and data is None:
+        if not lane & Lane.COLLECTIVE and data is None:
             message.since = time.monotonic()
             self.unasked[message] = None
             self._network.ring()
-        elif lane == Lane.USER:
+        elif not lane & Lane.COLLECTIVE:
             self._hold(message)
 
     def _match(self, receive: Receive, message: Message) -> bool:
@@ -121,9 +125,12 @@ class Inbox:
         elif receive.peek:
             source = receive.engine.rank_of[message.peer]
             receive.finish(Arrival(None, message.form, source, message.tag))
-        elif not receive.fits(message.form):
-            receive.refuse(message)
+        elif not (
+            (fits := receive.fits(message.form, message.nbytes)) or receive.lane & Lane.LOOSE
+        ):
+            receive.finish(receive.misfit(message))
         else:
+            receive.refusal = None if fits else receive.misfit(message)
             try:
                 self._take(receive, message)
             except MemoryError:
@@ -134,11 +141,16 @@ class Inbox:
 
     def _take(self, receive: Receive, message: Message) -> None:
         if message.array is None:
-            out = receive.out
+            out = None if receive.refusal else receive.out
             is_direct = out is not None and out.array.flags.c_contiguous
             # After a timeout `out` is the program's again, but the library would go on writing it.
             is_direct = is_direct and self._network.settings.timeout is None
             self._pull(message, out.array if out and is_direct else None)
+            message.is_in_out = is_direct
+        if message.receipt and message.peer == self._link.rank:
+            self._network.outbox.on_matched(message.peer, message.receipt)
+        elif message.receipt:
+            self._network.post(message.peer, frames.MATCHED, message.receipt)
         self._release(message)
         message.place = message.mailbox.messages_taken = message.mailbox.messages_taken + 1
         if message.missing or message.awaits_seal:
@@ -150,9 +162,12 @@ class Inbox:
     def _deliver(self, receive: Receive, message: Message) -> None:
         array = message.array
         assert array is not None
+        if receive.refusal:
+            receive.finish(receive.refusal)
+            return
         if receive.out:
-            if array is not receive.out.array:
-                receive.out.array[...] = array
+            if not message.is_in_out:
+                fill_start(receive.out.array, array)
             array = None
         elif not message.ticket:
             array = array.copy()  # The frame's bytes are read-only.
@@ -162,7 +177,7 @@ class Inbox:
     def _pull(self, message: Message, array: Array | None) -> None:
         form = message.form
         message.array = np.empty(form.shape, form.dtype) if array is None else array
-        data = frames.bytes_of(message.array)
+        data = frames.bytes_of(message.array)[: message.nbytes]
         parts = [data[at : at + PART_BYTES] for at in range(0, data.size or 1, PART_BYTES)]
         self.unasked.pop(message, None)
         self._pull_parts(message, parts, partial(self._on_pulled, message))
@@ -250,7 +265,7 @@ class Inbox:
         message.held = 0
         self.unasked.pop(message, None)
         peer = message.peer
-        if not message.ticket and message.lane == Lane.USER and peer != self._link.rank:
+        if not message.ticket and not message.lane & Lane.COLLECTIVE and peer != self._link.rank:
             self._repaid[peer] += cost_of(message.nbytes)
             if 2 * self._repaid[peer] >= self._network.outbox.credit:
                 self._network.post(peer, frames.CREDIT, self._repaid.pop(peer))

@@ -67,6 +67,7 @@ class Network:
         self._handlers: dict[int, Callable[..., None]] = {
             frames.MESSAGE: self.inbox.on_message,
             frames.ACCEPTED: self.outbox.on_accepted,
+            frames.MATCHED: self.outbox.on_matched,
             frames.DECLINED: self.outbox.on_declined,
             frames.WITHDRAWN: self.inbox.on_withdrawn,
             frames.SEALED: self.inbox.on_sealed,

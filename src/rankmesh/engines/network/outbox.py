@@ -1,11 +1,13 @@
 """Sending messages. A small one travels in its frame; a large one is offered, and then pulled."""
 
+import itertools
 from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from rankmesh.buffers.buffer import Buffer
-from rankmesh.engines.contract import Arrival, Lane
+from rankmesh.engines.contract import Lane
 from rankmesh.engines.network import frames
 from rankmesh.engines.network.link import PART_BYTES
 from rankmesh.engines.network.transfers import Send
@@ -17,7 +19,6 @@ _MOST_CREDIT = 2**22
 # Following a send costs a thread or a test in each poll, so further ones wait to be accepted.
 _MOST_FOLLOWED_UNASKED = 8
 _LONG_BYTES = 2**21  # A shorter message is through before its sender's polling has slackened.
-_SENT = Arrival()
 
 
 class Outbox:
@@ -26,6 +27,8 @@ class Outbox:
         self._link = network.link
         self._tickets: Counter[int] = Counter()
         self._offers: dict[tuple[int, int], Send] = {}
+        self._receipts = itertools.count(1)
+        self._unmatched: WeakValueDictionary[int, Send] = WeakValueDictionary()
         self._debts: Counter[int] = Counter()  # What each peer may still hold of whole messages.
         # Half of what a rank may hold is promised to its peers, so that they need not ask.
         self.credit = min(network.settings.unexpected_bytes // 2 // self._link.size, _MOST_CREDIT)
@@ -35,13 +38,17 @@ class Outbox:
     def send(self, send: Send, x: Buffer, tag: int, lane: int) -> None:
         network, peer, array = self._network, send.peer, x.array
         nbytes = array.nbytes
-        head = send.engine.mailbox.identity, int(lane), tag, x.code._value_, x.text, int(x.flavor)
+        if lane == Lane.SYNCHRONOUS:
+            lane, send.receipt = Lane.LOOSE, next(self._receipts)
+            self._unmatched[send.receipt] = send
+        address = send.engine.mailbox.identity, int(lane), tag, send.receipt
+        head = *address, x.code._value_, x.text, int(x.flavor)
         if peer == self._link.rank:
             network.inbox.on_message(peer, *head, array.shape, array.tobytes())
-            send.finish(_SENT)
-        elif nbytes <= frames.WHOLE_BYTES and (lane is Lane.COLLECTIVE or self._borrow(peer, x)):
+            send.leave()
+        elif nbytes <= frames.WHOLE_BYTES and (lane & Lane.COLLECTIVE or self._borrow(peer, x)):
             network.post(peer, frames.MESSAGE, *head, array.shape, array.tobytes())
-            send.finish(_SENT)
+            send.leave()
         else:
             data = frames.bytes_of(array)
             ticket = send.ticket = self._tickets[peer] = self._tickets[peer] + 1
@@ -78,7 +85,7 @@ class Outbox:
             del self._offers[send.peer, send.ticket]
             if self._seals:
                 self._network.post(send.peer, frames.SEALED, send.ticket)
-            send.finish(_SENT)
+            send.leave()
 
     def withdraw(self, peer: int, ticket: int) -> None:
         if send := self._offers.pop((peer, ticket), None):
@@ -95,6 +102,12 @@ class Outbox:
             self._network.flowing.add(send)
             self._follow(send)
             self._network.courier.wake()
+
+    def on_matched(self, _: int, receipt: int) -> None:
+        if send := self._unmatched.pop(receipt, None):
+            send.receipt = 0
+            if send.has_left:
+                send.leave()
 
     def on_declined(self, peer: int, ticket: int, cause: str) -> None:
         if send := self._offers.get((peer, ticket)):

@@ -220,12 +220,12 @@ class Shortcuts(NoShortcuts):
             return NotImplemented
         return self._run(owner, Kind.broadcast, "", root, out, out)
 
-    def send(self, owner: Any, x: Any, dest: Any, tag: Any) -> Any:
+    def send(self, owner: Any, x: Any, dest: Any, tag: Any, lane: Lane) -> Any:
         if not (self._is_plain(x) and self._is_rank(dest) and _is_tag(tag)):
             return NotImplemented
-        return self._see_through(owner, self._engine.send(buffer_of(x), dest, tag, Lane.USER))
+        return self._see_through(owner, self._engine.send(buffer_of(x), dest, tag, lane))
 
-    def recv(self, owner: Any, source: Any, tag: Any, out: Any, any_: Any) -> Any:
+    def recv(self, owner: Any, source: Any, tag: Any, out: Any, any_: Any, lane: Lane) -> Any:
         if not (
             self._is_plain(out)
             and (source is any_ or self._is_rank(source))
@@ -233,7 +233,7 @@ class Shortcuts(NoShortcuts):
         ):
             return NotImplemented
         source, tag = WILDCARD if source is any_ else source, WILDCARD if tag is any_ else tag
-        self._see_through(owner, self._engine.receive(buffer_of(out), source, tag, Lane.USER))
+        self._see_through(owner, self._engine.receive(buffer_of(out), source, tag, lane))
         return out
 
     def _is_plain(self, x: Any) -> bool:

@@ -10,7 +10,7 @@ from rankmesh.buffers.buffer import Buffer, Form
 from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import describe_message_call
 from rankmesh.diagnostics.wording import name_error, name_site
-from rankmesh.engines.contract import WILDCARD, Arrival, Transfer, to_raise
+from rankmesh.engines.contract import WILDCARD, Arrival, Lane, Transfer, to_raise
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.link import Handle
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rankmesh.engines.network.inbox import Message
 
 Loss = tuple[int, Departure]
+_SENT = Arrival()
 
 
 class NetworkTransfer(Transfer[Arrival]):
@@ -97,12 +98,22 @@ class NetworkTransfer(Transfer[Arrival]):
 class Send(NetworkTransfer):
     ticket = 0  # None is needed by a message that fits in its frame.
     parts_left = 0
+    receipt = 0  # Of a synchronous one, until a receive has matched it.
+    has_left = False
 
     def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
         self.peer = engine.members[dest]
         self.unfollowed: list[Handle] = []
         self._address = dest, tag, x
+
+    def leave(self) -> None:
+        """The sender no longer needs the array."""
+        self.has_left = True
+        if not self.receipt:
+            self.finish(_SENT)
+        elif self.engine.mailbox.is_troubled:
+            self.review()
 
     def awaited(self) -> list[int]:
         return [self.peer]
@@ -114,7 +125,8 @@ class Send(NetworkTransfer):
     def _find_loss(self) -> Loss | None:
         # A peer may have pulled all and left before the link says so. If it has not, it declines.
         losses = self._departures([self.peer])
-        return losses[0] if losses and not (self.ticket and losses[0][1].is_orderly) else None
+        is_offered = self.ticket and not self.has_left
+        return losses[0] if losses and not (is_offered and losses[0][1].is_orderly) else None
 
     def _give_up(self, reason: BaseException) -> None:
         if self.ticket:
@@ -123,6 +135,7 @@ class Send(NetworkTransfer):
 
 class Receive(NetworkTransfer):
     message: "Message | None" = None  # The one that it has matched, while that is on its way.
+    refusal: errors.MismatchError | None = None  # Of a message that it takes only to drop it.
     # Asked just before it matches. False if a receive elsewhere has got a message in its place.
     claim: Callable[[], bool] | None = None
 
@@ -152,15 +165,22 @@ class Receive(NetworkTransfer):
             and self.tag in (message.tag, WILDCARD)
         )
 
-    def fits(self, form: Form) -> bool:
-        if out := self.out:
-            return (out.code, out.text, out.array.shape) == (form.code, form.text, form.shape)
-        return self._pickle == (form.code is Dtype.pickle)
+    def fits(self, form: Form, nbytes: int) -> bool:
+        if not (out := self.out):
+            return self._pickle == (form.code is Dtype.pickle)
+        is_same_type = (out.code, out.text) == (form.code, form.text)
+        if not self.lane & Lane.LOOSE:
+            return is_same_type and out.array.shape == form.shape
+        is_untyped = Dtype.uint8 in (out.code, form.code)
+        return nbytes <= out.array.nbytes and (is_same_type or is_untyped or not nbytes)
 
-    def refuse(self, message: "Message") -> None:
+    def misfit(self, message: "Message") -> errors.MismatchError:
         engine, wanted = self.engine, self.out.form if self.out else None
         sender = engine.peer_as_shown(engine.rank_of[message.peer]), message.peer
-        self.finish(failures.misfit(self.name_failure(), sender, message.tag, message.form, wanted))
+        is_lost = bool(self.lane & Lane.LOOSE)
+        return failures.misfit(
+            self.name_failure(), sender, message.tag, message.form, wanted, is_lost
+        )
 
     def cancel(self) -> bool:
         with self.engine.network.lock:

@@ -1,7 +1,7 @@
 """A native operation as a transfer, and its outcome as an error that says what happened."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankmesh._native import Operation, Outcome
@@ -63,12 +63,14 @@ class ShmTransfer(Transfer[Arrival]):
             self.done()
 
     def cancel(self) -> bool:
+        return self._take_back(lambda operation: operation.is_receive and operation.cancel())
+
+    def withdraw(self) -> bool:
+        return self._take_back(lambda op: bool(op.address) and not op.is_receive and op.withdraw())
+
+    def _take_back(self, attempt: Callable[[Operation], bool]) -> bool:
         with self._lock:
-            operation = self.operation
-            if operation is None:
-                return False
-            address = operation.address
-            if address is None or address[0] == "send" or not operation.cancel():
+            if self.operation is None or not attempt(self.operation):
                 return False
             self.operation = None
             return True
@@ -122,7 +124,9 @@ class ShmTransfer(Transfer[Arrival]):
             source, tag = operation.found
             sender = engine.peer_as_shown(source), engine.members[source]
             wanted = Form(*operation.wanted) if operation.wanted else None
-            return failures.misfit(failed, sender, tag, Form(*operation.form), wanted)
+            return failures.misfit(
+                failed, sender, tag, Form(*operation.form), wanted, operation.discards
+            )
         if outcome is Outcome.no_memory:
             return failures.no_memory(failed)
         # The first rank to hear of a deadlock may end, or break the communicator, before the rest.

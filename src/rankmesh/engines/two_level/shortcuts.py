@@ -11,12 +11,12 @@ class HostShortcuts(NoShortcuts):
         self._native = native
         self._inner_rank = inner_rank
 
-    def send(self, owner: Any, x: Any, dest: Any, tag: Any) -> Any:
+    def send(self, owner: Any, x: Any, dest: Any, *rest: Any) -> Any:
         if type(dest) is not int or dest not in self._inner_rank:
             return NotImplemented
-        return self._native.send(owner, x, self._inner_rank[dest], tag)
+        return self._native.send(owner, x, self._inner_rank[dest], *rest)
 
-    def recv(self, owner: Any, source: Any, tag: Any, out: Any, any_: Any) -> Any:
+    def recv(self, owner: Any, source: Any, *rest: Any) -> Any:
         if type(source) is not int or source not in self._inner_rank:
             return NotImplemented
-        return self._native.recv(owner, self._inner_rank[source], tag, out, any_)
+        return self._native.recv(owner, self._inner_rank[source], *rest)
