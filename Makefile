@@ -13,7 +13,7 @@ WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test conformance lint format bench bench-engines bench-arrays bench-torch \
-	bench-gradients torch-suite mistakes soak tsan asan clean
+	bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
 
 demo: $(VENV)/built
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -60,6 +60,10 @@ bench-gradients: $(VENV)/tools
 torch-suite: $(VENV)/tools
 	$(PIP) expecttest
 	$(BIN)/python benchmarks/loopback.py $(BIN)/python tests/training/shipped_suite.py $(ARGS)
+
+# The tests in mpi4py's source distribution, on MPICH and on our adapter.
+mpi4py-suite: $(VENV)/tools
+	$(BIN)/python tests/mpi/outside_suite.py $(ARGS)
 
 mistakes: $(VENV)/tools
 	$(BIN)/python benchmarks/mistakes.py $(ARGS)

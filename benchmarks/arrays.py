@@ -10,13 +10,13 @@ import timeit
 import click
 import comparison
 from compare import installed
-from libraries import HERE, LIBRARIES, loopback_only
+from libraries import HERE, LIBRARIES, Mpi, loopback_only
 
 from rankmesh.array import distribution, indexing, planner
 from rankmesh.cli.benchmark import report
 from rankmesh.cli.benchmark.cases import comma_separated, one_of
 
-MPIS = [name for name, library in LIBRARIES.items() if library.interface == "mpi"]
+MPIS = [name for name, library in LIBRARIES.items() if isinstance(library, Mpi)]
 
 
 def contest(name: str, rounds: int) -> dict[str, dict[str, list[float]]]:

@@ -21,10 +21,10 @@ GLOO_ROUNDS = 3
 @grid_options(sizes="8B,4KiB,64KiB,1MiB,16MiB,128MiB", rounds=9)
 @click.option(
     "--libraries",
-    default=",".join(LIBRARIES),
+    default=",".join(name for name in LIBRARIES if name != "adapter"),
     callback=comma_separated(one_of(list(LIBRARIES))),
     metavar="LIST",
-    help=f"Any of {', '.join(LIBRARIES)}.  [default: all that this machine can run]",
+    help=f"Any of {', '.join(LIBRARIES)}.  [default: all but the adapter]",
 )
 @click.option(
     "--json",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from statistics import geometric_mean, median
 
-from libraries import LIBRARIES
+from libraries import LIBRARIES, Mpi
 
 from rankmesh.cli.benchmark.cases import Case
 from rankmesh.cli.benchmark.report import format_time, machine
@@ -21,10 +21,11 @@ def title(times: Times, ranks: int) -> str:
 
 def table(times: Times) -> tuple[list[str], list[list[str]]]:
     """The header and the rows. The speedup is the best MPI's median over rankmesh's."""
-    mpis = [name for name in times if LIBRARIES[name].interface == "mpi"]
+    mpis = [name for name in times if isinstance(LIBRARIES[name], Mpi)]
+    ours = next((name for name in ("rankmesh", "adapter") if name in times), None)
     header = ["Operation", "Size", *(LIBRARIES[name].title for name in times)]
     if mpis:
-        header += ["Best MPI", "Speedup"] if "rankmesh" in times else ["Best MPI"]
+        header += ["Best MPI", "Speedup"] if ours else ["Best MPI"]
 
     def row(op: str, size: str, cases: Sequence[Case]) -> list[str]:
         """The geometric means over these cases, which for a single case are its own figures."""
@@ -34,8 +35,8 @@ def table(times: Times) -> tuple[list[str], list[list[str]]]:
         if mpis:
             best = geometric_mean(min(medians[name][i] for name in mpis) for i in range(len(cases)))
             cells.append(format_time(best))
-            if "rankmesh" in times:
-                cells.append(f"{best / means['rankmesh']:.2f}x")
+            if ours:
+                cells.append(f"{best / means[ours]:.2f}x")
         return cells
 
     everything = list(next(iter(times.values())))

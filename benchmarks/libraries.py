@@ -47,6 +47,16 @@ class Rankmesh(Library):
         return [sys.executable, "-m", "rankmesh", "run", "-n", str(ranks), str(script), *args]
 
 
+class Adapter(Library):
+    """rankmesh, running the very script that the MPIs do."""
+
+    title, package, interface = "rankmesh.MPI", "rankmesh", "mpi"
+
+    def command(self, ranks: int, script: Path | str, *args: str) -> list[str]:
+        launcher = sys.executable, "-m", "rankmesh", "run", "--mpi4py"
+        return [*launcher, "-n", str(ranks), str(script), *args]
+
+
 class Gloo(Library):
     """Never bound: a rank runs several threads, and takes twice as long when held to one core."""
 
@@ -138,6 +148,7 @@ class IntelMpi(Mpi):
 
 LIBRARIES: dict[str, Library] = {
     "rankmesh": Rankmesh(),
+    "adapter": Adapter(),
     "openmpi": OpenMpi(),
     "mpich": Mpich(),
     "intelmpi": IntelMpi(),

@@ -62,7 +62,7 @@ def observe(library: Library, number: int, prefix: list[str]) -> str:
 @click.command()
 @click.option(
     "--libraries",
-    default=",".join(LIBRARIES),
+    default=",".join(name for name in LIBRARIES if name != "adapter"),
     callback=comma_separated(one_of(list(LIBRARIES))),
     metavar="LIST",
     show_default=True,

@@ -45,6 +45,19 @@ def test_torchrun(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_launch_brings_the_backend_along(tmp_path):
+    source = """
+        def main(comm):
+            dist.init_process_group("rankmesh")
+            return dist.get_rank()
+
+        print(rm.launch(main, 2))
+    """
+    script = jobs.write(tmp_path, source, prelude=PRELUDE)
+    assert jobs.on_loopback(tmp_path, "torch", sys.executable, script).out == "[0, 1]\n"
+
+
+@pytest.mark.exhaustive
 def test_mpiexec(tmp_path):
     result = jobs.mpiexec(tmp_path, 2, jobs.write(tmp_path, SUM_TWICE, prelude=PRELUDE))
     assert sorted(result.out.splitlines()) == ["0 3 shm"] * 2 + ["1 3 shm"] * 2, result.err

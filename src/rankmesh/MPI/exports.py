@@ -219,4 +219,6 @@ def _from_dlpack(obj: Any) -> Export:
         _require_host(memory, obj)
     if tensor.kind in _DLPACK_KINDS and tensor.lanes == 1:
         return Export(memory, f"{_DLPACK_KINDS[tensor.kind]}{tensor.bits // 8}")
+    if _DLPACK_KINDS.get(tensor.kind) == "f" and tensor.lanes == 2:
+        return Export(memory, f"c{tensor.bits // 4}")
     return Export(memory, "bfloat16" if tensor.kind == _DLPACK_BFLOAT else "B")

@@ -32,7 +32,7 @@ def refuse(name: str, feature: str) -> NoReturn:
     raise NotImplementedError(f"MPI.{name}: rankmesh does not provide {feature}")
 
 
-def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
+def refusing(name: str, feature: str) -> Callable[..., NoReturn]:
     def function(*args: object, **kwargs: object) -> NoReturn:
         refuse(name, feature)
 
@@ -47,7 +47,7 @@ class _Absent(type):
     def __getattr__(cls, name: str) -> Any:
         if not name[0].isupper():
             raise AttributeError(f"{cls.__name__!r} has no attribute {name!r}")
-        return _refusing(f"{cls.__name__}.{name}", cls._feature)
+        return refusing(f"{cls.__name__}.{name}", cls._feature)
 
 
 class _AlwaysNull(metaclass=_Absent):
@@ -74,9 +74,9 @@ WIN_NULL = Win._predefined("WIN_NULL", None)
 FILE_NULL = File._predefined("FILE_NULL", None)
 SESSION_NULL = Session._predefined("SESSION_NULL", None)
 
-Open_port = _refusing("Open_port", PORTS)
-Close_port = _refusing("Close_port", PORTS)
-Publish_name = _refusing("Publish_name", PORTS)
-Unpublish_name = _refusing("Unpublish_name", PORTS)
-Lookup_name = _refusing("Lookup_name", PORTS)
-Register_datarep = _refusing("Register_datarep", FILES)
+Open_port = refusing("Open_port", PORTS)
+Close_port = refusing("Close_port", PORTS)
+Publish_name = refusing("Publish_name", PORTS)
+Unpublish_name = refusing("Unpublish_name", PORTS)
+Lookup_name = refusing("Lookup_name", PORTS)
+Register_datarep = refusing("Register_datarep", FILES)

@@ -11,6 +11,9 @@ from rankmesh.runtime.crew import MAX_RANKS
 from rankmesh.runtime.launcher import run_job
 from rankmesh.settings import GRACE_SECONDS
 
+# By path, since importing the adapter would join a job.
+_STAND_IN = os.path.join(os.path.dirname(os.path.abspath(settings.__file__)), "MPI", "stand_in")
+
 
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -49,6 +52,7 @@ def _setting_options(command: Any) -> Any:
 @click.option("-n", "ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="Ranks.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--label", is_flag=True, help="Start each line of output with its rank.")
+@click.option("--mpi4py", is_flag=True, help="Have `import mpi4py` give rankmesh.MPI in this job.")
 @click.option("--bind/--no-bind", default=True, help="Give ranks cores of their own if they fit.")
 @click.option(
     "--grace",
@@ -65,6 +69,7 @@ def run(
     ranks: int,
     is_module: bool,
     label: bool,
+    mpi4py: bool,
     bind: bool,
     grace: float,
     script: str,
@@ -81,5 +86,9 @@ def run(
         environment = settings.as_environment({k: v for k, v in flags.items() if v is not None})
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if mpi4py:
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [_STAND_IN, os.environ.get("PYTHONPATH")])
+        )
     target = ["module" if is_module else "script", script, *arguments]
     sys.exit(run_job(target, ranks, environment, label=label, bind=bind, grace=grace))

@@ -1,0 +1,20 @@
+"""mpi4py's interface on rankmesh. Importing it joins the job, as importing mpi4py.MPI does."""
+
+from .addresses import *  # noqa: F403
+from .comm_base import *  # noqa: F403
+from .communicators import *  # noqa: F403
+from .constants import *  # noqa: F403
+from .datatypes import *  # noqa: F403
+from .environment import *  # noqa: F403
+from .errhandlers import *  # noqa: F403
+from .exceptions import *  # noqa: F403
+from .groups import *  # noqa: F403
+from .info import *  # noqa: F403
+from .message_handles import *  # noqa: F403
+from .ops import *  # noqa: F403
+from .pickling import *  # noqa: F403
+from .requests import *  # noqa: F403
+from .status import *  # noqa: F403
+from .topologies import *  # noqa: F403
+from .topology_making import *  # noqa: F403
+from .unsupported import *  # noqa: F403

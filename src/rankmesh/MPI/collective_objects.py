@@ -1,0 +1,143 @@
+"""The collectives on picklable objects."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+from rankmesh._native import Kind, find_site
+from rankmesh.comm.arguments import listed
+from rankmesh.diagnostics.calls import Purpose
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.errors import MismatchError
+
+from . import constants as c
+from .comm_context import Context, HasContext
+from .ops import SUM, Op
+from .pickling import pickle
+
+
+def _run(context: Context, kind: Kind, content: object, root: int = 0) -> Any:
+    return context.whole._objects(kind, content, root, pickler=pickle)
+
+
+def _role(context: Context, kind: Kind, root: int) -> tuple[bool, list[int]]:
+    with context.whole._refusing(kind, Purpose.OBJECTS):
+        return context.role(root)
+
+
+def _one_each(context: Context, objects: Iterable[Any] | None, peers: Sequence[int]) -> list[Any]:
+    with context.whole._refusing(Kind.all_to_all, Purpose.OBJECTS):
+        return (
+            [None] * len(peers) if objects is None else listed(list(objects), "sendobj", len(peers))
+        )
+
+
+def trade(
+    context: Context,
+    name: str,
+    dests: Sequence[int],
+    objects: Sequence[Any],
+    sources: Sequence[int],
+) -> list[Any]:
+    """What each of the sources sends. All ranks find out if their lists do not go together."""
+    whole, parcels = context.whole, defaultdict(list)
+    for dest, each in zip(dests, objects, strict=True):
+        parcels[dest].append(each)
+    label = name, name_site(*find_site()), list(dests), list(sources)
+    arrived = _run(context, Kind.all_to_all, [(label, parcels[to]) for to in range(whole.size)])
+    names, sites, said, heard = zip(*(each[0] for each in arrived), strict=True)
+    sent = sorted((rank, to) for rank, each in enumerate(said) for to in each if to >= 0)
+    due = sorted((by, rank) for rank, each in enumerate(heard) for by in each if by >= 0)
+    if len(set(names)) > 1 or sent != due:
+        calls = {r: f"{names[r]}(to {said[r]}, from {heard[r]})" for r in range(whole.size)}
+        raise whole._discord("ranks", calls, sites)
+    return [None if source == c.PROC_NULL else arrived[source][1].pop(0) for source in sources]
+
+
+def _from_root(context: Context, name: str, objects: Any, is_root: bool, served: list[int]) -> Any:
+    dests = context.peers if is_root else ()
+    received = trade(
+        context, name, dests, _one_each(context, objects, dests) if dests else (), served
+    )
+    return received[0] if received else None
+
+
+def _terms(everyone: list[Any]) -> list[Any]:
+    """Of objects that were sent with the name of their operation."""
+    if len(names := {name for name, _ in everyone}) > 1:
+        ops = ", ".join(sorted(name or "another" for name in names))
+        raise MismatchError(f"ranks reduce with different ops ({ops}) at {name_site(*find_site())}")
+    return [term for _, term in everyone]
+
+
+def _labelled(sendobj: Any, op: Any) -> tuple[str | None, Any]:
+    return op._live().core_name if isinstance(op, Op) else None, sendobj
+
+
+class ObjectCollectives(HasContext):
+    def barrier(self) -> None:
+        self._live().whole.barrier()
+
+    def bcast(self, obj: Any = None, root: int = 0) -> Any:
+        context = self._live()
+        is_root, served = _role(context, Kind.broadcast, root)
+        if context.is_inter:
+            return _from_root(context, "bcast", [obj] * len(context.peers), is_root, served)
+        return _run(context, Kind.broadcast, obj, root)
+
+    def scatter(self, sendobj: Iterable[Any] | None = None, root: int = 0) -> Any:
+        context = self._live()
+        is_root, served = _role(context, Kind.scatter, root)
+        if context.is_inter:
+            return _from_root(context, "scatter", sendobj, is_root, served)
+        objects = _one_each(context, sendobj, context.peers) if is_root else None
+        return _run(context, Kind.scatter, objects, root)
+
+    def gather(self, sendobj: Any, root: int = 0) -> Any:
+        context = self._live()
+        is_root, served = _role(context, Kind.gather, root)
+        if not context.is_inter:
+            return _run(context, Kind.gather, sendobj, root)
+        sources = context.peers if is_root else ()
+        return trade(context, "gather", served, [sendobj] * len(served), sources) or None
+
+    def allgather(self, sendobj: Any) -> list[Any]:
+        context = self._live()
+        everyone = _run(context, Kind.all_gather, sendobj)
+        return [everyone[peer] for peer in context.peers]
+
+    def alltoall(self, sendobj: Iterable[Any] | None) -> Any:
+        context = self._live()
+        objects = _one_each(context, sendobj, context.peers)
+        if context.is_inter:
+            return trade(context, "alltoall", context.peers, objects, context.peers)
+        return _run(context, Kind.all_to_all, objects)
+
+    def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
+        everyone = self.gather(_labelled(sendobj, op), root)
+        return reduce(op, _terms(everyone)) if everyone else None
+
+    def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
+        return reduce(op, _terms(self.allgather(_labelled(sendobj, op))))
+
+
+class ObjectScans(ObjectCollectives):
+    def _prefix(self, sendobj: Any, op: Any, beyond: int) -> Any:
+        terms = _terms(self.allgather(_labelled(sendobj, op)))[: self._live().core.rank + beyond]
+        return reduce(op, terms) if terms else None
+
+    def scan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return self._prefix(sendobj, op, 1)
+
+    def exscan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return self._prefix(sendobj, op, 0)
+
+
+def along_topology(context: Context, name: str, objects: Iterable[Any] | None) -> list[Any]:
+    assert context.topology
+    kind, sources, destinations, _ = context.topology
+    slots = [slot ^ (kind == c.CART) for slot in range(len(sources))]
+    sent = _one_each(context, objects, destinations)
+    received = trade(context, name, destinations, sent, [sources[slot] for slot in slots])
+    return [received[slot] for slot in slots]

@@ -1,0 +1,50 @@
+"""A communicator's collectives on buffers. The commonest try a shortcut before they are planned."""
+
+from typing import Any
+
+from rankmesh._native import Kind
+
+from . import collective_moves as moves
+from . import collective_reductions as reductions
+from .addresses import IN_PLACE
+from .comm_context import HasContext
+from .comm_variants import flat, variants
+from .ops import SUM, Op
+
+
+class Collectives(HasContext):
+    _, Ibarrier, Barrier_init = variants(Kind.barrier, moves.barrier)
+    _bcast, Ibcast, Bcast_init = variants(Kind.broadcast, moves.bcast)
+    Gather, Igather, Gather_init = variants(Kind.gather, moves.gather)
+    Gatherv, Igatherv, Gatherv_init = variants(Kind.gather, moves.gatherv)
+    Scatter, Iscatter, Scatter_init = variants(Kind.scatter, moves.scatter)
+    Scatterv, Iscatterv, Scatterv_init = variants(Kind.scatter, moves.scatterv)
+    Allgather, Iallgather, Allgather_init = variants(Kind.all_gather, moves.allgather)
+    Allgatherv, Iallgatherv, Allgatherv_init = variants(Kind.all_gather, moves.allgatherv)
+    Alltoall, Ialltoall, Alltoall_init = variants(Kind.all_to_all, moves.alltoall)
+    Alltoallv, Ialltoallv, Alltoallv_init = variants(Kind.all_to_all, moves.alltoallv)
+    Alltoallw, Ialltoallw, Alltoallw_init = variants(Kind.all_to_all, moves.alltoallw)
+    Reduce, Ireduce, Reduce_init = variants(Kind.reduce, reductions.reduce)
+    _allreduce, Iallreduce, Allreduce_init = variants(Kind.all_reduce, reductions.allreduce)
+    Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = variants(
+        Kind.reduce_scatter, reductions.reduce_scatter
+    )
+    Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = variants(
+        Kind.reduce_scatter, reductions.reduce_scatter_block
+    )
+
+    def Barrier(self) -> None:
+        self._live().whole.barrier()
+
+    def Bcast(self, buf: Any, root: int = 0) -> None:
+        core, x = self._live().core, flat(buf)
+        if x is None or core._shortcuts.broadcast(core, x, root, x) is NotImplemented:
+            self._bcast(buf, root)
+
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
+        core, out = self._live().core, flat(recvbuf)
+        if out is not None and type(op) is Op and (state := op._object):
+            x = out if sendbuf is IN_PLACE else flat(sendbuf)
+            if core._shortcuts.all_reduce(core, x, state.core_name, out) is not NotImplemented:
+                return
+        self._allreduce(sendbuf, recvbuf, op)

@@ -1,0 +1,67 @@
+"""A collective's blocking, immediate and persistent methods, all from one planner.
+
+A *planner* takes the call's arguments, parses them and gives a *plan*. Running the plan reads the
+buffers and makes the call, which a persistent request does at each start.
+"""
+
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeAlias
+
+import numpy as np
+
+from rankmesh._native import Kind
+from rankmesh.buffers.dtypes import Array
+from rankmesh.diagnostics.calls import Purpose
+
+from .comm_context import Context
+from .request_activity import Activity
+from .requests import Prequest, Request, persistent, started
+
+P = ParamSpec("P")
+Plan: TypeAlias = Callable[[Activity, bool], Any]
+"""Gives the communicator's request if passed True, and otherwise waits."""
+
+
+def flat(buf: object) -> Array | None:
+    """An array of numbers in memory order, if that is all that the argument is."""
+    if type(buf) is not np.ndarray or not buf.flags.forc or buf.dtype.kind not in "iufc":
+        return None
+    return buf if buf.ndim == 1 else buf.ravel("K")
+
+
+def _start(plan: Plan) -> Activity:
+    activity = Activity()
+    activity.requests.append(plan(activity, True))
+    return activity
+
+
+def variants(
+    kind: Kind, planner: Callable[Concatenate[Context, P], Plan]
+) -> tuple[
+    Callable[Concatenate[Any, P], None],
+    Callable[Concatenate[Any, P], Request],
+    Callable[..., Prequest],
+]:
+    """`kind` is what the other ranks are told that this one has refused."""
+    arity = planner.__code__.co_argcount - 1
+
+    def plan_for(context: Context, /, *args: P.args, **keywords: P.kwargs) -> Plan:
+        try:
+            return planner(context, *args, **keywords)
+        except Exception:
+            with context.whole._refusing(kind, Purpose.ARRAYS):
+                raise
+
+    def blocking(self: Any, /, *args: P.args, **keywords: P.kwargs) -> None:
+        plan_for(self._live(), *args, **keywords)(activity := Activity(), False)
+        for finish in activity.finishers:
+            finish()
+
+    def immediate(self: Any, /, *args: P.args, **keywords: P.kwargs) -> Request:
+        return started(_start(plan_for(self._live(), *args, **keywords)))
+
+    def repeatable(self: Any, /, *args: Any, info: object = None, **keywords: Any) -> Prequest:
+        plan = planner(self._live(), *args[:arity], **keywords)  # One more would be `info`.
+        return persistent(lambda: _start(plan))
+
+    return blocking, immediate, repeatable

@@ -1,0 +1,147 @@
+"""What MPI says of itself and of the process. Importing the adapter has joined the job already."""
+
+import functools
+import socket
+import threading
+import time
+from importlib import metadata
+from typing import Any
+
+from rankmesh.runtime.spawn import parent
+
+from . import constants as c
+from .addresses import BUFFER_AUTOMATIC, buffer
+from .comm_context import Context
+from .exceptions import MPIException
+from .request_activity import Activity
+from .requests import Request, started
+
+__all__ = [
+    "Attach_buffer",
+    "Detach_buffer",
+    "Finalize",
+    "Flush_buffer",
+    "Get_library_version",
+    "Get_processor_name",
+    "Get_version",
+    "Iflush_buffer",
+    "Init",
+    "Init_thread",
+    "Is_finalized",
+    "Is_initialized",
+    "Is_thread_main",
+    "Pcontrol",
+    "Query_thread",
+    "Wtick",
+    "Wtime",
+    "get_vendor",
+]
+
+
+class _Process:
+    is_initialized = True
+    is_finalized = has_left_parent = False
+    buffer: Any = None
+
+
+process = _Process()
+Wtime = time.monotonic
+Get_processor_name = socket.gethostname
+
+
+def Wtick() -> float:
+    return time.get_clock_info("monotonic").resolution
+
+
+def Get_version() -> tuple[int, int]:
+    return c.VERSION, c.SUBVERSION
+
+
+def get_vendor() -> tuple[str, tuple[int, ...]]:
+    return "rankmesh", tuple(map(int, metadata.version("rankmesh").split(".")[:3]))
+
+
+def Get_library_version() -> str:
+    return f"rankmesh {metadata.version('rankmesh')}"
+
+
+def Query_thread() -> int:
+    return c.THREAD_MULTIPLE
+
+
+def Is_thread_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def Pcontrol(level: int) -> None:
+    """There is no profiler to control."""
+
+
+def Init_thread(required: int = c.THREAD_MULTIPLE) -> int:
+    process.is_initialized = True
+    return Query_thread()
+
+
+def Init() -> None:
+    Init_thread()
+
+
+def Finalize() -> None:
+    from .communicators import COMM_SELF, COMM_WORLD
+
+    if process.is_finalized:
+        raise MPIException(c.ERR_OTHER, "Finalize has been called before")
+    for comm in (COMM_SELF, COMM_WORLD):
+        comm._delete_attributes()
+    COMM_WORLD._live().free()  # Ranks that still wait for this one are told so.
+    process.is_finalized = True
+
+
+def Is_initialized() -> bool:
+    return process.is_initialized
+
+
+def Is_finalized() -> bool:
+    return process.is_finalized
+
+
+@functools.cache
+def _parent() -> Context | None:
+    core = parent()
+    return Context(core) if core else None
+
+
+def parent_context() -> Context | None:
+    return None if process.has_left_parent else _parent()
+
+
+def forget_parent(context: Context) -> None:
+    process.has_left_parent |= context is _parent()
+
+
+def attached(current: Any, buf: Any) -> Any:
+    """A buffered send keeps a copy of its own, so the buffer is only held and given back."""
+    if current is not None:
+        raise MPIException(c.ERR_BUFFER, "a buffer is attached already")
+    if buf is None or buf is BUFFER_AUTOMATIC:
+        return BUFFER_AUTOMATIC
+    if (memory := buffer(buf)).readonly:
+        raise BufferError("the buffer to attach is read-only")
+    return memory
+
+
+def Attach_buffer(buf: Any) -> None:
+    process.buffer = attached(process.buffer, buf)
+
+
+def Detach_buffer() -> Any:
+    buf, process.buffer = process.buffer, None
+    return buf
+
+
+def Flush_buffer() -> None:
+    """No message is ever in the buffer."""
+
+
+def Iflush_buffer() -> Request:
+    return started(Activity())

@@ -1,0 +1,208 @@
+"""A communicator's point-to-point calls."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from rankmesh.errors import MismatchError
+
+from . import message_steps as steps
+from .comm_context import HasContext, receive_tag, send_tag
+from .comm_variants import flat
+from .constants import ANY_SOURCE, ANY_TAG, ERR_TRUNCATE
+from .message_handles import Message
+from .request_activity import FROM_NOBODY, Activity, Misfit, found_in
+from .requests import Prequest, Request, persistent, started
+from .specs import region
+from .status import Status
+
+Start = Callable[[], Activity]
+
+
+def _sender(mode: int) -> Callable[[HasContext, Any, int, int], Start]:
+    def plan(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Start:
+        context = self._live()
+        peer, tag = context.dest(dest), send_tag(tag)
+        if peer is None:
+            return Activity
+        source = region(buf, writable=False)
+        return lambda: steps.send(context, source.read(), peer, tag, mode)
+
+    return plan
+
+
+def _send_variants(mode: int) -> tuple[Any, Any, Any]:
+    plan = _sender(mode)
+
+    def blocking(self: HasContext, buf: Any, dest: int, tag: int = 0) -> None:
+        plan(self, buf, dest, tag)().finish()
+
+    def immediate(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Request:
+        return started(plan(self, buf, dest, tag)())
+
+    def repeatable(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return persistent(plan(self, buf, dest, tag))
+
+    return blocking, immediate, repeatable
+
+
+def _object_send_variants(mode: int) -> tuple[Any, Any]:
+    def immediate(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Request:
+        context = self._live()
+        return started(
+            steps.send(context, steps.pickled(obj), context.dest(dest), send_tag(tag), mode)
+        )
+
+    def blocking(self: HasContext, obj: Any, dest: int, tag: int = 0) -> None:
+        immediate(self, obj, dest, tag).wait()
+
+    return blocking, immediate
+
+
+class Messages(HasContext):
+    _send, Isend, Send_init = _send_variants(steps.STANDARD)
+    Bsend, Ibsend, Bsend_init = _send_variants(steps.BUFFERED)
+    Ssend, Issend, Ssend_init = _send_variants(steps.SYNCHRONOUS)
+    Rsend, Irsend, Rsend_init = _send, Isend, Send_init
+    send, isend = _object_send_variants(steps.STANDARD)
+    bsend, ibsend = _object_send_variants(steps.BUFFERED)
+    ssend, issend = _object_send_variants(steps.SYNCHRONOUS)
+
+    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
+        core = self._live().core
+        if core._shortcuts.send(core, flat(buf), dest, tag, core._lane) is NotImplemented:
+            self._send(buf, dest, tag)
+
+    def Recv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> None:
+        context = self._live()
+        if status is None and (out := flat(buf)) is not None and out.flags.writeable:
+            try:
+                context.core.recv(context.source(source), receive_tag(tag), out=out)
+            except MismatchError as error:
+                raise Misfit(ERR_TRUNCATE, str(error)) from None
+        else:
+            self._receiver(buf, source, tag)().finish(status)
+
+    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        return started(self._receiver(buf, source, tag)())
+
+    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
+        return persistent(self._receiver(buf, source, tag))
+
+    def _receiver(self, buf: Any, source: int, tag: int) -> Start:
+        context = self._live()
+        peer, wanted = context.source(source), receive_tag(tag)
+        target = None if peer is None else region(buf, writable=True)
+        return lambda: steps.receive(context, target, peer, wanted)
+
+    def Isendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+    ) -> Request:
+        send = _sender(steps.STANDARD)(self, sendbuf, dest, sendtag)
+        return started(steps.both(self._receiver(recvbuf, source, recvtag)(), send()))
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        self.Isendrecv(sendbuf, dest, sendtag, recvbuf, source, recvtag).Wait(status)
+
+    def Isendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+    ) -> Request:
+        receive = self._receiver(buf, source, recvtag)
+        _sender(steps.BUFFERED)(self, buf, dest, sendtag)()
+        return started(receive())
+
+    def Sendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> None:
+        self.Isendrecv_replace(buf, dest, sendtag, source, recvtag).Wait(status)
+
+    def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        """An object of any size arrives whole, so `buf` is not used."""
+        context = self._live()
+        return started(steps.receive(context, None, context.source(source), receive_tag(tag)))
+
+    def recv(
+        self,
+        buf: Any = None,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        if buf is not None:
+            warnings.warn("recv does not use its 'buf' argument", UserWarning, stacklevel=2)
+        return self.irecv(None, source, tag).wait(status)
+
+    def sendrecv(
+        self,
+        sendobj: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        sending = self.isend(sendobj, dest, sendtag)
+        received = self.irecv(recvbuf, source, recvtag).wait(status)
+        sending.wait()
+        return received
+
+    def Probe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
+        return self._probe(source, tag, status, block=True)
+
+    def Iprobe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
+        return self._probe(source, tag, status, block=False)
+
+    def _probe(self, source: int, tag: int, status: Status | None, block: bool) -> bool:
+        context = self._live()
+        peer = context.source(source)
+        seen = context.core.probe(peer, receive_tag(tag), block=block)
+        if peer is not None and seen is None:
+            return False
+        if status is not None:
+            status._fill(*found_in(seen) if seen else FROM_NOBODY)
+        return True
+
+    def Mprobe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Message:
+        return Message.Probe(self, source, tag, status)
+
+    def Improbe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Message | None:
+        return Message.Iprobe(self, source, tag, status)
+
+    probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe

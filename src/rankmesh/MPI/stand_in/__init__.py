@@ -1,0 +1,1 @@
+"""`rankmesh run --mpi4py` puts this directory on the path of its job, ahead of any real mpi4py."""

@@ -1,0 +1,97 @@
+"""rankmesh.MPI against mpi4py on MPICH, and the loose messages beneath it, on every engine."""
+
+import pickle
+
+import jobs
+import numpy as np
+import pytest
+from mpi import scenes
+
+import rankmesh as rm
+
+
+def adapted(comm):
+    from rankmesh import MPI
+    from rankmesh.MPI.comm_context import Context
+
+    return MPI, MPI.Intracomm._of(Context(comm.dup()))
+
+
+@pytest.fixture(scope="session")
+def on_mpich(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("mpich")
+    result = jobs.mpiexec(directory, scenes.RANKS, "-m", "mpi4py", scenes.__file__, directory)
+    assert result.code == 0, result.err
+    return directory
+
+
+@pytest.mark.ranks(scenes.RANKS)
+@pytest.mark.parametrize("scene", scenes.SCENES, ids=lambda scene: scene.__name__)
+def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
+    expected = pickle.loads((on_mpich / str(comm.rank)).read_bytes())[scene.__name__]
+    seen = scenes.play(scene, *adapted(comm))
+    assert len(seen) == len(expected) > 0
+    assert [step for step, each in enumerate(expected) if seen[step] != each] == []
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("n", [4, scenes.LONG])
+def test_a_message_that_does_not_fit_is_used_up(comm, n):
+    MPI, world = adapted(comm)
+    if world.rank:
+        for x in (np.ones(n), np.ones(n), np.arange(4.0)):
+            world.Send(x, 0)
+        return
+    for unfit in (np.zeros(n - 1), np.zeros(n, np.int64)):
+        with pytest.raises(MPI.Exception, match=rf"is float64\[{n}\], .* dropped") as caught:
+            world.Recv(unfit, 1)
+        assert isinstance(caught.value, rm.MismatchError) and not unfit.any()
+    world.Recv(out := np.zeros(5), 1)
+    assert out.tolist() == [0, 1, 2, 3, 0]
+
+
+@pytest.mark.ranks(3)
+def test_counts_that_disagree_are_reported_before_anything_is_written(comm):
+    MPI, world = adapted(comm)
+    for own in (
+        np.ones(3 if world.rank == 2 else 2),
+        np.ones(2, "i8" if world.rank == 2 else "f8"),
+    ):
+        with pytest.raises(rm.MismatchError) as caught:
+            world.Gatherv(own, [out := np.zeros(6), [2, 2, 2]], root=1)
+        assert "rank 1  Gatherv expects float64[2] from rank 2" in str(caught.value)
+        assert str(caught.value).count("test_adapter.py:") == 2
+        assert not out.any()
+    with pytest.raises(rm.MismatchError, match=r"Allgatherv\(\)"):
+        (world.Allgatherv if world.rank else world.Alltoallv)(
+            np.ones(3), np.zeros(9)[: 9 if world.rank else 3]
+        )
+    with pytest.raises(rm.MismatchError, match="different ops"):
+        world.allreduce(1, MPI.MAX if world.rank else MPI.SUM)
+    assert world.allreduce(1) == 3
+
+
+@pytest.mark.ranks(2)
+def test_a_synchronous_send_fails_if_its_receiver_leaves(comm):
+    _, world = adapted(comm)
+    if world.rank:
+        world.Probe(0)
+        world.Free()
+    else:
+        with pytest.raises(rm.PeerError, match="rank 1 has freed"):
+            world.Ssend(np.ones(1), 1)
+
+
+@pytest.mark.ranks(2)
+def test_a_receive_whose_sender_has_finished_can_be_tested_and_cancelled(comm):
+    MPI, world = adapted(comm)
+    if world.rank:
+        world.Free()
+        return
+    first, second = (world.irecv(source=1) for _ in range(2))
+    with pytest.raises(rm.PeerError):
+        first.wait()
+    assert not second.Test()
+    assert MPI.Request.Waitany([second, world.isend(0, 0)]) == 1
+    second.Cancel()
+    assert second.Wait(status := MPI.Status()) and status.Is_cancelled()

@@ -1,0 +1,94 @@
+"""Ordinary mpi4py scripts under `rankmesh run --mpi4py`."""
+
+import sys
+
+import jobs
+import pytest
+
+PRELUDE = "import sys, numpy as np; from mpi4py import MPI; comm = MPI.COMM_WORLD"
+
+
+def run(directory, n, source):
+    script = jobs.write(directory, source, prelude=PRELUDE)
+    return jobs.execute([*jobs.RANKMESH, "run", "--mpi4py", "-n", n, script], directory)
+
+
+def rows_of(report):
+    return [" ".join(line.split()) for line in report.splitlines()]
+
+
+def test_a_mismatched_allreduce_names_the_lines(tmp_path):
+    source = """
+        if comm.rank == 0:
+            comm.Allreduce(np.ones(4), np.empty(4))
+        else:
+            comm.Allreduce([np.ones(4, "f"), MPI.FLOAT], np.empty(4, "f"))
+    """
+    result = run(tmp_path, 2, source)
+    assert result.code == 1 and "MismatchError: ranks disagree" in result.err
+    assert "rank 0 all_reduce(float64[4], op=sum) job.py:3" in rows_of(result.err)
+    assert "rank 1 all_reduce(float32[4], op=sum) job.py:5" in rows_of(result.err)
+
+
+@pytest.mark.parametrize(("call", "shown"), [("recv(None, %d)", "recv"), ("ssend(1, %d)", "send")])
+def test_a_deadlock_names_the_lines(tmp_path, call, shown):
+    result = run(tmp_path, 2, f"if comm.rank == 0:\n comm.{call % 1}\nelse:\n comm.{call % 0}")
+    assert result.code == 1 and "DeadlockError" in result.err
+    for line in ("job.py:3", "job.py:5"):
+        assert any(line in row and f"{shown}(" in row for row in rows_of(result.err)), result.err
+
+
+def test_spawned_children_get_the_adapter_and_other_jobs_do_not(tmp_path):
+    child = """
+        parent = MPI.Comm.Get_parent()
+        parent.gather((MPI.get_vendor()[0], comm.rank, comm.size, sys.argv[1]), 0)
+        parent.Disconnect()
+        assert not MPI.Comm.Get_parent()
+    """
+    jobs.write(tmp_path, child, "child.py", PRELUDE)
+    source = """
+        children = comm.Spawn_multiple([sys.executable] * 2, [["child.py", x] for x in "ab"])
+        print(children.gather(None, MPI.ROOT))
+        children.Disconnect()
+    """
+    assert run(tmp_path, 1, source).lines == ["[('rankmesh', 0, 2, 'a'), ('rankmesh', 1, 2, 'b')]"]
+
+    source = "import importlib.util as u; print('rankmesh' in u.find_spec('mpi4py').origin[-60:])"
+    pytest.importorskip("mpi4py")
+    assert jobs.run(tmp_path, 1, source).lines == ["False"]
+
+
+def test_what_is_not_provided_says_so(tmp_path):
+    source = """
+        for make in (lambda: MPI.Win.Allocate(8), lambda: MPI.File.Open(comm, "x")):
+            try:
+                make()
+            except NotImplementedError as error:
+                print(error)
+    """
+    first, second = run(tmp_path, 1, source).out.splitlines()
+    assert "one-sided" in first and "file I/O" in second
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_mpi4py_fft(tmp_path):
+    """It is built from its source distribution, which needs FFTW's headers."""
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, "mpi4py-fft"]
+    with jobs.Started(pip, tmp_path) as installing:
+        assert installing.wait(800) == 0, installing.so_far().err
+    source = """
+        from mpi4py_fft import PFFT, newDistArray
+        whole = np.random.default_rng(0).standard_normal((18, 21, 16))
+        for grid in [(4,), (2, 2)]:
+            fft = PFFT(comm, whole.shape, grid=grid)
+            u = newDistArray(fft, False)
+            u[:] = whole[u.local_slice()]
+            spectrum = fft.forward(u, newDistArray(fft, True))
+            expected = np.fft.rfftn(whole, norm="forward")[spectrum.local_slice()]
+            assert spectrum.size < whole.size / 4 and np.allclose(spectrum, expected, atol=1e-14)
+            assert np.allclose(fft.backward(spectrum), whole[u.local_slice()])
+            fft.destroy()
+        print(MPI.get_vendor()[0])
+    """
+    assert run(tmp_path, 4, source).lines == ["rankmesh"] * 4
