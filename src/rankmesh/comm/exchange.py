@@ -5,9 +5,11 @@ of every send, less one of every receive. Only if something is left do they comp
 that all find a misfit before any array is written.
 """
 
+import struct
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +28,7 @@ from rankmesh.engines.generic.route import Route
 from rankmesh.errors import MismatchError
 
 _MOST_REPORTED = 8
+_pack_terms = struct.Struct("5q").pack
 
 Edge: TypeAlias = tuple[int, int, int]  # The sender, the receiver, and k.
 
@@ -72,15 +75,17 @@ def _numbered(items: Sequence[tuple[int, Array]]) -> Iterator[tuple[int, int, Ar
             yield peer, seen[peer], array
 
 
+def _hash(edge: Edge, x: Buffer) -> int:
+    """Python's own is so nearly linear that two counts that have changed places often cancel."""
+    terms = _pack_terms(*edge, x.array.nbytes, x.code.value)
+    return int.from_bytes(blake2b(terms, digest_size=8).digest())
+
+
 def _steps(
     engine: Engine, name: str, outgoing: dict[Edge, Buffer], incoming: dict[Edge, Buffer]
 ) -> Steps[None]:
     site, note = name_site(*find_site()), name.encode()
-    # Hashes of integers, unlike those of strings, are the same in every process.
-    sent, due = (
-        sum(hash((edge, x.array.nbytes, x.code.value)) for edge, x in side.items())
-        for side in (outgoing, incoming)
-    )
+    sent, due = (sum(_hash(*each) for each in side.items()) for side in (outgoing, incoming))
     ballot = buffer_of(np.array([[(sent - due) % 2**64, zlib.crc32(note)]], np.uint64))
     agreed: Arrival = yield engine.collective(
         Call(Kind.all_gather, Purpose.exchange, ballot, note=note)
