@@ -72,6 +72,62 @@ def test_counts_that_disagree_are_reported_before_anything_is_written(comm):
 
 
 @pytest.mark.ranks(2)
+def test_counts_that_have_changed_places_are_reported(comm):
+    _, world = adapted(comm)
+    for k in (5, 39):
+        counts = [3, 0] if world.rank else [0, k]
+        with pytest.raises(rm.MismatchError, match="ranks disagree"):
+            world.Alltoallv([np.ones(k), counts], [np.ones(k), counts])
+
+
+@pytest.mark.ranks(2)
+def test_an_interrupted_wait_loses_no_message(comm):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def interrupted(call, *args):
+        with pytest.raises(KeyboardInterrupt):
+            call(*args)
+
+    MPI, world = adapted(comm)
+    request = world.irecv()
+    waited_for = request._object.current.requests[0]
+    waited_for.wait = interrupt
+    interrupted(request.wait)
+    del waited_for.wait
+
+    irecv = (core := world._object.core).irecv
+
+    def irecv_with_interruption(*args, **keywords):
+        (started := irecv(*args, **keywords)).wait = interrupt
+        return started
+
+    core.irecv = irecv_with_interruption
+    interrupted(world.recv)
+    interrupted(world.mprobe)
+    interrupted(world.Recv, [np.zeros(9), MPI.DOUBLE])
+    del core.irecv
+    world.Barrier()
+    for each in "ab":
+        world.send(each, 1 - world.rank)
+    assert (request.wait(), world.recv()) == ("a", "b")
+
+
+@pytest.mark.ranks(2)
+def test_a_receive_that_needs_unpacking_is_not_freed_in_silence(comm):
+    MPI, world = adapted(comm)
+    scattered = MPI.DOUBLE.Create_indexed([1, 2], [3, 0]).Commit()
+    request = world.Irecv([out := np.zeros(4), 1, scattered], 1 - world.rank, 1)
+    with pytest.raises(NotImplementedError, match="while it is pending"):
+        request.Free()
+    world.Barrier()
+    world.Send(np.arange(1.0, 4), 1 - world.rank, 1)
+    world.sendrecv(None, 1 - world.rank, 2, recvtag=2)
+    request.Free()
+    assert out.tolist() == [2, 3, 0, 1]
+
+
+@pytest.mark.ranks(2)
 def test_a_synchronous_send_fails_if_its_receiver_leaves(comm):
     _, world = adapted(comm)
     if world.rank:

@@ -182,7 +182,52 @@ def intercommunicators(MPI, comm):
     yield part and (part.size, part.remote_size), inter.Merge(is_alone).allgather(comm.rank)
 
 
-SCENES = [datatypes_in_messages, send_modes, moves, reductions, neighbors, intercommunicators]
+def odd_arguments(MPI, comm):
+    """An empty block has any type, and a bool is a root."""
+    nothing = np.empty(0, "i" if comm.rank else "d")
+    comm.Bcast(nothing)
+    comm.Scatter(nothing, nothing.copy())
+    comm.Allgather(MPI.IN_PLACE, nothing)
+    yield comm.bcast(comm.rank, True), comm.gather(5, False), comm.scatter("abc", True)
+
+
+def freed_while_in_use(MPI, comm):
+    (after, before), own = ring(comm), comm.Dup()
+    both = [own.Recv_init(out := blank(2), before), own.Send_init(data(comm, 2), after)]
+    own.Free()
+    MPI.Prequest.Startall(both)
+    yield MPI.Request.Waitall(both), out
+
+
+def subclasses(MPI, comm):
+    class Polled(MPI.Request):
+        def test(self):
+            return self.Test()
+
+    class Tagged(MPI.Intracomm):
+        gather = allgather = isend = irecv = None
+
+        def __new__(cls, comm=None):
+            self = super().__new__(cls, comm)
+            self.label = "new"
+            return self
+
+    own = Tagged(comm)
+    yield Polled().test(), own.Dup().label, type(own.Split()).__name__
+    yield own.reduce(1), own.allreduce(1), own.scan(1), own.sendrecv(1, comm.rank)
+
+
+SCENES = [
+    datatypes_in_messages,
+    send_modes,
+    moves,
+    reductions,
+    neighbors,
+    intercommunicators,
+    odd_arguments,
+    freed_while_in_use,
+    subclasses,
+]
 
 
 def plain(value):

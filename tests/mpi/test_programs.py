@@ -40,6 +40,7 @@ def test_a_deadlock_names_the_lines(tmp_path, call, shown):
 
 def test_spawned_children_get_the_adapter_and_other_jobs_do_not(tmp_path):
     child = """
+        import mpi4py.rc
         parent = MPI.Comm.Get_parent()
         parent.gather((MPI.get_vendor()[0], comm.rank, comm.size, sys.argv[1]), 0)
         parent.Disconnect()
@@ -47,7 +48,8 @@ def test_spawned_children_get_the_adapter_and_other_jobs_do_not(tmp_path):
     """
     jobs.write(tmp_path, child, "child.py", PRELUDE)
     source = """
-        children = comm.Spawn_multiple([sys.executable] * 2, [["child.py", x] for x in "ab"])
+        args = [["child.py", "a"], ["-m", "mpi4py", "child.py", "b"]]
+        children = comm.Spawn_multiple([sys.executable] * 2, args)
         print(children.gather(None, MPI.ROOT))
         children.Disconnect()
     """

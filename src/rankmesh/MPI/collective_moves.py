@@ -20,11 +20,16 @@ from .specs import blocks, mixed, region, vector
 _BYTE = np.dtype(np.uint8)
 
 
+def _dtype_of(data: Region) -> DType:
+    """No items of one type match no items of any other."""
+    return data.dtype if data.nbytes else _BYTE
+
+
 def _common_dtype(own: Region, whole: Region, n: int) -> DType:
     """Of a rank's own block, once that is known to be like each of the n that make up `whole`."""
     is_same_size = own.nbytes * n == whole.nbytes
     if is_same_size and (not own.nbytes or len({own.dtype, whole.dtype} - {_BYTE}) < 2):
-        return own.dtype
+        return _dtype_of(own)
     raise MPIException(
         c.ERR_TYPE if is_same_size else c.ERR_COUNT,
         f"this rank's own block is {own.dtype}[{own.nbytes // own.dtype.itemsize}], and the other "
@@ -43,7 +48,7 @@ def bcast(context: Context, buf: Any, root: int = 0) -> Plan:
     data = region(buf, writable=not is_root)
 
     def plan(activity: Activity, later: bool) -> Any:
-        x = (activity.source if is_root else activity.target)(data, data.dtype)
+        x = (activity.source if is_root else activity.target)(data, _dtype_of(data))
         is_writable = not is_root or (x.flags.writeable and x.flags.c_contiguous)
         return context.core.broadcast(x, root, out=x if is_writable else None, async_op=later)
 
@@ -57,9 +62,9 @@ def _blocks_of_root(
     size = context.core.size
     whole = blocks(of_root, size, writable=gathers) if is_root else None
     if whole and is_in_place(context, own):
-        return whole.split(size)[context.core.rank], whole, whole.dtype
+        return whole.split(size)[context.core.rank], whole, _dtype_of(whole)
     block = region(own, writable=not gathers)
-    return block, whole, _common_dtype(block, whole, size) if whole else block.dtype
+    return block, whole, _common_dtype(block, whole, size) if whole else _dtype_of(block)
 
 
 def gather(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:

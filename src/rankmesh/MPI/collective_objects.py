@@ -84,7 +84,7 @@ class ObjectCollectives(HasContext):
         is_root, served = _role(context, Kind.broadcast, root)
         if context.is_inter:
             return _from_root(context, "bcast", [obj] * len(context.peers), is_root, served)
-        return _run(context, Kind.broadcast, obj, root)
+        return _run(context, Kind.broadcast, obj, served[0])
 
     def scatter(self, sendobj: Iterable[Any] | None = None, root: int = 0) -> Any:
         context = self._live()
@@ -92,13 +92,13 @@ class ObjectCollectives(HasContext):
         if context.is_inter:
             return _from_root(context, "scatter", sendobj, is_root, served)
         objects = _one_each(context, sendobj, context.peers) if is_root else None
-        return _run(context, Kind.scatter, objects, root)
+        return _run(context, Kind.scatter, objects, served[0])
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
         context = self._live()
         is_root, served = _role(context, Kind.gather, root)
         if not context.is_inter:
-            return _run(context, Kind.gather, sendobj, root)
+            return _run(context, Kind.gather, sendobj, served[0])
         sources = context.peers if is_root else ()
         return trade(context, "gather", served, [sendobj] * len(served), sources) or None
 
@@ -115,16 +115,17 @@ class ObjectCollectives(HasContext):
         return _run(context, Kind.all_to_all, objects)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        everyone = self.gather(_labelled(sendobj, op), root)
+        everyone = ObjectCollectives.gather(self, _labelled(sendobj, op), root)
         return reduce(op, _terms(everyone)) if everyone else None
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce(op, _terms(self.allgather(_labelled(sendobj, op))))
+        return reduce(op, _terms(ObjectCollectives.allgather(self, _labelled(sendobj, op))))
 
 
 class ObjectScans(ObjectCollectives):
     def _prefix(self, sendobj: Any, op: Any, beyond: int) -> Any:
-        terms = _terms(self.allgather(_labelled(sendobj, op)))[: self._live().core.rank + beyond]
+        everyone = ObjectCollectives.allgather(self, _labelled(sendobj, op))
+        terms = _terms(everyone)[: self._live().core.rank + beyond]
         return reduce(op, terms) if terms else None
 
     def scan(self, sendobj: Any, op: Any = SUM) -> Any:

@@ -38,7 +38,7 @@ class Collectives(HasContext):
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
         core, x = self._live().core, flat(buf)
-        if x is None or core._shortcuts.broadcast(core, x, root, x) is NotImplemented:
+        if x is None or not x.size or core._shortcuts.broadcast(core, x, root, x) is NotImplemented:
             self._bcast(buf, root)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:

@@ -44,8 +44,8 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         return issubclass(cls._class_for(state), own)
 
     def _derived(self, core: Communicator | None) -> Any:
-        """A handle of this class, unless that has a topology."""
-        kind = CLASSES["intra"] if self._live().topology else type(self)
+        """As in mpi4py, it is of no subclass and has no topology."""
+        kind = CLASSES["inter" if self._live().is_inter else "intra"]
         return kind._of(None if core is None else Context(core))
 
     def Get_rank(self) -> int:
@@ -96,7 +96,9 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         copy = Context(context.core.dup(), context.topology)
         copy.hints = dict(context.hints if info is None else info.items())
         copy.errhandler = context.errhandler
-        self._copy_attributes_to(made := self._of(copy))
+        made = self.__new__(type(self))  # As in mpi4py, a subclass's `__init__` is not run.
+        made._object = copy
+        self._copy_attributes_to(made)
         return made
 
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
@@ -139,7 +141,8 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
     def Free(self) -> None:
         context = self._require_created()
         self._delete_attributes()
-        context.free()
+        if not context.has_persistent_requests:  # Else it ends with the last that refers to it.
+            context.free()
         self._object = None
 
     def Disconnect(self) -> None:
@@ -171,6 +174,7 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
         """It is only kept: errors are exceptions whichever handler is set."""
+        errhandler._live()
         self._live().errhandler = Errhandler(errhandler)
 
     def Call_errhandler(self, errorcode: int) -> None:

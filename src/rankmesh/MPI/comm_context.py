@@ -38,6 +38,7 @@ class Context:
             self.whole = Communicator(*Base._derive(core, "both", range(core._engine.size)))
             self.whole.name = core.name
         self.name = ""
+        self.has_persistent_requests = False
         self.attributes: dict[Any, Any] = {}
         self.hints: dict[str, str] = {}
         self.errhandler: Any = None

@@ -62,6 +62,7 @@ def variants(
 
     def repeatable(self: Any, /, *args: Any, info: object = None, **keywords: Any) -> Prequest:
         plan = planner(self._live(), *args[:arity], **keywords)  # One more would be `info`.
+        self._live().has_persistent_requests = True
         return persistent(lambda: _start(plan))
 
     return blocking, immediate, repeatable

@@ -59,7 +59,7 @@ class Message(Handle[_Held]):
 
     @classmethod
     def _holding(cls, activity: Activity, status: Status | None) -> Self:
-        data = activity.finish(status)
+        data = activity.block(status)
         return cls._of(_NO_MESSAGE if data is None else _Held(data, activity.describe()))
 
     def _hand_over(self) -> Activity:

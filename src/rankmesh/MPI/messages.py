@@ -41,6 +41,7 @@ def _send_variants(mode: int) -> tuple[Any, Any, Any]:
         return started(plan(self, buf, dest, tag)())
 
     def repeatable(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        self._live().has_persistent_requests = True
         return persistent(plan(self, buf, dest, tag))
 
     return blocking, immediate, repeatable
@@ -83,12 +84,13 @@ class Messages(HasContext):
             except MismatchError as error:
                 raise Misfit(ERR_TRUNCATE, str(error)) from None
         else:
-            self._receiver(buf, source, tag)().finish(status)
+            self._receiver(buf, source, tag)().block(status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         return started(self._receiver(buf, source, tag)())
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
+        self._live().has_persistent_requests = True
         return persistent(self._receiver(buf, source, tag))
 
     def _receiver(self, buf: Any, source: int, tag: int) -> Start:
@@ -146,8 +148,11 @@ class Messages(HasContext):
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """An object of any size arrives whole, so `buf` is not used."""
+        return started(self._receive_object(source, tag))
+
+    def _receive_object(self, source: int, tag: int) -> Activity:
         context = self._live()
-        return started(steps.receive(context, None, context.source(source), receive_tag(tag)))
+        return steps.receive(context, None, context.source(source), receive_tag(tag))
 
     def recv(
         self,
@@ -158,7 +163,7 @@ class Messages(HasContext):
     ) -> Any:
         if buf is not None:
             warnings.warn("recv does not use its 'buf' argument", UserWarning, stacklevel=2)
-        return self.irecv(None, source, tag).wait(status)
+        return self._receive_object(source, tag).block(status)
 
     def sendrecv(
         self,
@@ -170,8 +175,8 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        sending = self.isend(sendobj, dest, sendtag)
-        received = self.irecv(recvbuf, source, recvtag).wait(status)
+        sending = Messages.isend(self, sendobj, dest, sendtag)
+        received = self._receive_object(source, recvtag).block(status)
         sending.wait()
         return received
 

@@ -77,6 +77,15 @@ class Activity:
             self.requests, self.finishers, self.decode = [], [], None
             self.is_cancelled, self.is_receive = True, False
 
+    def block(self, status: Status | None = None) -> Any:
+        """`finish` for a blocking call, whose receive must not outlive an interruption."""
+        try:
+            return self.finish(status)
+        except BaseException:
+            if self.is_receive:
+                self.requests[0].cancel()
+            raise
+
     def describe(self) -> Found:
         status = self.requests[0].status if self.is_receive else None
         return found_in(status) if status else self.found

@@ -100,11 +100,18 @@ class Request(Handle[_Slot]):
                 status.error = c.SUCCESS
             return None
         try:
-            return activity.finish(status)
+            received = activity.finish(status)
+        except Exception:  # A signal's handler may have raised it, and then the call goes on.
+            keep = keep or activity.pending() is not None
+            raise
+        except BaseException:
+            keep = True
+            raise
         finally:
-            if not keep and (not activity.finishers or activity.pending() is None):
+            if not keep:
                 slot.current = None
                 self._object = slot if slot.start else None
+        return received
 
     def _is_done(self) -> bool:
         slot = self._object
@@ -121,12 +128,23 @@ class Request(Handle[_Slot]):
         return (True, self._take(status)) if self._is_done() else (False, None)
 
     def Test(self, status: Status | None = None) -> bool:
-        return self.test(status)[0]
+        return Request.test(self, status)[0]
 
     def Get_status(self, status: Status | None = None) -> bool:
         if is_done := self._is_done():
             self._take(status, keep=True)
         return is_done
+
+    def Free(self) -> None:
+        activity = self._live().current
+        if activity and activity.finishers and not activity.is_hopeless():
+            if activity.pending():
+                raise NotImplementedError(
+                    "this request's datatype is unpacked by Wait or Test, so rankmesh.MPI cannot "
+                    "free it while it is pending"
+                )
+            activity.finish()
+        super().Free()
 
     def Cancel(self) -> None:
         if activity := self._live().current:

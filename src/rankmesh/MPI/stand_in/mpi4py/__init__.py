@@ -1,5 +1,6 @@
 """Stands in for mpi4py in a job that was started with `rankmesh run --mpi4py`."""
 
+import sys
 from types import SimpleNamespace
 from typing import NoReturn
 
@@ -22,6 +23,7 @@ rc = _Options(
     irecv_bufsz=32768,
     errors="exception",
 )
+sys.modules[f"{__name__}.rc"] = rc  # type: ignore[assignment]  # For `import mpi4py.rc`.
 
 
 def get_config() -> dict[str, str]:
