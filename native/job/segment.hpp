@@ -88,6 +88,7 @@ class Segment {
   int seat_count() const { return control_->seat_count.load(std::memory_order_relaxed); }
   int add_seats(int count);  // Returns the first.
   void mark_elsewhere(int seat);
+  bool is_whole_job() const { return !control_->spans_hosts; }
   // Records how a process ended. The first cause stands.
   void vacate(int seat, SeatState state, i64 cause);
   void wake_all() const;
@@ -112,6 +113,7 @@ class Segment {
     u64 magic;
     i64 cache_bytes;
     int cores;
+    bool spans_hosts;
     std::atomic<int> seat_count, present;
     std::atomic<i64> abort_note;
     alignas(128) std::atomic<i64> allocated;

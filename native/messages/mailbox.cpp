@@ -11,6 +11,7 @@ void Mailbox::post(Send& send) {
 
 void Mailbox::post(Receive& receive) {
   std::lock_guard lock(lock_);
+  if (receive.peek) pump();  // The message may have been withdrawn since.
   inbox_.post(receive);
 }
 

@@ -25,8 +25,12 @@ Failure Transfer::find_obstacle(int rank) const {
   // A launcher is about to say which of the two a vanished rank did; without one, nobody will.
   const bool supervised = team().process().options().supervised;
   Failure last;
-  bool any_remain = false;
-  for (auto [other, beyond] = team().peers(); other < beyond; ++other) {
+  // Under MPI's rules the rank itself remains a sender. Only the search for deadlocks can then end
+  // a vain wait, and that works within one host.
+  const auto [first, beyond] = team().peers();
+  bool any_remain = lane & kLoose && first <= team().rank() && team().rank() < beyond &&
+                    team().process().segment().is_whole_job();
+  for (int other = first; other < beyond; ++other) {
     if (other == team().rank()) continue;
     if (!team().has_left(other)) {
       any_remain = true;

@@ -151,3 +151,34 @@ def test_a_receive_whose_sender_has_finished_can_be_tested_and_cancelled(comm):
     assert MPI.Request.Waitany([second, world.isend(0, 0)]) == 1
     second.Cancel()
     assert second.Wait(status := MPI.Status()) and status.Is_cancelled()
+
+
+@pytest.mark.only_on("shm", reason="elsewhere a wildcard ends with the last of the other ranks")
+@pytest.mark.ranks(2)
+def test_a_wildcard_still_hears_the_rank_itself_once_the_others_have_left(comm):
+    _, world = adapted(comm)
+    if world.rank:
+        world.Free()
+        return
+    listening = world.irecv()
+    with pytest.raises(rm.PeerError):
+        world.recv(source=1)
+    world.send("stop", 0)
+    assert listening.wait() == "stop"
+
+
+@pytest.mark.only_on("shm", reason="only shared memory can take a send back")
+@pytest.mark.ranks(2)
+def test_a_cancelled_send_leaves_no_trace(comm):
+    MPI, world = adapted(comm)
+    if world.rank:
+        world.Probe(0)
+    else:
+        sending = world.issend("never mind", 1)
+    world.Barrier()
+    if not world.rank:
+        sending.Cancel()
+        assert sending.Wait(status := MPI.Status()) and status.Is_cancelled()
+    world.Barrier()
+    assert not world.Iprobe(0)
+    world.Barrier()
