@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from rankmesh.comm.arguments import ANY
 from rankmesh.errors import MismatchError
 
 from . import message_steps as steps
@@ -77,14 +78,15 @@ class Messages(HasContext):
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        context = self._live()
-        if status is None and (out := flat(buf)) is not None and out.flags.writeable:
+        core = self._live().core
+        if status is None and (out := flat(buf)) is not None:
+            peer, wanted = ANY if source == ANY_SOURCE else source, ANY if tag == ANY_TAG else tag
             try:
-                context.core.recv(context.source(source), receive_tag(tag), out=out)
+                if core._shortcuts.recv(core, peer, wanted, out, ANY, core._lane) is out:
+                    return
             except MismatchError as error:
                 raise Misfit(ERR_TRUNCATE, str(error)) from None
-        else:
-            self._receiver(buf, source, tag)().block(status)
+        self._receiver(buf, source, tag)().block(status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         return started(self._receiver(buf, source, tag)())
