@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format bench bench-engines bench-arrays bench-torch \
+.PHONY: demo test conformance lint format bench bench-variants bench-engines bench-arrays bench-torch \
 	bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
 
 demo: $(VENV)/built
@@ -43,6 +43,9 @@ format: $(VENV)/tools
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-variants: $(VENV)/tools
+	$(BIN)/python benchmarks/variants.py
 
 bench-engines: $(VENV)/tools
 	$(BIN)/python benchmarks/engines.py $(ARGS)

@@ -9,7 +9,7 @@ import click
 import comparison
 from libraries import HERE, LIBRARIES, SetupError, loopback_only
 
-from rankmesh.cli.benchmark import report
+from rankmesh.cli.benchmark import plot, report
 from rankmesh.cli.benchmark.cases import comma_separated, grid, grid_options, one_of
 from rankmesh.cli.benchmark.rounds import RANK_SCRIPT, Job, measure
 
@@ -32,6 +32,7 @@ GLOO_ROUNDS = 3
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also save every round's times to this file.",
 )
+@plot.plot_option()
 @click.option("--markdown", is_flag=True, help="Print the table as Markdown.")
 @click.option(
     "--namespace/--no-namespace",
@@ -45,6 +46,7 @@ def compare(
     rounds: int,
     libraries: list[str],
     json_file: Path | None,
+    plot_file: Path | None,
     markdown: bool,
     namespace: bool,
 ) -> None:
@@ -76,6 +78,9 @@ def compare(
         }
         saved = {"ranks": ranks, "machine": report.machine(), "libraries": results}
         json_file.write_text(json.dumps(saved, indent=2) + "\n")
+    if plot_file:
+        labels = {name: LIBRARIES[name].title for name in times}
+        plot.draw(plot_file, f"{ranks} ranks on {report.machine()}", times, labels)
     show = comparison.print_markdown if markdown else report.print_table
     show(comparison.title(times, ranks), *comparison.table(times))
 

@@ -26,6 +26,18 @@ Block allocate_block(i64 bytes) {
   return block;
 }
 
+Array& Array::operator=(const Array& other) {
+  data = other.data;
+  dtype = other.dtype;
+  flavor = other.flavor;
+  ndim = other.ndim;
+  itemsize = other.itemsize;
+  text = other.text;
+  std::copy_n(other.shape, ndim, shape);
+  std::copy_n(other.strides, ndim, strides);
+  return *this;
+}
+
 i64* Array::describe(i64* words) const {
   const Description::Head head{dtype, flavor, u16(ndim), u32(text.size())};
   std::memcpy(words++, &head, 8);

@@ -65,6 +65,9 @@ class Description {
 struct Array {
   Array() {}  // Leaves the extents uninitialised: this is on the path of every call.
 
+  Array(const Array& other) { *this = other; }
+  Array& operator=(const Array& other);  // Copies only the extents in use.
+
   char* data = nullptr;
   Dtype dtype = Dtype::none;
   u8 flavor = 0;  // NumPy, PyTorch and so on. Only Python reads it.

@@ -1,5 +1,7 @@
 #include "arrays/view.hpp"
 
+#include "arrays/transpose.hpp"
+
 namespace rankmesh {
 namespace {
 
@@ -23,8 +25,31 @@ void move_grid(const Grid grid, char* flat, Store store) {
       copy_bytes(to, from, run, store);
     }
   };
-  // A transposed grid goes tile by tile, so that each cache line is fetched once. Tiles are narrow
-  // because a power-of-two stride puts a whole column into one cache set.
+  // Where each column is contiguous, whole squares go through registers.
+  if constexpr (kRun == 2 || kRun == 4 || kRun == 8) {
+    using Square =
+        Transposer<std::conditional_t<kRun == 2, u16, std::conditional_t<kRun == 4, u32, u64>>>;
+    constexpr i64 kSide = Square::kSide;
+    if (grid.row_stride == kRun && grid.rows >= kSide && grid.columns >= kSide) {
+      const i64 flat_stride = grid.columns * kRun;
+      // The last squares overlap their neighbours, which copies some elements twice.
+      for (i64 band = 0; band < grid.rows; band += 4 * kSide) {
+        for (i64 left = 0; left < grid.columns; left += kSide) {
+          for (i64 top = band; top < std::min(band + 4 * kSide, grid.rows); top += kSide) {
+            const i64 row = std::min(top, grid.rows - kSide),
+                      column = std::min(left, grid.columns - kSide);
+            char* strided = grid.data + row * kRun + column * grid.column_stride;
+            char* packed = flat + row * flat_stride + column * kRun;
+            writing ? Square::move(strided, grid.column_stride, packed, flat_stride)
+                    : Square::move(packed, flat_stride, strided, grid.column_stride);
+          }
+        }
+      }
+      return;
+    }
+  }
+  // Any other transposed grid goes tile by tile, so that each cache line is fetched once. Tiles are
+  // narrow because a power-of-two stride puts a whole column into one cache set.
   const bool transposed = grid.rows > 1 && std::abs(grid.row_stride) < std::abs(grid.column_stride);
   const i64 tile_rows = transposed ? 64 : grid.rows, tile_columns = transposed ? 8 : grid.columns;
   for (i64 top = 0; top < grid.rows; top += tile_rows) {

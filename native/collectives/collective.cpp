@@ -38,10 +38,11 @@ void Collective::start() {
     words_ = long_words_.data();
   }
   record_words_ = Record::write(words_, call, out, pool_offset_) - words_;
-  if (first_bytes > 0 && 8 * most_words + first_bytes <= 8 * kInlineWords) {
+  if (rides_with_record(first_bytes, most_words)) {
     Record::announce_payload(words_);
     payload_bytes_ = first_bytes;
   }
+  if (is_open) phase_ = Phase::moving;
   sequence_ = queue_.push(*this);
 }
 

@@ -17,6 +17,11 @@ class Collective : public Operation {
   static std::unique_ptr<Collective> make(std::shared_ptr<Team> team, Kind kind, Op op);
   explicit Collective(std::shared_ptr<Team> team) : Operation(std::move(team)) {}
 
+  static constexpr i64 kInlineWords = 31;
+  static bool rides_with_record(i64 payload_bytes, i64 most_words) {
+    return payload_bytes > 0 && 8 * most_words + payload_bytes <= 8 * kInlineWords;
+  }
+
   void start() final;
   void expose() final;
   Progress advance(int spins) final { return queue_.advance(spins); }
@@ -27,6 +32,7 @@ class Collective : public Operation {
   i64 sequence() const { return sequence_; }
 
   Call call;
+  bool is_open = false;     // Its first step has been stamped already; see instant.hpp.
   std::vector<i64> counts;  // The length that came from each rank, if the call wants them.
 
   // What each rank called, after a mismatch or a misfit.
@@ -68,7 +74,6 @@ class Collective : public Operation {
 
  private:
   enum class Phase : u8 { queued, moving, differing, testifying };
-  static constexpr i64 kInlineWords = 31;
 
   void open();
   Turn settle_first_step();

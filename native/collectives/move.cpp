@@ -53,9 +53,14 @@ i64 Move::prepare() {
 void Move::publish(i64 step, char* to) {
   if (!publishes_) return;
   const i64 chunk = chunk_for(stream_bytes_);
+  if (uses_spare(step)) to = stage_.spare(step, chunk);
   if (!is_cut(call.kind)) {
     const Overlap part(step, chunk, 0, stream_bytes_);
-    if (part.bytes > 0) View(call.x).read(part.in_piece, part.bytes, to);
+    if (part.bytes <= 0) return;
+    // A rank that also receives writes where it has just read, which is quickest as it is.
+    if (call.kind == Kind::all_gather) return View(call.x).read(part.in_piece, part.bytes, to);
+    const bool from_memory = choose_store(stream_bytes_) == Store::streamed;
+    team().process().handover().copy(View(call.x), part.in_piece, part.bytes, to, from_memory);
     return;
   }
   const i64 row_bytes = stream_bytes_ / call.x.shape[call.axis];
@@ -107,6 +112,8 @@ i64 Move::plan() {
       if (call.wants_counts) counts.push_back(share.length);
     }
   }
+  // One-way traffic is quickest through lines that have had time to leave their reader's cache.
+  if (is_from_root(call.kind) && size_ > 1) spare_until_ = steps - 1;
   if (!receives_) return steps + any_direct;
   const bool overlapping = has_out && may_overlap(call.x, out);
   if (overlapping && !safe_in_place() && !detach_input()) return 0;
@@ -143,8 +150,9 @@ void Move::consume(i64 step) {
     if (sender == rank_) {
       to.write(part.in_piece, part.bytes, piece_for(rank_), store_);
     } else {
-      const char* from =
-          share.direct ? share.direct + part.in_piece : published_by(sender) + part.in_window;
+      const char* window =
+          uses_spare(step) ? stage_.spare(step, share.chunk) : published_by(sender);
+      const char* from = share.direct ? share.direct + part.in_piece : window + part.in_window;
       to.write(part.in_piece, part.bytes, from, store_);
     }
   }

@@ -22,13 +22,14 @@ class Move final : public Collective {
   void consume(i64 step) override;
 
   i64 chunk_for(i64 stream_bytes) const;
+  bool uses_spare(i64 step) const { return step > 0 && step < spare_until_; }
   int first_piece(int sender) const { return (size_ - sender) % size_; }
   View piece_for(int receiver) const;
   View destination(const Share& share) const;
   bool safe_in_place() const;
 
   bool publishes_ = false, receives_ = false;
-  i64 stream_bytes_ = 0;
+  i64 stream_bytes_ = 0, spare_until_ = 0;
   Store store_ = Store::cached;
 };
 

@@ -5,12 +5,23 @@
 namespace rankmesh {
 namespace {
 
+constexpr i64 kBlockBytes = kKiB;
+
 // Slicing saves each rank reading the array (ranks - 2) times, and costs a step worth this much.
 // On two ranks it only saves arithmetic, which pays from several steps up to the cache's size.
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
-constexpr i64 kBlockBytes = kKiB;
+constexpr i64 kMostVouchedBytes = 16 * kKiB;
+
+bool is_folded_once(Team& team, Kind kind, i64 bytes) {
+  return kind == Kind::all_reduce && team.collectives().stage.takes_vouchers() &&
+         bytes <= std::min(kMostVouchedBytes, team.entry().chunk_bytes / 8);
+}
 
 }  // namespace
+
+bool Reduction::is_worth_slicing(Team& team, Kind kind, i64 bytes) {
+  return (team.size() - 2) * bytes > kBytesWorthAStep && !is_folded_once(team, kind, bytes);
+}
 
 Reduction::Slice Reduction::slice(int owner) const {
   const Array& x = call.x;
@@ -34,6 +45,22 @@ bool Reduction::safe_in_place() const {
   return in_size_ == out_size_ && slice(rank_).view == View(out);
 }
 
+// Returns how many windows a step publishes.
+int Reduction::cut() {
+  sliced_ = collects_ || call.kind == Kind::reduce_scatter;
+  if (collects_) {
+    longest_ = round_up(divide_up(count_, size_), kLine / in_size_);
+  } else if (sliced_) {
+    longest_ = 0;
+    for (int owner = 0; owner < size_; ++owner) longest_ = std::max(longest_, slice(owner).count);
+  }
+  const i64 chunk = team().entry().chunk_bytes;
+  const int windows = sliced_ ? std::max(size_ - 1, 1) : 1;
+  window_ = longest_;
+  if (window_ * windows * out_size_ > chunk) window_ = chunk / kLine / windows * kLine / out_size_;
+  return windows;
+}
+
 i64 Reduction::prepare() {
   const Array& x = call.x;
   fold_ = kernels.find_fold(x.dtype, call.op);
@@ -44,17 +71,8 @@ i64 Reduction::prepare() {
   relays_ = size_ == 2 && call.kind == Kind::all_reduce && in_size_ == out_size_ && bytes > chunk &&
             choose_store(bytes) == Store::cached;
   collects_ = relays_ || ((call.kind == Kind::all_reduce || call.kind == Kind::reduce) &&
-                          (size_ - 2) * bytes > kBytesWorthAStep);
-  sliced_ = collects_ || call.kind == Kind::reduce_scatter;
-  if (collects_) {
-    longest_ = round_up(divide_up(count_, size_), kLine / in_size_);
-  } else if (sliced_) {
-    longest_ = 0;
-    for (int owner = 0; owner < size_; ++owner) longest_ = std::max(longest_, slice(owner).count);
-  }
-  const int windows = sliced_ ? std::max(size_ - 1, 1) : 1;
-  window_ = longest_;
-  if (window_ * windows * out_size_ > chunk) window_ = chunk / kLine / windows * kLine / out_size_;
+                          is_worth_slicing(team(), call.kind, bytes));
+  const int windows = cut();
 
   const bool overlapping = may_overlap(x, out);
   if (overlapping && !safe_in_place() && !detach_input()) throw std::bad_alloc();
@@ -96,10 +114,16 @@ void Reduction::publish(i64 step, char* to) {
 }
 
 i64 Reduction::plan() {
-  bool any_direct = false;
+  bool any_direct = false, all_direct = true;
   for (int rank = 0; rank < size_; ++rank) {
     queue_.shares[rank].direct = direct_source(rank);
     any_direct |= queue_.shares[rank].direct != nullptr;
+    all_direct &= queue_.shares[rank].direct != nullptr;
+  }
+  // Nothing is published yet, and whole arrays would each come from memory once for every rank.
+  if (all_direct && call.kind == Kind::all_reduce && !sliced_ && longest_ > window_) {
+    collects_ = true;
+    cut();
   }
   const i64 turns = longest_ > window_ ? divide_up(longest_, window_) : 1;
   // The last step collects, or tells those whose arrays were read directly that all are done.
@@ -108,6 +132,7 @@ i64 Reduction::plan() {
 
 void Reduction::consume(i64 step) {
   if (relays_ && step % 2 == 1) return finish_relay(step / 2);
+  if (is_folded_once(team(), call.kind, count_ * in_size_)) return share_whole();
   const i64 turn = relays_ ? step / 2 : step;
   if (collects_ && !relays_ && out && turn > 0) collect(turn - 1);
   const Slice own = slice(rank_);
@@ -125,6 +150,16 @@ void Reduction::consume(i64 step) {
   } else {
     fold_in_blocks(turn, to.data() + position * out_size_, count);
   }
+}
+
+void Reduction::share_whole() {
+  int folder = stage_.voucher_rank();
+  if (folder < 0) {
+    find_sources(slice(rank_), 0);
+    fold_(stage_.result(folder = rank_), queue_.sources.data(), size_, 0, count_);
+    stage_.vouch();
+  }
+  if (count_ > 0) View(out).write(0, count_ * out_size_, stage_.result(folder));
 }
 
 void Reduction::find_sources(const Slice& own, i64 position) {

@@ -18,6 +18,8 @@ class Reduction final : public Collective {
  public:
   using Collective::Collective;
 
+  static bool is_worth_slicing(Team& team, Kind kind, i64 bytes);
+
  private:
   // Elements `first` and on of the view.
   struct Slice {
@@ -39,6 +41,7 @@ class Reduction final : public Collective {
   void publish(i64 step, char* to) override;
   void consume(i64 step) override;
 
+  int cut();
   Slice slice(int owner) const;
   i64 in_window(i64 turn, i64 count) const {
     return std::clamp<i64>(count - turn * window_, 0, window_);
@@ -55,6 +58,7 @@ class Reduction final : public Collective {
   void finish_relay(i64 turn);
   Window publish_early(i64 turn);
   void collect(i64 turn);
+  void share_whole();
 
   Fold fold_ = nullptr;
   bool sliced_ = false, collects_ = false, relays_ = false, publishes_ = false;

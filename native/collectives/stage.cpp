@@ -16,6 +16,8 @@ i64 Stage::choose_chunk(int size, i64 requested, bool crowded) {
   return round_up(std::max(requested > 0 ? requested : tuned, least), kLine);
 }
 
+Stage::Stage(Team& team) : team_(team), takes_vouchers_(team.entry().crowded && team.size() > 2) {}
+
 void Stage::open() {
   if (zones_) return;
   Entry& entry = team_.entry();

@@ -23,7 +23,7 @@ class Stage {
   static i64 choose_chunk(int size, i64 requested, bool crowded);
   static i64 region_bytes(int size, i64 chunk) { return slots_bytes(size) + kZones * size * chunk; }
 
-  explicit Stage(Team& team) : team_(team) {}
+  explicit Stage(Team& team);
   void open();  // Maps the region, the first time.
 
   i64* slot(int rank) const { return reinterpret_cast<i64*>(slot_start(rank) + 8); }
@@ -35,6 +35,11 @@ class Stage {
   char* result(int rank) const { return zone(rank, 2 + (step_ & 1)); }
   char* next_result() const { return zone(rank_, 3 - (step_ & 1)); }
   char* scratch() const { return zone(rank_, 4); }  // No other rank reads it.
+  // Room for `bytes`, in turn from the other zones of ranks 0 and 1. Those are free in a collective
+  // that has no results, from its second step until before its last.
+  char* spare(i64 turn, i64 bytes) const {
+    return zone(turn & 1, 2) + turn / 2 % (3 * chunk_ / bytes) * bytes;
+  }
 
   void begin_step() {
     ++step_;
@@ -57,6 +62,14 @@ class Stage {
     }
     return true;
   }
+  // Ranks that share cores run one after another, so the first to find a small call agreed can
+  // "vouch" for it, with any result in its result zone, and spare the others that work.
+  bool takes_vouchers() const { return takes_vouchers_; }
+  void vouch() { voucher().store(step_ * kMaxMembers + rank_, std::memory_order_release); }
+  int voucher_rank() const {  // Negative if nobody has vouched for this step.
+    const u64 word = takes_vouchers_ ? voucher().load(std::memory_order_acquire) : 0;
+    return word / kMaxMembers == step_ ? int(word % kMaxMembers) : -1;
+  }
   // Each rank calls this on seeing a step complete. The last to arrive is among them, and so
   // nobody needs a fence between stamping and polling.
   void wake_sleepers();
@@ -64,7 +77,10 @@ class Stage {
  private:
   static constexpr int kZones = 5;
 
-  static i64 slots_bytes(int size) { return round_up(2 * size * kSlotBytes, 4 * kKiB); }
+  static i64 slots_bytes(int size) { return round_up(2 * size * kSlotBytes + kLine, 4 * kKiB); }
+  std::atomic<u64>& voucher() const {
+    return reinterpret_cast<std::atomic<u64>*>(zones_ - kLine)[step_ & 1];
+  }
   char* slot_start(int rank) const {
     return mapping_.data() + (2 * rank + (step_ & 1)) * kSlotBytes;
   }
@@ -82,6 +98,7 @@ class Stage {
   i64 chunk_ = 0;
   u64 step_ = 0, uses_ = 0;
   bool zones_used_ = false;
+  const bool takes_vouchers_;
   int rank_ = 0, size_ = 0, first_missing_ = 0;
 };
 

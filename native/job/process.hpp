@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "job/handover.hpp"
 #include "job/operation.hpp"
 #include "job/pool.hpp"
 #include "job/streams.hpp"
@@ -34,6 +35,7 @@ class Process : public std::enable_shared_from_this<Process> {
   bool crowded() const { return segment_.crowded(); }
   bool forked() const { return fork_depth_ != sys::fork_depth; }
   Pool& pool() { return pool_; }
+  Handover& handover() { return handover_; }
   Mailbox& mailbox() { return mailbox_; }
   Streams& streams() { return streams_; }
 
@@ -78,6 +80,7 @@ class Process : public std::enable_shared_from_this<Process> {
   const int seat_index_;
   const int fork_depth_ = sys::fork_depth;
   Pool pool_{segment_, seat_index_, options_.pool_bytes, options_.zero_copy};
+  Handover handover_;
   Mailbox mailbox_{*this};
   Streams streams_{*this};
 

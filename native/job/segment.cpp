@@ -103,6 +103,7 @@ Entry& Segment::open_entry(const Identity& identity, int members, i64 chunk_byte
   entry.region = allocate(region_bytes);
   entry.region_used = false;
   entry.chunk_bytes = chunk_bytes;
+  entry.crowded = crowded();
   entry.identity = identity;
   for (int word = 0; word < RankSet::kWords; ++word) entry.freed.word(word) = 0;
   entry.holders = members;

@@ -67,6 +67,7 @@ struct alignas(kLine) Entry {
   // Zero, the offset of a text that says why, or minus one minus the rank that was lost.
   std::atomic<i64> broken;
   i64 region, chunk_bytes;
+  bool crowded;  // As the job was when the entry was made, so the members agree on it.
   Identity identity;
   alignas(kLine) RankSet sleepers;
   RankSet freed;

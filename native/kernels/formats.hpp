@@ -55,7 +55,7 @@ struct AsDouble {
   static Out narrow(Carry x) { return x; }
 };
 
-struct SixteenBits {
+struct Float16 {
   static constexpr int kLanes = kVectorBytes / sizeof(float);
   using In = Vector<u16, kLanes>;
   using Carry = Vector<float>;
@@ -77,19 +77,7 @@ struct SixteenBits {
     return __builtin_convertvector(x, Out);
 #endif
   }
-};
 
-struct BFloat16 : SixteenBits {
-  static Carry widen(In x) { return Carry(Vector<u32>(extend(x)) << 16); }
-  static Out narrow(Carry x) {
-    const auto bits = Vector<u32>(x);
-    const auto top = bits >> 16;
-    const auto nearest_even = (bits + 0x7fff + (top & 1)) >> 16;
-    return truncate(Bits(x != x ? (top & 0x8000) | 0x7fc0 : nearest_even));
-  }
-};
-
-struct Float16 : SixteenBits {
 #if defined(__F16C__)
   static Carry widen(In x) { return Carry(_mm256_cvtph_ps(__m128i(x))); }
   static Out narrow(Carry x) { return Out(_mm256_cvtps_ph(__m256(x), _MM_FROUND_TO_NEAREST_INT)); }
@@ -118,6 +106,25 @@ struct Float16 : SixteenBits {
     return truncate(half | ((Bits(x) >> 16) & 0x8000));
   }
 #endif
+};
+
+// Each 32-bit lane holds two elements, which are folded one after the other with no shuffling.
+struct BFloat16 {
+  static constexpr int kLanes = kVectorBytes / 2;
+  using In = Vector<u32>;
+  using Carry = Vector<float>;
+  using Out = In;
+
+  static Carry widen_low(In x) { return Carry(x << 16); }
+  static Carry widen(In x) { return Carry(x & 0xffff0000); }
+  static Out narrow(Carry low, Carry high) {
+    return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
+  }
+  // To nearest even, in the top half.
+  static In rounded(Carry x) {
+    const In bits = In(x);
+    return x != x ? (bits & 0x80000000) | 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+  }
 };
 
 template <class T>

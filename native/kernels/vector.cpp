@@ -79,16 +79,24 @@ struct Bitwise : Operator {
 template <class Format, class Operation>
 [[gnu::always_inline]] inline void fold_lanes(char* out, const char* const* sources,
                                               int source_count, i64 offset, i64 lanes) {
-  const auto load = [&](int source) {
-    typename Format::In in{};
-    __builtin_memcpy(&in, sources[source] + offset, lanes * (sizeof in / Format::kLanes));
-    return Format::widen(in);
+  const auto folded = [&](auto widen) __attribute__((always_inline)) {
+    const auto load = [&](int source) __attribute__((always_inline)) {
+      typename Format::In in{};
+      __builtin_memcpy(&in, sources[source] + offset, lanes * (sizeof in / Format::kLanes));
+      return widen(in);
+    };
+    auto carry = load(0);
+    for (int source = 1; source < source_count; ++source) {
+      carry = Operation::combine(carry, load(source));
+    }
+    return Operation::finish(carry, source_count);
   };
-  auto carry = load(0);
-  for (int source = 1; source < source_count; ++source) {
-    carry = Operation::combine(carry, load(source));
+  typename Format::Out result;
+  if constexpr (requires { Format::widen_low; }) {
+    result = Format::narrow(folded(Format::widen_low), folded(Format::widen));
+  } else {
+    result = Format::narrow(folded(Format::widen));
   }
-  const auto result = Format::narrow(Operation::finish(carry, source_count));
   __builtin_memcpy(out, &result, lanes * (sizeof result / Format::kLanes));
 }
 
@@ -238,16 +246,33 @@ void copy(char* to, const char* from, i64 bytes) {
   if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
 }
 
-// Stores of 16 bytes, the alignment of NumPy's arrays, let consecutive calls share a cache line.
+void stream_line(char* to, const char* from) {
+  for (i64 i = 0; i < kLine; i += kVectorBytes) {
+#if defined(__AVX2__)
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i),
+                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i)));
+#else
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
+#endif
+  }
+}
+
+// The ends go in stores of 16 bytes, the alignment of NumPy's arrays, so that consecutive calls can
+// share a cache line.
 void stream(char* to, const char* from, i64 bytes) {
   i64 done = -reinterpret_cast<std::uintptr_t>(to) % 16;
   if (done > bytes) done = bytes;
   if (done > 0) __builtin_memcpy(to, from, done);
-#pragma GCC unroll 4
-  for (; done + 16 <= bytes; done += 16) {
+  const auto stream_quarter = [&] {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
                      _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-  }
+    done += 16;
+  };
+  while (done + 16 <= bytes && reinterpret_cast<std::uintptr_t>(to + done) % kLine)
+    stream_quarter();
+  for (; done + kLine <= bytes; done += kLine) stream_line(to + done, from + done);
+  while (done + 16 <= bytes) stream_quarter();
   if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
 }
 

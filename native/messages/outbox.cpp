@@ -98,9 +98,8 @@ bool Outbox::pour(Route& route) {
   char* const body = route.channel.reserve(sizeof(DataHead) + part);
   if (!body) return false;
   std::memcpy(body, &send.id, sizeof send.id);
-  // Far beyond the cache, handing lines from core to core costs more than going through memory.
-  const Store store = process_.segment().store_for(2 * total);
-  View(send.x).read(send.sent, part, body + sizeof(DataHead), store);
+  const bool from_memory = process_.segment().store_for(2 * total) == Store::streamed;
+  process_.handover().copy(View(send.x), send.sent, part, body + sizeof(DataHead), from_memory);
   route.channel.commit(FrameType::data, sizeof(DataHead) + part);
   send.sent += part;
   send.count_part();

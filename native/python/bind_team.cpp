@@ -82,7 +82,7 @@ void bind_team(nb::module_& module) {
       .def("start_collective", &start_collective)
       .def("start_send", &start_send)
       .def("start_receive", &start_receive, nb::arg().none(), arg, arg, arg, arg, arg);
-  bind_shortcuts(team);
+  bind_shortcuts(module, team);
 }
 
 }  // namespace rankmesh

@@ -71,6 +71,6 @@ void bind_job(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_team(nb::module_& module);
-void bind_shortcuts(nb::class_<TeamHandle>& team);
+void bind_shortcuts(nb::module_& module, nb::class_<TeamHandle>& team);
 
 }  // namespace rankmesh

@@ -1,10 +1,11 @@
-// The short way in, for calls on plain NumPy arrays.
+// The short way in, for calls on plain NumPy arrays and PyTorch tensors.
 //
 // A shortcut accepts only what is plainly right. For anything else it returns NotImplemented before
 // starting, and the general path handles the call or words the error. If the call lingers or fails,
 // the shortcut hands the operation to the `_linger` method of its owner, the communicator. An
 // asynchronous call goes to `_hand_back` as soon as it has started.
-#include "python/handles.hpp"
+#include "collectives/instant.hpp"
+#include "python/doors.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
 
@@ -42,12 +43,25 @@ Op read_op(nb::handle name) {
   return found == interned.end() ? Op::none : Op(int(Op::sum) + (found - interned.begin()));
 }
 
+PyObject* tensor_hook = nullptr;  // Python's `plain_view`, which vets a PyTorch tensor.
+
+// The view is dropped at once, which only a call that blocks can afford.
+bool read_vetted(const TeamHandle& self, nb::handle x, bool writing, Array& array) {
+  constexpr u8 kTorchFlavor = 3;
+  if (self.only_starts || !tensor_hook || x.is_none() || is_ndarray(x)) return false;
+  const nb::object view = nb::handle(tensor_hook)(x, writing);
+  array.flavor = kTorchFlavor;
+  return writing ? read_plain_out(view, array) : read_plain(view, array);
+}
+
 bool read_input(const TeamHandle& self, nb::handle x, Array& array) {
-  return read_plain(x, array) && array.bytes() <= self.max_message_bytes;
+  return (read_plain(x, array) || read_vetted(self, x, false, array)) &&
+         array.bytes() <= self.max_message_bytes;
 }
 
 bool read_output(const TeamHandle& self, nb::handle out, Array& array) {
-  return read_plain_out(out, array) && array.bytes() <= self.max_message_bytes;
+  return (read_plain_out(out, array) || read_vetted(self, out, true, array)) &&
+         array.bytes() <= self.max_message_bytes;
 }
 
 // Whether `out` has the dtype of `x`, and its shape from `first_axis` on.
@@ -119,10 +133,37 @@ nb::object run(const TeamHandle& self, std::unique_ptr<Derived> made, i64 bytes,
                          : nb::borrow(out);
 }
 
+// A collective's arguments, before it is known whether it needs an operation.
+struct Draft {
+  Draft(Kind kind, Op op) {
+    call.kind = kind;
+    call.op = op;
+  }
+  Call call;
+  Array out;
+};
+
+nb::object issue(TeamHandle& self, Draft& draft, nb::handle owner, nb::handle x, nb::handle out) {
+  note_thread();
+  // Holding the GIL keeps other threads from issuing.
+  const Instant instant =
+      self.only_starts ? Instant::unsuited : run_instantly(*self.team, draft.call, draft.out);
+  if (instant == Instant::finished) {
+    self.team->process().seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+    return nb::borrow(out);
+  }
+  const i64 bytes = (draft.call.x ? draft.call.x : draft.out).bytes();
+  auto collective = Collective::make(self.team, draft.call.kind, draft.call.op);
+  collective->call = std::move(draft.call);
+  collective->out = draft.out;
+  collective->is_open = instant == Instant::opened;
+  return run(self, std::move(collective), bytes, owner, x, out);
+}
+
 nb::object barrier(TeamHandle& self, nb::handle owner) {
   if (!usable(self)) return decline();
-  return run(self, Collective::make(self.team, Kind::barrier, Op::none), 0, owner, Py_None,
-             Py_None);
+  Draft draft(Kind::barrier, Op::none);
+  return issue(self, draft, owner, Py_None, Py_None);
 }
 
 // `where` is the root of a reduce, and the counts of a reduce_scatter.
@@ -131,21 +172,22 @@ nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle n
                   nb::handle where) {
   const Op op = read_op(name);
   if (!usable(self) || op == Op::none) return decline();
-  auto call = Collective::make(self.team, kind, op);
-  Array &in = call->call.x, &result = call->out;
+  Draft draft(kind, op);
+  Array &in = draft.call.x, &result = draft.out;
   constexpr int kCutAxes = kind == Kind::reduce_scatter;
   if (!read_input(self, x, in) || !kernels.find_fold(in.dtype, op) ||
       folded_dtype(in.dtype, op) != in.dtype) {
     return decline();
   }
   const int rank = self.team->rank(), size = self.team->size();
-  if (kCutAxes && !read_cut(where, size, call->call)) return decline();
-  if (kind == Kind::reduce && !read_int(where, 0, size, call->call.root)) return decline();
-  const i64 length = kCutAxes ? call->call.bound(rank + 1, size) - call->call.bound(rank, size) : 0;
+  if (kCutAxes && !read_cut(where, size, draft.call)) return decline();
+  if (kind == Kind::reduce && !read_int(where, 0, size, draft.call.root)) return decline();
+  const i64 length = kCutAxes ? draft.call.bound(rank + 1, size) - draft.call.bound(rank, size) : 0;
   nb::object made;
-  if (kind == Kind::reduce && rank != call->call.root) {
+  if (kind == Kind::reduce && rank != draft.call.root) {
     out = Py_None;
   } else if (out.is_none()) {
+    if (!is_ndarray(x)) return decline();
     result.ndim = in.ndim;
     std::copy_n(in.shape, in.ndim, result.shape);
     if (kCutAxes) result.shape[0] = length;
@@ -155,7 +197,7 @@ nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle n
              (kCutAxes && result.shape[0] != length)) {
     return decline();
   }
-  return run(self, std::move(call), in.bytes(), owner, x, out);
+  return issue(self, draft, owner, x, out);
 }
 
 nb::object all_reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
@@ -163,36 +205,37 @@ nb::object all_reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::hand
   return reduce<Kind::all_reduce>(self, owner, x, name, out, {});
 }
 
-nb::object join(TeamHandle& self, std::unique_ptr<Collective> call, nb::handle owner, nb::handle x,
-                nb::handle out, nb::handle counts = Py_None) {
-  Array& in = call->call.x;
-  if (!read_input(self, x, in) || !read_cut(counts, self.team->size(), call->call) ||
-      !(out.is_none() || (read_output(self, out, call->out) && is_like(call->out, in, 1)))) {
+nb::object join(TeamHandle& self, Draft& draft, nb::handle owner, nb::handle x, nb::handle out,
+                nb::handle counts = Py_None) {
+  Array& in = draft.call.x;
+  if (!read_input(self, x, in) || !read_cut(counts, self.team->size(), draft.call) ||
+      !(out.is_none() || (read_output(self, out, draft.out) && is_like(draft.out, in, 1)))) {
     return decline();
   }
-  return run(self, std::move(call), in.bytes(), owner, x, out);
+  return issue(self, draft, owner, x, out);
 }
 
 nb::object all_gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
   if (!usable(self)) return decline();
-  return join(self, Collective::make(self.team, Kind::all_gather, Op::none), owner, x, out);
+  Draft draft(Kind::all_gather, Op::none);
+  return join(self, draft, owner, x, out);
 }
 
 nb::object gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
                   nb::handle out) {
   if (!usable(self)) return decline();
-  auto call = Collective::make(self.team, Kind::gather, Op::none);
-  if (!read_int(root, 0, self.team->size(), call->call.root)) return decline();
-  if (call->call.root != self.team->rank()) out = Py_None;
-  return join(self, std::move(call), owner, x, out);
+  Draft draft(Kind::gather, Op::none);
+  if (!read_int(root, 0, self.team->size(), draft.call.root)) return decline();
+  if (draft.call.root != self.team->rank()) out = Py_None;
+  return join(self, draft, owner, x, out);
 }
 
 nb::object all_to_all(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out,
                       nb::handle counts, nb::handle recv_counts) {
   if (!usable(self)) return decline();
-  auto call = Collective::make(self.team, Kind::all_to_all, Op::none);
-  if (!read_counts(recv_counts, self.team->size(), false, call->call.expected)) return decline();
-  return join(self, std::move(call), owner, x, out, counts);
+  Draft draft(Kind::all_to_all, Op::none);
+  if (!read_counts(recv_counts, self.team->size(), false, draft.call.expected)) return decline();
+  return join(self, draft, owner, x, out, counts);
 }
 
 template <Kind kind>
@@ -200,24 +243,24 @@ nb::object from_root(TeamHandle& self, nb::handle owner, nb::handle x, nb::handl
                      nb::handle out) {
   if (!usable(self)) return decline();
   constexpr int kCutAxes = kind == Kind::scatter;
-  auto call = Collective::make(self.team, kind, Op::none);
-  Array &in = call->call.x, &result = call->out;
-  if (!read_int(root, 0, self.team->size(), call->call.root) ||
+  Draft draft(kind, Op::none);
+  Array &in = draft.call.x, &result = draft.out;
+  if (!read_int(root, 0, self.team->size(), draft.call.root) ||
       !(out.is_none() || read_output(self, out, result))) {
     return decline();
   }
   const int rank = self.team->rank(), size = self.team->size();
-  if (call->call.root == rank
+  if (draft.call.root == rank
           ? !read_input(self, x, in) || in.ndim < kCutAxes ||
                 (result && !is_like(result, in, kCutAxes))
-          : !(x.is_none() || is_ndarray(x)) || (result && result.ndim < kCutAxes)) {
+          : !(x.is_none() || is_ndarray(x) || result) || (result && result.ndim < kCutAxes)) {
     return decline();
   }
   if (kCutAxes && in && result &&
-      result.shape[0] != call->call.bound(rank + 1, size) - call->call.bound(rank, size)) {
+      result.shape[0] != draft.call.bound(rank + 1, size) - draft.call.bound(rank, size)) {
     return decline();
   }
-  return run(self, std::move(call), (in ? in : result).bytes(), owner, x, out);
+  return issue(self, draft, owner, x, out);
 }
 
 nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag,
@@ -247,6 +290,54 @@ nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handl
   return run(self, std::move(call), bytes, owner, Py_None, out);
 }
 
+nb::handle lane_of(nb::handle owner) {
+  static PyObject* const name = PyUnicode_InternFromString("_lane");
+  return nb::getattr(owner, name);  // A member of an enum, which keeps it alive.
+}
+
+nb::object door_for(nb::callable method, nb::dict defaults) {
+  static PyObject* any = nullptr;
+  const auto door = [&](int positional, std::initializer_list<const char*> names, Entrance way) {
+    return make_door(method, way, positional, names, defaults);
+  };
+  using Team = TeamHandle&;
+  using Owner = nb::handle;
+  using Values = PyObject* const*;
+  const std::string name = nb::str(method.attr("__name__")).c_str();
+  if (name == "barrier") return door(0, {}, [](Team t, Owner o, Values) { return barrier(t, o); });
+  if (name == "all_reduce") {
+    return door(2, {"x", "op", "out"},
+                [](Team t, Owner o, Values v) { return all_reduce(t, o, v[0], v[1], v[2]); });
+  }
+  if (name == "reduce_scatter") {
+    return door(2, {"x", "op", "out", "counts"}, [](Team t, Owner o, Values v) {
+      return reduce<Kind::reduce_scatter>(t, o, v[0], v[1], v[2], v[3]);
+    });
+  }
+  if (name == "broadcast") {
+    return door(2, {"x", "root", "out"}, [](Team t, Owner o, Values v) {
+      return from_root<Kind::broadcast>(t, o, v[0], v[1], v[2]);
+    });
+  }
+  if (name == "all_gather") {
+    return door(1, {"x", "out"},
+                [](Team t, Owner o, Values v) { return all_gather(t, o, v[0], v[1]); });
+  }
+  if (name == "all_to_all") {
+    return door(1, {"x", "out", "counts", "recv_counts"},
+                [](Team t, Owner o, Values v) { return all_to_all(t, o, v[0], v[1], v[2], v[3]); });
+  }
+  if (name == "send") {
+    return door(3, {"x", "dest", "tag"},
+                [](Team t, Owner o, Values v) { return send(t, o, v[0], v[1], v[2], lane_of(o)); });
+  }
+  if (name != "recv") throw nb::value_error("no shortcut has that name");
+  any = nb::object(defaults["source"]).release().ptr();
+  return door(2, {"source", "tag", "out"}, [](Team t, Owner o, Values v) {
+    return recv(t, o, v[0], v[1], v[2], any, lane_of(o));
+  });
+}
+
 }  // namespace
 
 bool finish_soon(Operation& operation, i64 bytes) {
@@ -273,7 +364,9 @@ void leave_running(Operation& operation) {
   operation.advance(0);
 }
 
-void bind_shortcuts(nb::class_<TeamHandle>& team) {
+void bind_shortcuts(nb::module_& module, nb::class_<TeamHandle>& team) {
+  module.def("set_tensor_hook", [](nb::callable hook) { tensor_hook = hook.release().ptr(); });
+  module.def("make_door", &door_for);
   const auto arg = nb::arg().none();
   team.def("barrier", &barrier)
       .def("all_reduce", &all_reduce, arg, arg, arg, arg)

@@ -37,6 +37,8 @@ def test_sizes(text, nbytes, shown):
         ("--sizes 8B,", "'' is not a size"),
         ("--sizes -8B", "'-8B' is not a size"),
         ("--sizes 1MB", "'1MB' is not a size; use a number with B, KiB, MiB or GiB"),
+        ("--plot times.txt", "'times.txt' must end in one of .png, .svg, .pdf"),
+        ("--plot /no/such/times.png", "cannot write in /no/such"),
         ("--sizes 0", "'0' is not a positive multiple of 4 B"),
         ("--sizes 6B", "'6B' is not a positive multiple of 4 B"),
         ("--sizes 99999GiB", "99999 GiB on 2 ranks needs"),
@@ -98,3 +100,20 @@ def test_every_operation_as_json():
 def test_table():
     last = run_bench("--ops all_reduce --sizes 4KiB --rounds 2").splitlines()[-1]
     assert last.split()[:3] == ["all_reduce", "4", "KiB"]
+
+
+def test_the_plot_has_a_panel_for_each_operation(tmp_path):
+    pytest.importorskip("matplotlib")
+    arguments = [
+        "--ops",
+        "barrier,broadcast,all_reduce",
+        "--sizes",
+        "8B,4KiB",
+        "--rounds",
+        "1",
+        "--plot",
+    ]
+    result = CliRunner().invoke(bench, [*arguments, str(tmp_path / "times.svg")])
+    assert result.exit_code == 0, result.output
+    picture = (tmp_path / "times.svg").read_text()
+    assert all(f"<!-- {text} -->" in picture for text in ("broadcast", "all_reduce", "4 KiB"))

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "collectives/collective.hpp"
+#include "collectives/instant.hpp"
 #include "job/process.hpp"
 #include "messages/transfers.hpp"
 
@@ -135,8 +136,13 @@ class Worker {
       if (kind != Kind::broadcast || rank_ == root) lay(operation->call.x, x_, in);
       lay(operation->out, result, out);
     }
-    start(*operation);
-    finish(*operation);
+    const Instant instant =
+        own_() % 2 ? run_instantly(*team_, operation->call, operation->out) : Instant::unsuited;
+    if (instant != Instant::finished) {
+      operation->is_open = instant == Instant::opened;
+      start(*operation);
+      finish(*operation);
+    }
     for (i64 i = 0; i < out; ++i) require(result[i] == expected(kind, root, i), "a result", step_);
   }
 

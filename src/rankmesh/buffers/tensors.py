@@ -1,10 +1,11 @@
 """Torch tensors as NumPy arrays, and back. Torch is imported only once there is a tensor."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
-from rankmesh._native import view_tensor
+from rankmesh._native import set_tensor_hook, view_tensor
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
 from rankmesh.errors import UnsupportedError
 
@@ -31,6 +32,20 @@ def plain_tensor(tensor: Any, argument: str, writing: bool) -> Any:
             raise ValueError(f"{argument} is a lazily conjugated or negated view, and not writable")
         tensor = tensor.resolve_conj().resolve_neg()
     return tensor
+
+
+def plain_view(x: Any, writing: bool = False) -> Array | None:
+    """Over a tensor's memory if that is all there is to it, as is usual, and otherwise None."""
+    torch = sys.modules.get("torch")
+    if not torch or type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_neg() or x.is_conj():
+        return None
+    array = view_tensor(x)
+    if writing and array is not None:
+        torch._C._increment_version((x,))
+    return array
+
+
+set_tensor_hook(plain_view)
 
 
 def dtype_of(tensor: Any) -> DType:

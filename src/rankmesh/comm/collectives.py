@@ -7,6 +7,7 @@ from rankmesh._native import Kind
 from rankmesh.buffers.ops import ReduceOp
 from rankmesh.comm import preparation
 from rankmesh.comm.base import Base
+from rankmesh.comm.doors import with_door
 
 # An axis is compared with this by identity, which is quick and false for 0.0, False and arrays.
 _ZERO = 0
@@ -19,6 +20,7 @@ class Collectives(Base):
     `async_op=True` a call returns a `Request` for its result.
     """
 
+    @with_door
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once every rank has called it."""
         result = (self._starters if async_op else self._shortcuts).barrier(self)
@@ -26,6 +28,7 @@ class Collectives(Base):
             return result
         return self._collective(preparation.barrier, Kind.barrier, async_op)
 
+    @with_door
     def broadcast(
         self, x: Any = None, root: int = 0, *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -37,6 +40,7 @@ class Collectives(Base):
             preparation.from_root, Kind.broadcast, async_op, x, root, 0, None, out
         )
 
+    @with_door
     def all_reduce(
         self, x: Any, op: ReduceOp = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -78,6 +82,7 @@ class Collectives(Base):
         kind = Kind.exclusive_scan if exclusive else Kind.scan
         return self._collective(preparation.reduction, kind, async_op, x, op, out)
 
+    @with_door
     def reduce_scatter(
         self,
         x: Any,
@@ -99,6 +104,7 @@ class Collectives(Base):
             preparation.reduction, kind, async_op, x, op, out, axis=axis, counts=counts
         )
 
+    @with_door
     def all_gather(
         self,
         x: Any,
@@ -160,6 +166,7 @@ class Collectives(Base):
             preparation.from_root, Kind.scatter, async_op, x, root, axis, counts, out
         )
 
+    @with_door
     def all_to_all(
         self,
         x: Any,

@@ -6,6 +6,7 @@ from typing import Any
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, pickled, unpickled
 from rankmesh.comm.arguments import ANY, Wildcard, rank_in, tag_of
 from rankmesh.comm.base import Base
+from rankmesh.comm.doors import with_door
 from rankmesh.comm.preparation import deliver, no_result
 from rankmesh.comm.request import Request, Status, status_of
 from rankmesh.engines.composite import Together
@@ -22,6 +23,7 @@ class Messages(Base):
 
     _lane = Lane.USER
 
+    @with_door
     def send(self, x: Any, dest: int | None, tag: int = 0) -> None:
         """Returns once `x` may be reused. The message then arrives even if this rank exits."""
         if self._shortcuts.send(self, x, dest, tag, self._lane) is NotImplemented:
@@ -34,6 +36,7 @@ class Messages(Base):
             request = self._send(as_input, x, dest, tag, True)
         return request
 
+    @with_door
     def recv(
         self, source: Source = ANY, tag: Tag = ANY, *, out: Any = None, return_status: bool = False
     ) -> Any:

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankmesh._native import view_tensor
 from rankmesh.buffers.dtypes import Array
-from rankmesh.buffers.tensors import array_of, plain_tensor
+from rankmesh.buffers.tensors import array_of, plain_tensor, plain_view
 
 Shape = tuple[int, ...]
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Operands:
@@ -26,11 +24,9 @@ class Operands:
 
     def array(self, tensor: Any, *, written: bool = False) -> Array:
         """Over the tensor's own memory if it can be, and otherwise a copy that is written back."""
-        if type(tensor) in _PLAIN_TYPES and not (tensor.is_neg() or tensor.is_conj()):
-            # An alias holds on to the memory even if the program gives the tensor other memory.
-            array = view_tensor(tensor.detach() if self._outlives_call else tensor)
-            if array is not None:
-                return array
+        # An alias holds on to the memory even if the program gives the tensor other memory.
+        if (array := plain_view(tensor.detach() if self._outlives_call else tensor)) is not None:
+            return array
         if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
             tensor = tensor.trigger_wait()
         on_host = plain_tensor(tensor, "the tensor", writing=False).cpu()
