@@ -12,6 +12,11 @@ constexpr i64 kBlockBytes = kKiB;
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
 constexpr i64 kMostVouchedBytes = 16 * kKiB;
 
+// The pool has small pages, at whose ends the processor stops fetching ahead by itself.
+void fetch_next_page(const char* from, i64 bytes) {
+  for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + 4 * kKiB + at, 0, 2);
+}
+
 bool is_folded_once(Team& team, Kind kind, i64 bytes) {
   return kind == Kind::all_reduce && team.collectives().stage.takes_vouchers() &&
          bytes <= std::min(kMostVouchedBytes, team.entry().chunk_bytes / 8);
@@ -114,16 +119,10 @@ void Reduction::publish(i64 step, char* to) {
 }
 
 i64 Reduction::plan() {
-  bool any_direct = false, all_direct = true;
+  bool any_direct = false;
   for (int rank = 0; rank < size_; ++rank) {
     queue_.shares[rank].direct = direct_source(rank);
     any_direct |= queue_.shares[rank].direct != nullptr;
-    all_direct &= queue_.shares[rank].direct != nullptr;
-  }
-  // Nothing is published yet, and whole arrays would each come from memory once for every rank.
-  if (all_direct && call.kind == Kind::all_reduce && !sliced_ && longest_ > window_) {
-    collects_ = true;
-    cut();
   }
   const i64 turns = longest_ > window_ ? divide_up(longest_, window_) : 1;
   // The last step collects, or tells those whose arrays were read directly that all are done.
@@ -188,6 +187,10 @@ void Reduction::fold_in_blocks(i64 turn, char* to, i64 count) {
   char* const zone = stage_.next_input();
   for (i64 first = 0; first < count; first += per_block) {
     const i64 part = std::min(per_block, count - first), at = first * out_size_;
+    for (int rank = 0; streamed && rank < ranks; ++rank) {
+      if (queue_.shares[rank].direct)
+        fetch_next_page(queue_.sources[rank] + first * in_size_, part * in_size_);
+    }
     // A streamed result is folded into the block first, to get its bits from the same kernel.
     char* const folded = relays_ ? zone + at : streamed ? block : to + at;
     fold_(folded, queue_.sources.data(), ranks, first, part);

@@ -1,11 +1,6 @@
-// The short way in, for calls on plain NumPy arrays and PyTorch tensors.
-//
-// A shortcut accepts only what is plainly right. For anything else it returns NotImplemented before
-// starting, and the general path handles the call or words the error. If the call lingers or fails,
-// the shortcut hands the operation to the `_linger` method of its owner, the communicator. An
-// asynchronous call goes to `_hand_back` as soon as it has started.
+#include "python/shortcuts.hpp"
+
 #include "collectives/instant.hpp"
-#include "python/doors.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
 
@@ -160,16 +155,10 @@ nb::object issue(TeamHandle& self, Draft& draft, nb::handle owner, nb::handle x,
   return run(self, std::move(collective), bytes, owner, x, out);
 }
 
-nb::object barrier(TeamHandle& self, nb::handle owner) {
-  if (!usable(self)) return decline();
-  Draft draft(Kind::barrier, Op::none);
-  return issue(self, draft, owner, Py_None, Py_None);
-}
-
 // `where` is the root of a reduce, and the counts of a reduce_scatter.
 template <Kind kind>
-nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name, nb::handle out,
-                  nb::handle where) {
+nb::object reduction(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
+                     nb::handle out, nb::handle where) {
   const Op op = read_op(name);
   if (!usable(self) || op == Op::none) return decline();
   Draft draft(kind, op);
@@ -200,11 +189,6 @@ nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle n
   return issue(self, draft, owner, x, out);
 }
 
-nb::object all_reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
-                      nb::handle out) {
-  return reduce<Kind::all_reduce>(self, owner, x, name, out, {});
-}
-
 nb::object join(TeamHandle& self, Draft& draft, nb::handle owner, nb::handle x, nb::handle out,
                 nb::handle counts = Py_None) {
   Array& in = draft.call.x;
@@ -213,29 +197,6 @@ nb::object join(TeamHandle& self, Draft& draft, nb::handle owner, nb::handle x, 
     return decline();
   }
   return issue(self, draft, owner, x, out);
-}
-
-nb::object all_gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
-  if (!usable(self)) return decline();
-  Draft draft(Kind::all_gather, Op::none);
-  return join(self, draft, owner, x, out);
-}
-
-nb::object gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
-                  nb::handle out) {
-  if (!usable(self)) return decline();
-  Draft draft(Kind::gather, Op::none);
-  if (!read_int(root, 0, self.team->size(), draft.call.root)) return decline();
-  if (draft.call.root != self.team->rank()) out = Py_None;
-  return join(self, draft, owner, x, out);
-}
-
-nb::object all_to_all(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out,
-                      nb::handle counts, nb::handle recv_counts) {
-  if (!usable(self)) return decline();
-  Draft draft(Kind::all_to_all, Op::none);
-  if (!read_counts(recv_counts, self.team->size(), false, draft.call.expected)) return decline();
-  return join(self, draft, owner, x, out, counts);
 }
 
 template <Kind kind>
@@ -261,6 +222,66 @@ nb::object from_root(TeamHandle& self, nb::handle owner, nb::handle x, nb::handl
     return decline();
   }
   return issue(self, draft, owner, x, out);
+}
+
+}  // namespace
+
+void set_tensor_hook(nb::callable hook) { tensor_hook = hook.release().ptr(); }
+
+namespace shortcut {
+
+nb::object barrier(TeamHandle& self, nb::handle owner) {
+  if (!usable(self)) return decline();
+  Draft draft(Kind::barrier, Op::none);
+  return issue(self, draft, owner, Py_None, Py_None);
+}
+
+nb::object all_reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
+                      nb::handle out) {
+  return reduction<Kind::all_reduce>(self, owner, x, name, out, {});
+}
+
+nb::object reduce(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name, nb::handle out,
+                  nb::handle root) {
+  return reduction<Kind::reduce>(self, owner, x, name, out, root);
+}
+
+nb::object reduce_scatter(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle name,
+                          nb::handle out, nb::handle counts) {
+  return reduction<Kind::reduce_scatter>(self, owner, x, name, out, counts);
+}
+
+nb::object broadcast(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+                     nb::handle out) {
+  return from_root<Kind::broadcast>(self, owner, x, root, out);
+}
+
+nb::object scatter(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+                   nb::handle out) {
+  return from_root<Kind::scatter>(self, owner, x, root, out);
+}
+
+nb::object all_gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out) {
+  if (!usable(self)) return decline();
+  Draft draft(Kind::all_gather, Op::none);
+  return join(self, draft, owner, x, out);
+}
+
+nb::object gather(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle root,
+                  nb::handle out) {
+  if (!usable(self)) return decline();
+  Draft draft(Kind::gather, Op::none);
+  if (!read_int(root, 0, self.team->size(), draft.call.root)) return decline();
+  if (draft.call.root != self.team->rank()) out = Py_None;
+  return join(self, draft, owner, x, out);
+}
+
+nb::object all_to_all(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle out,
+                      nb::handle counts, nb::handle recv_counts) {
+  if (!usable(self)) return decline();
+  Draft draft(Kind::all_to_all, Op::none);
+  if (!read_counts(recv_counts, self.team->size(), false, draft.call.expected)) return decline();
+  return join(self, draft, owner, x, out, counts);
 }
 
 nb::object send(TeamHandle& self, nb::handle owner, nb::handle x, nb::handle dest, nb::handle tag,
@@ -290,55 +311,7 @@ nb::object recv(TeamHandle& self, nb::handle owner, nb::handle source, nb::handl
   return run(self, std::move(call), bytes, owner, Py_None, out);
 }
 
-nb::handle lane_of(nb::handle owner) {
-  static PyObject* const name = PyUnicode_InternFromString("_lane");
-  return nb::getattr(owner, name);  // A member of an enum, which keeps it alive.
-}
-
-nb::object door_for(nb::callable method, nb::dict defaults) {
-  static PyObject* any = nullptr;
-  const auto door = [&](int positional, std::initializer_list<const char*> names, Entrance way) {
-    return make_door(method, way, positional, names, defaults);
-  };
-  using Team = TeamHandle&;
-  using Owner = nb::handle;
-  using Values = PyObject* const*;
-  const std::string name = nb::str(method.attr("__name__")).c_str();
-  if (name == "barrier") return door(0, {}, [](Team t, Owner o, Values) { return barrier(t, o); });
-  if (name == "all_reduce") {
-    return door(2, {"x", "op", "out"},
-                [](Team t, Owner o, Values v) { return all_reduce(t, o, v[0], v[1], v[2]); });
-  }
-  if (name == "reduce_scatter") {
-    return door(2, {"x", "op", "out", "counts"}, [](Team t, Owner o, Values v) {
-      return reduce<Kind::reduce_scatter>(t, o, v[0], v[1], v[2], v[3]);
-    });
-  }
-  if (name == "broadcast") {
-    return door(2, {"x", "root", "out"}, [](Team t, Owner o, Values v) {
-      return from_root<Kind::broadcast>(t, o, v[0], v[1], v[2]);
-    });
-  }
-  if (name == "all_gather") {
-    return door(1, {"x", "out"},
-                [](Team t, Owner o, Values v) { return all_gather(t, o, v[0], v[1]); });
-  }
-  if (name == "all_to_all") {
-    return door(1, {"x", "out", "counts", "recv_counts"},
-                [](Team t, Owner o, Values v) { return all_to_all(t, o, v[0], v[1], v[2], v[3]); });
-  }
-  if (name == "send") {
-    return door(3, {"x", "dest", "tag"},
-                [](Team t, Owner o, Values v) { return send(t, o, v[0], v[1], v[2], lane_of(o)); });
-  }
-  if (name != "recv") throw nb::value_error("no shortcut has that name");
-  any = nb::object(defaults["source"]).release().ptr();
-  return door(2, {"source", "tag", "out"}, [](Team t, Owner o, Values v) {
-    return recv(t, o, v[0], v[1], v[2], any, lane_of(o));
-  });
-}
-
-}  // namespace
+}  // namespace shortcut
 
 bool finish_soon(Operation& operation, i64 bytes) {
   Process& process = operation.team().process();
@@ -362,23 +335,6 @@ void leave_running(Operation& operation) {
   if (operation.done()) return;
   operation.expose();
   operation.advance(0);
-}
-
-void bind_shortcuts(nb::module_& module, nb::class_<TeamHandle>& team) {
-  module.def("set_tensor_hook", [](nb::callable hook) { tensor_hook = hook.release().ptr(); });
-  module.def("make_door", &door_for);
-  const auto arg = nb::arg().none();
-  team.def("barrier", &barrier)
-      .def("all_reduce", &all_reduce, arg, arg, arg, arg)
-      .def("reduce", &reduce<Kind::reduce>, arg, arg, arg, arg, arg)
-      .def("reduce_scatter", &reduce<Kind::reduce_scatter>, arg, arg, arg, arg, arg)
-      .def("all_gather", &all_gather, arg, arg, arg)
-      .def("gather", &gather, arg, arg, arg, arg)
-      .def("all_to_all", &all_to_all, arg, arg, arg, arg, arg)
-      .def("broadcast", &from_root<Kind::broadcast>, arg, arg, arg, arg)
-      .def("scatter", &from_root<Kind::scatter>, arg, arg, arg, arg)
-      .def("send", &send, arg, arg, arg, arg, arg)
-      .def("recv", &recv, arg, arg, arg, arg, arg, arg);
 }
 
 }  // namespace rankmesh
