@@ -12,7 +12,7 @@ from rankmesh._native import Kind
 from rankmesh.comm.arguments import ANY
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.torch import moves, reductions
+from rankmesh.torch import moves, quick, reductions
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.operands import Operands
 from rankmesh.torch.work import Plan, Work
@@ -90,6 +90,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             self._remember(work, operands.finishers)
         return work
 
+    def _may_hurry(self, opts: Any) -> bool:
+        return not (opts is None or opts.asyncOp or self._unfinished)
+
     def _remember(self, work: Work, finishers: list[Callable[[], object]]) -> None:
         """Only until it is finished, since it holds on to its tensors."""
         self._finish_completed()
@@ -106,6 +109,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         opts = _options(opts if op is None else op, _c10d.AllreduceOptions, "reduceOp")
         own = [_only(tensors)]
+        if self._may_hurry(opts) and quick.all_reduce(self.comm, own[0], opts.reduceOp):
+            return _FINISHED
         return self._run(
             Kind.all_reduce, opts.asyncOp, own, reductions.all_reduce, own, opts.reduceOp
         )
@@ -130,6 +135,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         opts = _options(opts, _c10d.ReduceScatterOptions, "reduceOp")
+        if self._may_hurry(opts) and quick.reduce_scatter(self.comm, output, tensor, opts.reduceOp):
+            return _FINISHED
         call = reductions.reduce_scatter_single, output, tensor, opts.reduceOp
         return self._run(Kind.reduce_scatter, opts.asyncOp, [output], *call)
 
@@ -143,6 +150,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Work:
         opts = opts if root is None else root
         opts, tensor = _options(opts, _c10d.BroadcastOptions, "rootRank"), _only(tensors)
+        if self._may_hurry(opts) and quick.broadcast(self.comm, tensor, opts.rootRank):
+            return _FINISHED
         call = moves.broadcast, tensor, opts.rootRank
         return self._run(Kind.broadcast, opts.asyncOp, [tensor], *call)
 
@@ -159,6 +168,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(Kind.all_gather, _is_async(opts), results, *call)
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        if self._may_hurry(opts) and quick.all_gather(self.comm, output, tensor):
+            return _FINISHED
         call = moves.all_gather_single, output, tensor
         return self._run(Kind.all_gather, _is_async(opts), [output], *call)
 
@@ -190,7 +201,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         input_splits: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        call = moves.all_to_all_single, output, tensor, output_splits, input_splits
+        splits = output_splits, input_splits
+        if self._may_hurry(opts) and quick.all_to_all(self.comm, output, tensor, *splits):
+            return _FINISHED
+        call = moves.all_to_all_single, output, tensor, *splits
         return self._run(Kind.all_to_all, _is_async(opts), [output], *call)
 
     # Older names, which libraries still call.

@@ -15,7 +15,7 @@ from rankmesh.torch.moves import one_for_each_rank
 from rankmesh.torch.operands import Operands, end_to_end, overwrite
 from rankmesh.torch.work import Plan
 
-_NAMES = {  # By number, since torch's enums are slow to hash.
+OP_NAMES = {  # By number, since torch's enums are slow to hash.
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "mean",
     ReduceOp.PRODUCT.value: "prod",
@@ -31,7 +31,7 @@ def _terms(
     operands: Operands, comm: Communicator, op: Any, x: Array, out: Array | None
 ) -> tuple[Array, str]:
     """What to fold, and by which of our operations."""
-    name = _NAMES.get(op.op.value)
+    name = OP_NAMES.get(op.op.value)
     if name is None:
         if op.op != ReduceOp.RedOpType.PREMUL_SUM:
             raise ValueError(f"op must be one of torch's reduce operations, not {op.op}")
