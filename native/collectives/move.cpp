@@ -139,6 +139,21 @@ bool Move::safe_in_place() const {
   return true;
 }
 
+// Writes while fetching what the next step publishes, which keeps memory busy in both directions.
+void Move::stream_ahead(i64 step, char* to, const char* from, i64 bytes) const {
+  constexpr i64 kBlock = 512;
+  const View theirs = piece_for(1 - rank_);
+  const i64 gap = is_cut(call.kind) ? stream_bytes_ / call.x.shape[call.axis] *
+                                          (call.bound(rank_ + 1, 2) - call.bound(rank_, 2))
+                                    : 0;
+  const char* next = theirs.data() + (step + 1) * chunk_for(stream_bytes_) - gap;
+  for (i64 at = 0; at < bytes; at += kBlock) {
+    if (theirs.contiguous()) sys::fetch_ahead(next + at, kBlock);
+    kernels.stream(to + at, from + at, std::min(kBlock, bytes - at));
+  }
+  kernels.finish_stream();
+}
+
 void Move::consume(i64 step) {
   // Starting with its own piece, each rank visits the others in a different order.
   for (int turn = 0, sender = rank_; turn < size_;
@@ -153,7 +168,11 @@ void Move::consume(i64 step) {
       const char* window =
           uses_spare(step) ? stage_.spare(step, share.chunk) : published_by(sender);
       const char* from = share.direct ? share.direct + part.in_piece : window + part.in_window;
-      to.write(part.in_piece, part.bytes, from, store_);
+      if (store_ == Store::streamed && size_ == 2 && publishes_ && to.contiguous()) {
+        stream_ahead(step, to.data() + part.in_piece, from, part.bytes);
+      } else {
+        to.write(part.in_piece, part.bytes, from, store_);
+      }
     }
   }
 }

@@ -27,6 +27,7 @@ class Move final : public Collective {
   View piece_for(int receiver) const;
   View destination(const Share& share) const;
   bool safe_in_place() const;
+  void stream_ahead(i64 step, char* to, const char* from, i64 bytes) const;
 
   bool publishes_ = false, receives_ = false;
   i64 stream_bytes_ = 0, spare_until_ = 0;

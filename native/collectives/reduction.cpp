@@ -12,11 +12,6 @@ constexpr i64 kBlockBytes = kKiB;
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
 constexpr i64 kMostVouchedBytes = 16 * kKiB;
 
-// The pool has small pages, at whose ends the processor stops fetching ahead by itself.
-void fetch_next_page(const char* from, i64 bytes) {
-  for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + 4 * kKiB + at, 0, 2);
-}
-
 bool is_folded_once(Team& team, Kind kind, i64 bytes) {
   return kind == Kind::all_reduce && team.collectives().stage.takes_vouchers() &&
          bytes <= std::min(kMostVouchedBytes, team.entry().chunk_bytes / 8);
@@ -187,9 +182,10 @@ void Reduction::fold_in_blocks(i64 turn, char* to, i64 count) {
   char* const zone = stage_.next_input();
   for (i64 first = 0; first < count; first += per_block) {
     const i64 part = std::min(per_block, count - first), at = first * out_size_;
+    // The pool has small pages, at whose ends the processor stops fetching ahead by itself.
     for (int rank = 0; streamed && rank < ranks; ++rank) {
       if (queue_.shares[rank].direct)
-        fetch_next_page(queue_.sources[rank] + first * in_size_, part * in_size_);
+        sys::fetch_ahead(queue_.sources[rank] + first * in_size_ + 4 * kKiB, part * in_size_);
     }
     // A streamed result is folded into the block first, to get its bits from the same kernel.
     char* const folded = relays_ ? zone + at : streamed ? block : to + at;

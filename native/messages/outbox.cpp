@@ -58,7 +58,7 @@ bool Outbox::announce(Route& route, Send& send) {
   std::memcpy(to, &envelope, sizeof envelope);
   send.x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
   if (whole) {
-    view.read(0, payload, to + head);
+    process_.handover().copy(view, 0, payload, to + head, false);
   } else {
     const Offer offer{send.id = ++offers_made_, pool_offset};
     std::memcpy(to + head, &offer, sizeof offer);

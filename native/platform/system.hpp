@@ -98,6 +98,11 @@ inline void relax() {
 #endif
 }
 
+// Starts bringing memory into the second-level cache. Any address is harmless.
+inline void fetch_ahead(const char* from, i64 bytes) {
+  for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
+}
+
 // Orders an earlier store before a later load, which is what a sleeper and its waker need.
 inline void full_fence() {
 #if defined(__SANITIZE_THREAD__)
