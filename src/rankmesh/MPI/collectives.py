@@ -36,7 +36,7 @@ class Collectives(HasContext):
     Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = variants(
         Kind.reduce_scatter, reductions.reduce_scatter
     )
-    Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = variants(
+    _reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = variants(
         Kind.reduce_scatter, reductions.reduce_scatter_block
     )
 
@@ -80,6 +80,15 @@ class Collectives(HasContext):
             if outcome is not NotImplemented:
                 return
         self._reduce(sendbuf, recvbuf, op, root)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
+        core, x, out = self._live().core, flat(sendbuf), flat(recvbuf)
+        is_even = x is not None and out is not None and x.size == core.size * out.size
+        if is_even and type(op) is Op and (state := op._object):
+            outcome = core._shortcuts.reduce_scatter(core, x, state.core_name, out, None)
+            if outcome is not NotImplemented:
+                return
+        self._reduce_scatter_block(sendbuf, recvbuf, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
         core, out = self._live().core, flat(recvbuf)
