@@ -51,7 +51,7 @@ i64 Move::prepare() {
 }
 
 void Move::publish(i64 step, char* to) {
-  if (!publishes_) return;
+  if (!publishes_ || step == published_step_) return;
   const i64 chunk = chunk_for(stream_bytes_);
   if (uses_spare(step)) to = stage_.spare(step, chunk);
   if (!is_cut(call.kind)) {
@@ -72,7 +72,7 @@ void Move::publish(i64 step, char* to) {
     if (receiver != rank_ && part.bytes > 0) {
       piece_for(receiver).read(part.in_piece, part.bytes, to + part.in_window);
     }
-    offset += bytes;
+    if (!goes_abreast(stream_bytes_)) offset += bytes;
   }
 }
 
@@ -93,7 +93,11 @@ i64 Move::plan() {
     if (is_from_root(call.kind) && sender != call.root) continue;
     const i64 stream_bytes = record.array.bytes();
     share.chunk = chunk_for(stream_bytes);
-    if (stream_bytes > share.chunk) steps = std::max(steps, divide_up(stream_bytes, share.chunk));
+    const bool abreast = goes_abreast(stream_bytes);
+    const i64 span = abreast ? record.array.bytes(record.head.axis) *
+                                   std::max(record.piece_length(0), record.piece_length(1))
+                             : stream_bytes;
+    if (span > share.chunk) steps = std::max(steps, divide_up(span, share.chunk));
     any_direct |= record.has(Record::kDirect);
     if (!receives_) continue;
     share.bytes = stream_bytes;
@@ -104,6 +108,7 @@ i64 Move::plan() {
       share.bytes = record.piece_length(rank_) * row_bytes;
       share.offset = position - record.bound(first_piece(sender)) * row_bytes;
       if (rank_ < first_piece(sender)) share.offset += stream_bytes;
+      if (abreast) share.offset = 0;
       if (share.direct) share.direct += position;
     }
     if (is_joined(call.kind)) {
@@ -118,6 +123,7 @@ i64 Move::plan() {
   const bool overlapping = has_out && may_overlap(call.x, out);
   if (overlapping && !safe_in_place() && !detach_input()) return 0;
   store_ = choose_store(out.bytes());
+  trades_ = size_ == 2 && steps > 1 && !any_direct && can_trade();
   // An array that is read where it is must stay put until one more step says that all are done.
   return steps + any_direct;
 }
@@ -130,7 +136,7 @@ bool Move::safe_in_place() const {
   for (int sender = 0; sender < size_; ++sender) {
     const Share& share = queue_.shares[sender];
     const bool same_place = piece_for(sender) == destination(share);
-    const i64 turn = (sender + rank_) % size_;
+    const i64 turn = goes_abreast(stream_bytes_) ? 0 : (sender + rank_) % size_;
     if (!same_place || share.offset != turn * share.bytes ||
         share.bytes * size_ != call.x.bytes()) {
       return false;
@@ -139,22 +145,44 @@ bool Move::safe_in_place() const {
   return true;
 }
 
-// Writes while fetching what the next step publishes, which keeps memory busy in both directions.
-void Move::stream_ahead(i64 step, char* to, const char* from, i64 bytes) const {
-  constexpr i64 kBlock = 512;
-  const View theirs = piece_for(1 - rank_);
-  const i64 gap = is_cut(call.kind) ? stream_bytes_ / call.x.shape[call.axis] *
-                                          (call.bound(rank_ + 1, 2) - call.bound(rank_, 2))
-                                    : 0;
-  const char* next = theirs.data() + (step + 1) * chunk_for(stream_bytes_) - gap;
-  for (i64 at = 0; at < bytes; at += kBlock) {
-    if (theirs.contiguous()) sys::fetch_ahead(next + at, kBlock);
-    kernels.stream(to + at, from + at, std::min(kBlock, bytes - at));
+bool Move::can_trade() const {
+  if (call.kind != Kind::all_gather && call.kind != Kind::all_to_all) return false;
+  for (int rank = 0; rank < size_; ++rank) {
+    const Share& share = queue_.shares[rank];
+    const bool is_long = queue_.records[rank].array.bytes() > share.chunk;
+    if (!is_long || !piece_for(rank).contiguous() || !destination(share).contiguous()) return false;
   }
-  kernels.finish_stream();
+  return true;
+}
+
+// A step between two ranks in one pass: the peer's window and this rank's own go to `out`, and the
+// next window takes the place of the peer's. False if there is no such window.
+bool Move::trade(i64 step) {
+  const int peer = 1 - rank_;
+  const Share &theirs = queue_.shares[peer], &own = queue_.shares[rank_];
+  const i64 chunk = own.chunk, at = step * chunk;
+  const auto in_window = [&](i64 bytes) { return std::clamp<i64>(bytes - at, 0, chunk); };
+  const i64 outgoing = is_cut(call.kind) ? stream_bytes_ - own.bytes : stream_bytes_;
+  if (theirs.bytes <= at) return false;
+  Strand strands[3];
+  int count = 0;
+  strands[count++] = {destination(theirs).data() + at, published_by(peer), in_window(theirs.bytes),
+                      store_};
+  const View kept = destination(own), source = piece_for(rank_);
+  if (own.bytes > at && kept.data() != source.data()) {
+    strands[count++] = {kept.data() + at, source.data() + at, in_window(own.bytes), store_};
+  }
+  if (outgoing > at + chunk) {
+    strands[count++] = {stage_.next_input(), piece_for(peer).data() + at + chunk,
+                        in_window(outgoing - chunk), Store::cached};
+    published_step_ = step + 1;
+  }
+  kernels.weave(strands, count);
+  return true;
 }
 
 void Move::consume(i64 step) {
+  if (trades_ && trade(step)) return;
   // Starting with its own piece, each rank visits the others in a different order.
   for (int turn = 0, sender = rank_; turn < size_;
        ++turn, sender = sender + 1 == size_ ? 0 : sender + 1) {
@@ -168,11 +196,7 @@ void Move::consume(i64 step) {
       const char* window =
           uses_spare(step) ? stage_.spare(step, share.chunk) : published_by(sender);
       const char* from = share.direct ? share.direct + part.in_piece : window + part.in_window;
-      if (store_ == Store::streamed && size_ == 2 && publishes_ && to.contiguous()) {
-        stream_ahead(step, to.data() + part.in_piece, from, part.bytes);
-      } else {
-        to.write(part.in_piece, part.bytes, from, store_);
-      }
+      to.write(part.in_piece, part.bytes, from, store_);
     }
   }
 }

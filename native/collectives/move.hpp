@@ -4,7 +4,8 @@
 // uncut array is one piece that every receiver takes. A cut array's stream is its pieces, starting
 // with piece -rank: at any moment two ranks then serve each other, which spreads the load, and lets
 // an even all_to_all work in place. A rank's piece for itself is a gap in its stream, during which
-// it copies that piece straight to `out`.
+// it copies that piece straight to `out`. Between two ranks a long stream has no gap: the two
+// pieces go "abreast", so that reading memory overlaps with reading the other core's cache.
 #pragma once
 
 #include "collectives/collective.hpp"
@@ -27,10 +28,14 @@ class Move final : public Collective {
   View piece_for(int receiver) const;
   View destination(const Share& share) const;
   bool safe_in_place() const;
-  void stream_ahead(i64 step, char* to, const char* from, i64 bytes) const;
+  bool goes_abreast(i64 stream_bytes) const {
+    return size_ == 2 && call.kind == Kind::all_to_all && stream_bytes > chunk_for(stream_bytes);
+  }
+  bool can_trade() const;
+  bool trade(i64 step);
 
-  bool publishes_ = false, receives_ = false;
-  i64 stream_bytes_ = 0, spare_until_ = 0;
+  bool publishes_ = false, receives_ = false, trades_ = false;
+  i64 stream_bytes_ = 0, spare_until_ = 0, published_step_ = -1;
   Store store_ = Store::cached;
 };
 

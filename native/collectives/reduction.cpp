@@ -5,8 +5,6 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kBlockBytes = kKiB;
-
 // Slicing saves each rank reading the array (ranks - 2) times, and costs a step worth this much.
 // On two ranks it only saves arithmetic, which pays from several steps up to the cache's size.
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
@@ -119,12 +117,22 @@ i64 Reduction::plan() {
     queue_.shares[rank].direct = direct_source(rank);
     any_direct |= queue_.shares[rank].direct != nullptr;
   }
+  // Neither has published anything, so the two can still choose another method.
+  swaps_ = size_ == 2 && call.kind == Kind::all_reduce && in_size_ == out_size_ &&
+           queue_.shares[0].direct && queue_.shares[1].direct &&
+           count_ * in_size_ > team().entry().chunk_bytes;
+  if (swaps_) {
+    relays_ = false;
+    collects_ = true;
+    cut();
+  }
   const i64 turns = longest_ > window_ ? divide_up(longest_, window_) : 1;
   // The last step collects, or tells those whose arrays were read directly that all are done.
   return relays_ ? 2 * turns : turns + (collects_ || any_direct);
 }
 
 void Reduction::consume(i64 step) {
+  if (swaps_) return swap_folded(step);
   if (relays_ && step % 2 == 1) return finish_relay(step / 2);
   if (is_folded_once(team(), call.kind, count_ * in_size_)) return share_whole();
   const i64 turn = relays_ ? step / 2 : step;
@@ -167,58 +175,6 @@ void Reduction::find_sources(const Slice& own, i64 position) {
   }
   queue_.sources[rank_] =
       own.view.contiguous() ? own.view.data() + position * in_size_ : stage_.scratch();
-}
-
-// The next two work block by block, so that each line is handled while it is in the first-level
-// cache, and reading memory overlaps with writing it.
-
-void Reduction::fold_in_blocks(i64 turn, char* to, i64 count) {
-  alignas(kLine) char block[kBlockBytes];
-  const bool streamed = store_ == Store::streamed;
-  const auto deliver = streamed ? kernels.stream : kernels.copy;
-  const int ranks = folded_ranks();
-  const i64 per_block = kBlockBytes / out_size_;
-  const Window next = relays_ ? Window{} : publish_early(turn + 1);
-  char* const zone = stage_.next_input();
-  for (i64 first = 0; first < count; first += per_block) {
-    const i64 part = std::min(per_block, count - first), at = first * out_size_;
-    // The pool has small pages, at whose ends the processor stops fetching ahead by itself.
-    for (int rank = 0; streamed && rank < ranks; ++rank) {
-      if (queue_.shares[rank].direct)
-        sys::fetch_ahead(queue_.sources[rank] + first * in_size_ + 4 * kKiB, part * in_size_);
-    }
-    // A streamed result is folded into the block first, to get its bits from the same kernel.
-    char* const folded = relays_ ? zone + at : streamed ? block : to + at;
-    fold_(folded, queue_.sources.data(), ranks, first, part);
-    if (relays_ || streamed) deliver(to + at, folded, part * out_size_);
-    next.copy(zone, first * in_size_, part * in_size_);
-  }
-  next.copy(zone, count * in_size_, next.bytes);
-  if (streamed) kernels.finish_stream();
-}
-
-void Reduction::finish_relay(i64 turn) {
-  const Slice other = slice(1 - rank_);
-  const i64 offset = (other.first + turn * window_) * out_size_;
-  const i64 bytes = in_window(turn, other.count) * out_size_;
-  char* const zone = stage_.input(1 - rank_);  // It is this rank's next.
-  const View to(out);
-  if (!to.contiguous()) return to.write(offset, bytes, zone, store_);
-  const Window next = publish_early(turn + 1);
-  for (i64 at = 0; at < bytes; at += kBlockBytes) {
-    kernels.copy(to.data() + offset + at, zone + at, std::min(kBlockBytes, bytes - at));
-    next.copy(zone, at, kBlockBytes);
-  }
-}
-
-// The turn's window, for the caller to publish, if there is just one and it needs no packing.
-Reduction::Window Reduction::publish_early(i64 turn) {
-  if (!publishes_ || (sliced_ && size_ != 2) || !slice(rank_).view.contiguous()) return {};
-  const Slice other = slice(sliced_ ? 1 - rank_ : rank_);
-  if (!other.view.contiguous()) return {};
-  published_turn_ = turn;
-  return {other.view.data() + (other.first + turn * window_) * in_size_,
-          in_window(turn, other.count) * in_size_};
 }
 
 void Reduction::collect(i64 turn) {

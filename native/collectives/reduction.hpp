@@ -7,7 +7,8 @@
 // slice, and folds everyone's window of its own. For reduce_scatter that is the result; otherwise
 // it publishes the folded window in the next step, for the others to "collect". "Relay": sliced, on
 // two ranks, whose zones change hands. A rank folds the window where it arrived and hands it back,
-// so a turn is two steps, and only one zone's lines cross between the cores.
+// so a turn is two steps, and only one zone's lines cross between the cores. "Swap": the same
+// for arrays that are both read where they are, so that only folded windows change hands.
 #pragma once
 
 #include "collectives/collective.hpp"
@@ -56,12 +57,13 @@ class Reduction final : public Collective {
   void find_sources(const Slice& own, i64 position);
   void fold_in_blocks(i64 turn, char* to, i64 count);
   void finish_relay(i64 turn);
+  void swap_folded(i64 turn);
   Window publish_early(i64 turn);
   void collect(i64 turn);
   void share_whole();
 
   Fold fold_ = nullptr;
-  bool sliced_ = false, collects_ = false, relays_ = false, publishes_ = false;
+  bool sliced_ = false, collects_ = false, relays_ = false, swaps_ = false, publishes_ = false;
   i64 count_ = 0, longest_ = 0, window_ = 0, in_size_ = 0, out_size_ = 0;
   i64 published_turn_ = -1;
   Store store_ = Store::cached;

@@ -21,7 +21,15 @@ void Handover::copy(const View& from, i64 offset, i64 bytes, char* to, bool from
   const bool streams = pays != (copies % kCopiesPerTrial == kCopiesPerTrial - 1);
 
   const i64 start = sys::now();
-  from.read(offset, bytes, to, Store(streams));
+  if (from_memory) {  // Two runs keep more reads in flight than one.
+    const char* const source = from.data() + offset;
+    const i64 half = bytes / 2 / kLine * kLine;
+    Strand halves[] = {{to, source, half, Store(streams)},
+                       {to + half, source + half, bytes - half, Store(streams)}};
+    kernels.weave(halves, 2);
+  } else {
+    from.read(offset, bytes, to, Store(streams));
+  }
   const float took = float(sys::now() - start) / float(bytes);
   // A page fault or a preemption must not count for much, so costs fall faster than they rise.
   std::atomic<float>& cost = costs.per_byte[streams];

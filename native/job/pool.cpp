@@ -12,18 +12,22 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 char* Pool::allocate(i64 bytes) {
   bytes = padded(bytes);
-  std::lock_guard lock(lock_);
+  std::unique_lock lock(lock_);
   const auto gap = std::ranges::find_if(gaps_, [&](auto& each) { return each.second >= bytes; });
   if (gap == gaps_.end()) return nullptr;
   if (!base_) {
     Seat& seat = segment_.seat(seat_);
-    seat.pool_offset = segment_.allocate(bytes_);
+    seat.pool_offset = round_up(segment_.allocate(bytes_ + kHugePage), kHugePage);
     seat.pool_bytes = bytes_;
     base_ = (mappings_[seat_] = segment_.map(seat.pool_offset, bytes_)).data();
   }
   const auto [offset, length] = *gap;
   gaps_.erase(gap);
   if (length > bytes) gaps_[offset + bytes] = length - bytes;
+  const i64 fresh = std::max(offset, used_ / kHugePage * kHugePage);
+  used_ = std::max(used_, offset + bytes);
+  lock.unlock();
+  sys::take_huge_pages(base_ + fresh, offset + bytes - fresh);
   return base_ + offset;
 }
 

@@ -32,6 +32,7 @@ class Pool {
   const bool zero_copy_;
   std::atomic<char*> base_ = nullptr;
   std::mutex lock_;
+  i64 used_ = 0;                          // No array has reached beyond this.
   std::map<i64, i64> gaps_{{0, bytes_}};  // Offset to length.
   std::unordered_map<int, sys::Mapping> mappings_;
 };

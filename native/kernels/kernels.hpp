@@ -44,20 +44,30 @@ constexpr Dtype folded_dtype(Dtype dtype, Op op) {
 using Fold = void (*)(char* out, const char* const* sources, int source_count, i64 first,
                       i64 count);
 
+// Whether a result is worth keeping in the cache, or would only push everything else out.
+enum class Store : bool { cached, streamed };
+
+struct Strand {
+  char* to;
+  const char* from;
+  i64 bytes;
+  Store store;
+};
+
 struct Kernels {
   const char* name;
   Fold (*find_fold)(Dtype, Op);  // Null where NumPy refuses the pair too.
   void (*copy)(char* to, const char* from, i64 bytes);
   void (*stream)(char* to, const char* from, i64 bytes);  // Past the cache; needs finish_stream.
   void (*finish_stream)();
+  // Makes several copies a few lines at a time, so that one's wait for memory or for another core
+  // overlaps with the others'. No strand overtakes an earlier one, so it may write what that reads.
+  void (*weave)(Strand* strands, int count);
 };
 
 // Those that this CPU can run, best first.
 std::span<const Kernels* const> usable_kernels();
 extern const Kernels& kernels;
-
-// Whether a result is worth keeping in the cache, or would only push everything else out.
-enum class Store : bool { cached, streamed };
 
 inline void copy_bytes(char* to, const char* from, i64 bytes, Store store = Store::cached) {
   // Longer copies avoid memcpy: its `rep movsb` is 20 times slower at some relative offsets.

@@ -1,4 +1,5 @@
 // The kernels, compiled once per instruction set under the name RANKMESH_KERNELS.
+#include "kernels/copies.hpp"
 #include "kernels/formats.hpp"
 #include "kernels/kernels.hpp"
 
@@ -228,71 +229,12 @@ Fold find_fold(Dtype dtype, Op op) {
   }
 }
 
-#if defined(__x86_64__)
-
-void copy(char* to, const char* from, i64 bytes) {
-  constexpr i64 kStep = 4 * kVectorBytes;
-  i64 done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
-  if (done > bytes) done = bytes;
-  if (done > 0) __builtin_memcpy(to, from, done);
-  for (; done + kStep <= bytes; done += kStep) {
-    for (i64 i = done; i < done + kStep; i += kVectorBytes) {
-      Vector<u8> part;
-      __builtin_memcpy(&part, from + i, sizeof part);
-      asm("" : "+x"(part));  // Keeps the compiler from turning the loop back into memcpy.
-      __builtin_memcpy(to + i, &part, sizeof part);
-    }
-  }
-  if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
-}
-
-void stream_line(char* to, const char* from) {
-  for (i64 i = 0; i < kLine; i += kVectorBytes) {
-#if defined(__AVX2__)
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i),
-                        _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i)));
-#else
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
-#endif
-  }
-}
-
-// The ends go in stores of 16 bytes, the alignment of NumPy's arrays, so that consecutive calls can
-// share a cache line.
-void stream(char* to, const char* from, i64 bytes) {
-  i64 done = -reinterpret_cast<std::uintptr_t>(to) % 16;
-  if (done > bytes) done = bytes;
-  if (done > 0) __builtin_memcpy(to, from, done);
-  const auto stream_quarter = [&] {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-    done += 16;
-  };
-  while (done + 16 <= bytes && reinterpret_cast<std::uintptr_t>(to + done) % kLine)
-    stream_quarter();
-  for (; done + kLine <= bytes; done += kLine) stream_line(to + done, from + done);
-  while (done + 16 <= bytes) stream_quarter();
-  if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
-}
-
-void finish_stream() { _mm_sfence(); }
-
-#else
-
-// Arm cores notice a long run of stores and bypass the cache by themselves.
-void copy(char* to, const char* from, i64 bytes) { __builtin_memcpy(to, from, bytes); }
-constexpr auto stream = copy;
-void finish_stream() {}
-
-#endif
-
 }  // namespace
 
 #define RANKMESH_QUOTE(name) #name
-#define RANKMESH_DEFINE(name)                                    \
-  extern const Kernels name##_kernels {                          \
-    RANKMESH_QUOTE(name), find_fold, copy, stream, finish_stream \
+#define RANKMESH_DEFINE(name)                                           \
+  extern const Kernels name##_kernels {                                 \
+    RANKMESH_QUOTE(name), find_fold, copy, stream, finish_stream, weave \
   }
 #define RANKMESH_EXPAND(name) RANKMESH_DEFINE(name)
 RANKMESH_EXPAND(RANKMESH_KERNELS);

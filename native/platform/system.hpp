@@ -21,6 +21,7 @@ using u64 = std::uint64_t;
 constexpr i64 kKiB = 1024;
 constexpr i64 kMiB = 1024 * kKiB;
 constexpr i64 kLine = 64;
+constexpr i64 kHugePage = 2 * kMiB;
 constexpr i64 kMicrosecond = 1000;
 constexpr i64 kMillisecond = 1000 * kMicrosecond;
 
@@ -83,6 +84,8 @@ int process_id();
 int usable_cpus();
 i64 last_level_cache_bytes();
 void advise_huge_pages(char* data, i64 bytes);
+// For shared memory, which most systems never give huge pages unasked. Takes the pages at once.
+void take_huge_pages(char* data, i64 bytes);
 
 // The thread takes no signals, so that they interrupt the waits of the user's threads.
 std::thread start_thread(const char* name, std::function<void()> body);
@@ -98,9 +101,9 @@ inline void relax() {
 #endif
 }
 
-// Starts bringing memory into the second-level cache. Any address is harmless.
+// Starts bringing memory into the cache. Any address is harmless.
 inline void fetch_ahead(const char* from, i64 bytes) {
-  for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
+  for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
 }
 
 // Orders an earlier store before a later load, which is what a sleeper and its waker need.
