@@ -210,8 +210,13 @@ void Inbox::on_offer(int seat, const Frame& frame) {
   message.seat = seat;
   message.offer = read_as<Offer>(rest);
   incomplete_[{seat, message.offer.id}] = &message;
-  unaccepted_.push_back(&message);
+  message.accepted = message.offer.eager;
+  if (!message.accepted) unaccepted_.push_back(&message);
   if (Receive* receive = take_posted(envelope, description)) claim(message, *receive);
+  if (message.offer.eager && !message.claimer) {
+    message.buffer = allocate_or_throw(message.bytes);
+    hold(message, message.bytes + kBookkeepingBytes);
+  }
 }
 
 void Inbox::on_data(int seat, const Frame& frame) {

@@ -35,7 +35,7 @@ class Inbox {
     u64 arrival;
     i64 bytes, received = 0, held = 0;
     int seat = -1;
-    Offer offer{0, -1};
+    Offer offer{0, -1, false};
     bool accepted = false, complete = false;
     Block buffer;  // Where its bytes go, unless they go to the claimer's `out`.
     Receive* claimer = nullptr;

@@ -41,9 +41,9 @@ bool Outbox::announce(Route& route, Send& send) {
   const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
   const i64 pool_offset = process_.pool().offer(view, payload);
   const bool synchronous = send.lane & kSynchronous;
-  const bool whole = !synchronous && payload <= kLargestWhole &&
-                     head + payload <= route.channel.ring_bytes() / 2 &&
+  const bool eager = !synchronous && head + payload <= route.channel.ring_bytes() / 2 &&
                      pool_offset == Pool::kOutside && !route.reader.mailbox_full.load();
+  const bool whole = eager && payload <= kLargestWhole;
   const i64 bytes = head + (whole ? payload : i64(sizeof(Offer)));
   char* const body = route.channel.reserve(bytes);
   if (!body) return false;
@@ -60,9 +60,14 @@ bool Outbox::announce(Route& route, Send& send) {
   if (whole) {
     process_.handover().copy(view, 0, payload, to + head, false);
   } else {
-    const Offer offer{send.id = ++offers_made_, pool_offset};
+    const Offer offer{send.id = ++offers_made_, pool_offset, eager};
     std::memcpy(to + head, &offer, sizeof offer);
-    route.offered[send.id] = &send;
+    if (eager) {
+      route.flowing.push_back(&send);
+      mark_busy(route);
+    } else {
+      route.offered[send.id] = &send;
+    }
   }
   if (to == draft) std::memcpy(body, draft, bytes);
   route.channel.commit(whole ? FrameType::whole : FrameType::offer, bytes);

@@ -2,7 +2,8 @@
 //
 // A small message is one `whole` frame. A large one is first an `offer`; once the receiver answers
 // `accept`, `data` frames follow, and until the last of them the sender may `withdraw` it. So a
-// message that the receiver has no room for never blocks the ones behind it.
+// message that the receiver has no room for never blocks the ones behind it. One of middling size
+// is "eager": its data follows its offer at once.
 #pragma once
 
 #include "arrays/array.hpp"
@@ -27,6 +28,7 @@ struct Envelope {
 struct Offer {
   u64 id;
   i64 pool_offset;  // Where the receiver may fetch the payload itself, if not negative.
+  bool eager;
 };
 
 // An `accept` or a `withdraw`.
