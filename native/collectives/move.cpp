@@ -59,7 +59,7 @@ void Move::publish(i64 step, char* to) {
     if (part.bytes <= 0) return;
     // A rank that also receives writes where it has just read, which is quickest as it is.
     if (call.kind == Kind::all_gather) return View(call.x).read(part.in_piece, part.bytes, to);
-    const bool from_memory = choose_store(stream_bytes_) == Store::streamed;
+    const bool from_memory = choose_store(stream_bytes_ / 2) == Store::streamed;
     team().process().handover().copy(View(call.x), part.in_piece, part.bytes, to, from_memory);
     return;
   }
@@ -122,7 +122,8 @@ i64 Move::plan() {
   if (!receives_) return steps + any_direct;
   const bool overlapping = has_out && may_overlap(call.x, out);
   if (overlapping && !safe_in_place() && !detach_input()) return 0;
-  store_ = choose_store(out.bytes());
+  // From a root, a rank either reads an array or writes one.
+  store_ = choose_store(out.bytes() / (is_from_root(call.kind) ? 2 : 1));
   trades_ = size_ == 2 && steps > 1 && !any_direct && can_trade();
   // An array that is read where it is must stay put until one more step says that all are done.
   return steps + any_direct;

@@ -96,9 +96,10 @@ class Segment {
   int cores() const { return control_->cores; }
   int present() const { return control_->present.load(std::memory_order_relaxed); }
   bool crowded() const { return present() > cores(); }
-  // The same on all ranks, so it may decide an algorithm. The inputs take half of the cache.
+  // The same on all ranks, so it may decide an algorithm. About as much is read as is written,
+  // and a job cannot count on more than half of a cache that others share.
   Store store_for(i64 bytes_written) const {
-    return bytes_written >= control_->cache_bytes / 2 ? Store::streamed : Store::cached;
+    return bytes_written > control_->cache_bytes / 4 ? Store::streamed : Store::cached;
   }
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 

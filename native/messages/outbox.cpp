@@ -98,7 +98,7 @@ bool Outbox::pour(Route& route) {
   // Several frames per message and per ring keep both ends copying at once.
   const i64 asked = process_.options().chunk_bytes;
   const i64 tuned = std::max(16 * kKiB, round_up(total / 16, kLine));
-  const i64 most = route.channel.ring_bytes() / 4 - i64(sizeof(DataHead));
+  const i64 most = route.channel.ring_bytes() / 8 - i64(sizeof(DataHead));
   const i64 part = std::min({asked > 0 ? asked : tuned, most, total - send.sent});
   char* const body = route.channel.reserve(sizeof(DataHead) + part);
   if (!body) return false;
