@@ -43,4 +43,4 @@ compare("a transposed input", MIB, "comm.all_reduce(x.T, out=out)", lambda x: x.
 pooled = [comm.empty(4 * MIB, np.float32) for _ in range(2)]
 compare("arrays from `comm.empty`", 16 * MIB, arrays=pooled)
 for nbytes in (16 * MIB, 128 * MIB):
-    compare("nothing: both ranks copy the array once", nbytes, "out[...] = x")
+    compare("(a copy of the array on both ranks)", nbytes, "out[...] = x")
