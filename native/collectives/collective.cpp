@@ -32,6 +32,7 @@ std::unique_ptr<Collective> Collective::make(std::shared_ptr<Team> team, Kind ki
 
 void Collective::start() {
   const i64 first_bytes = call.refused ? 0 : prepare();
+  if (out && out.bytes() >= kHugePage) team().process().pool().note_use(View(out), out.bytes());
   const i64 most_words = Record::most_words(call, out);
   if (most_words > kInlineWords) {
     long_words_.resize(most_words);

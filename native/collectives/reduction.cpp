@@ -9,6 +9,7 @@ namespace {
 // On two ranks it only saves arithmetic, which pays from several steps up to the cache's size.
 constexpr i64 kBytesWorthAStep = 24 * kKiB;
 constexpr i64 kMostVouchedBytes = 16 * kKiB;
+constexpr i64 kMostSwappedBytes = 24 * kKiB;  // Within the first-level cache.
 
 bool is_folded_once(Team& team, Kind kind, i64 bytes) {
   return kind == Kind::all_reduce && team.collectives().stage.takes_vouchers() &&
@@ -119,12 +120,13 @@ i64 Reduction::plan() {
   }
   // Neither has published anything, so the two can still choose another method.
   swaps_ = size_ == 2 && call.kind == Kind::all_reduce && in_size_ == out_size_ &&
-           queue_.shares[0].direct && queue_.shares[1].direct &&
+           !team().entry().crowded && queue_.shares[0].direct && queue_.shares[1].direct &&
            count_ * in_size_ > team().entry().chunk_bytes;
   if (swaps_) {
     relays_ = false;
     collects_ = true;
     cut();
+    window_ = std::min(window_, kMostSwappedBytes / out_size_);
   }
   const i64 turns = longest_ > window_ ? divide_up(longest_, window_) : 1;
   // The last step collects, or tells those whose arrays were read directly that all are done.

@@ -5,6 +5,8 @@ namespace {
 
 // Below this, a copy costs less than the extra round trip that ends a direct read.
 constexpr i64 kLeastDirectBytes = 32 * kKiB;
+// Moving to huge pages costs several copies, so it waits to see that an array is reused.
+constexpr i64 kUsesWorthAMove = 3;
 
 i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
@@ -12,7 +14,7 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 char* Pool::allocate(i64 bytes) {
   bytes = padded(bytes);
-  std::unique_lock lock(lock_);
+  std::lock_guard lock(lock_);
   const auto gap = std::ranges::find_if(gaps_, [&](auto& each) { return each.second >= bytes; });
   if (gap == gaps_.end()) return nullptr;
   if (!base_) {
@@ -24,10 +26,6 @@ char* Pool::allocate(i64 bytes) {
   const auto [offset, length] = *gap;
   gaps_.erase(gap);
   if (length > bytes) gaps_[offset + bytes] = length - bytes;
-  const i64 fresh = std::max(offset, used_ / kHugePage * kHugePage);
-  used_ = std::max(used_, offset + bytes);
-  lock.unlock();
-  sys::take_huge_pages(base_ + fresh, offset + bytes - fresh);
   return base_ + offset;
 }
 
@@ -51,8 +49,23 @@ i64 Pool::unused_bytes() {
   return total;
 }
 
-i64 Pool::offer(const View& view, i64 bytes) const {
-  if (bytes < kLeastDirectBytes || !zero_copy_ || !view.contiguous()) return kOutside;
+i64 Pool::offer(const View& view, i64 bytes) {
+  if (bytes < kLeastDirectBytes) return kOutside;
+  note_use(view, bytes);
+  return zero_copy_ ? offset_of(view) : kOutside;
+}
+
+void Pool::note_use(const View& view, i64 bytes) {
+  const i64 offset = bytes < kHugePage ? kOutside : offset_of(view);
+  if (offset == kOutside) return;
+  std::lock_guard lock(lock_);
+  for (i64 at = round_up(offset, kHugePage); at + kHugePage <= offset + bytes; at += kHugePage) {
+    if (++uses_[at] == kUsesWorthAMove) sys::move_to_huge_page(base_ + at);
+  }
+}
+
+i64 Pool::offset_of(const View& view) const {
+  if (!view.contiguous()) return kOutside;
   const auto base = reinterpret_cast<std::uintptr_t>(base_.load());
   const u64 offset = reinterpret_cast<std::uintptr_t>(view.data()) - base;
   return base && offset < u64(bytes_) ? i64(offset) : kOutside;

@@ -22,18 +22,22 @@ class Pool {
   i64 unused_bytes();
 
   // Where peers find the view, or kOutside if it is to be copied to them.
-  i64 offer(const View& view, i64 bytes) const;
+  i64 offer(const View& view, i64 bytes);
+  // Of an array that a call reads or writes whole. Memory that is used often gets huge pages.
+  void note_use(const View& view, i64 bytes);
   const char* locate(int seat, i64 offset);
 
  private:
+  i64 offset_of(const View& view) const;
+
   Segment& segment_;
   const int seat_;
   const i64 bytes_;
   const bool zero_copy_;
   std::atomic<char*> base_ = nullptr;
   std::mutex lock_;
-  i64 used_ = 0;                          // No array has reached beyond this.
   std::map<i64, i64> gaps_{{0, bytes_}};  // Offset to length.
+  std::unordered_map<i64, i64> uses_;     // By the offset of a huge page.
   std::unordered_map<int, sys::Mapping> mappings_;
 };
 

@@ -131,13 +131,9 @@ void advise_huge_pages(char* data, i64 bytes) {
   madvise(data + lead, bytes - lead, MADV_HUGEPAGE);
 }
 
-void take_huge_pages(char* data, i64 bytes) {
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Without it, small pages serve.
-  for (i64 at = -reinterpret_cast<std::uintptr_t>(data) % kHugePage; at + kHugePage <= bytes;
-       at += kHugePage) {
-    *static_cast<volatile char*>(data + at) = 0;  // The kernel leaves an empty range alone.
-    if (madvise(data + at, kHugePage, kCollapse) != 0) return;
-  }
+void move_to_huge_page(char* data) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Where it fails, small pages serve.
+  madvise(data, kHugePage, kCollapse);
 }
 
 std::thread start_thread(const char* name, std::function<void()> body) {

@@ -84,8 +84,8 @@ int process_id();
 int usable_cpus();
 i64 last_level_cache_bytes();
 void advise_huge_pages(char* data, i64 bytes);
-// For shared memory, which most systems never give huge pages unasked. Takes the pages at once.
-void take_huge_pages(char* data, i64 bytes);
+// For shared memory, which most systems never give huge pages unasked. It keeps its contents.
+void move_to_huge_page(char* data);
 
 // The thread takes no signals, so that they interrupt the waits of the user's threads.
 std::thread start_thread(const char* name, std::function<void()> body);

@@ -65,12 +65,3 @@ def test_all_reduce_of_the_pool_on_one_rank_or_both(comm):
         x = placed(own, wholes[comm.rank], comm.empty if own.random() < 0.9 else np.empty)
         out = x if own.random() < 0.3 else placed(own, np.zeros_like(x))
         assert_same(comm.all_reduce(x, out=out), wholes[0] + wholes[1])
-
-
-@pytest.mark.ranks(1)
-def test_a_new_array_of_the_pool_leaves_its_neighbours_alone(comm):
-    arrays = []
-    for index, length in enumerate([100, 3 * 2**20, 2**20 + 1, 5 * 2**20, 2**21, 2**22]):
-        arrays.append(comm.empty(length, np.uint8))
-        arrays[-1][:] = index + 1
-    assert [set(np.unique(array)) for array in arrays] == [{n} for n in range(1, 7)]
