@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format bench bench-variants bench-engines bench-arrays bench-torch \
+.PHONY: demo test conformance lint format docs bench bench-variants bench-engines bench-arrays bench-torch \
 	bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
 
 demo: $(VENV)/built
@@ -40,6 +40,9 @@ lint: $(VENV)/tools
 format: $(VENV)/tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP)
+
+docs: $(VENV)/tools
+	$(BIN)/mkdocs build --strict --site-dir build/site
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
