@@ -90,10 +90,12 @@ def _as_array(x: Any, argument: str) -> Array:
 
 
 def empty(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+    """An array whose elements are not initialised."""
     return _blank("empty", np.empty, shape, dtype, placing)
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+    """An array of zeros."""
     return _blank("zeros", np.zeros, shape, dtype, placing)
 
 
@@ -106,6 +108,7 @@ def _blank(name: str, make: Any, shape: ShapeLike, dtype: Any, placing: Placing)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+    """An array of ones."""
     return full(shape, 1, float if dtype is None else dtype, **placing)
 
 
@@ -115,6 +118,7 @@ def full(
     dtype: DTypeLike | None = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
+    """An array of `fill_value`, which is broadcast to the shape."""
     maker = Maker("full", **placing)
     with maker.checking():
         distribution = maker.distribute(shape)
@@ -132,6 +136,7 @@ def arange(
     dtype: DTypeLike | None = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
+    """What `np.arange` gives. Each rank computes only its own block."""
     maker = Maker("arange", **placing)
     if stop is None:
         start, stop = 0, start
@@ -168,6 +173,7 @@ def linspace(
     dtype: DTypeLike | None = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
+    """What `np.linspace` gives for two numbers."""
     maker = Maker("linspace", **placing)
     with maker.checking():
         if np.ndim(start) or np.ndim(stop):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+_divmod: Callable[[Any, Any], tuple[Any, Any]] = np.divmod
 
 
 def _forward(ufunc: Any) -> Callable[[T, Any], T]:
@@ -61,4 +62,9 @@ class Operators:
     __ior__ = _in_place(np.bitwise_or)
     __xor__, __rxor__ = _forward(np.bitwise_xor), _reflected(np.bitwise_xor)
     __ixor__ = _in_place(np.bitwise_xor)
-    __divmod__, __rdivmod__ = _forward(np.divmod), _reflected(np.divmod)
+
+    def __divmod__(self: T, other: Any) -> tuple[T, T]:
+        return _divmod(self, other)
+
+    def __rdivmod__(self: T, other: Any) -> tuple[T, T]:
+        return _divmod(other, self)

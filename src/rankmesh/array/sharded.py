@@ -1,8 +1,8 @@
 """The sharded array."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -14,6 +14,7 @@ from rankmesh.array.distribution import Shape
 from rankmesh.array.ghosts import Margins, allocate_padded, read_widths
 from rankmesh.array.operators import Operators
 from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
+from rankmesh.array.reducing import Reducing
 from rankmesh.array.shards import Shard, describe, gather, move
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.comm.arguments import rank_in
@@ -21,10 +22,10 @@ from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.mesh import Mesh
 from rankmesh.comm.request import Request
 
-Axis = int | Sequence[int] | None
+Periodic = bool | Sequence[bool]
 
 
-class ShardedArray(Operators):
+class ShardedArray(Operators, Reducing):
     """An array whose blocks lie on the ranks of a communicator. The module's functions make one.
 
     Every call is collective, except for attributes, `repr`, slicing and transposing.
@@ -39,26 +40,32 @@ class ShardedArray(Operators):
 
     @property
     def shape(self) -> Shape:
+        """The whole array's shape."""
         return self._shard.shape
 
     @property
     def dtype(self) -> DType:
+        """The elements' type."""
         return self._shard.dtype
 
     @property
     def ndim(self) -> int:
+        """How many axes it has."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The whole array's count of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The whole array's bytes."""
         return self.size * self.dtype.itemsize
 
     @property
     def over(self) -> Communicator | Mesh:
+        """The communicator or mesh whose ranks hold it."""
         return self._shard.ranks.over
 
     @property
@@ -89,14 +96,17 @@ class ShardedArray(Operators):
 
     @property
     def real(self) -> "ShardedArray":
+        """The real parts, as a view."""
         return ShardedArray(self._shard._replace(local=self._shard.local.real))
 
     @property
     def imag(self) -> "ShardedArray":
+        """The imaginary parts."""
         return ShardedArray(self._shard._replace(local=self._shard.local.imag))
 
     @property
     def T(self) -> "ShardedArray":
+        """A view with its axes reversed."""
         return self.transpose()
 
     def __repr__(self) -> str:
@@ -133,6 +143,10 @@ class ShardedArray(Operators):
             raise ValueError(f"axes must name each of the array's {self.ndim} axes, not {given}")
         return ShardedArray(self._shard.transpose(order))
 
+    @overload
+    def gather(self, root: None = None) -> Array: ...
+    @overload
+    def gather(self, root: int) -> Array | None: ...
     def gather(self, root: int | None = None) -> Any:
         """The whole array as a NumPy one: on every rank, or on the root and None elsewhere."""
         ranks = self._shard.ranks
@@ -191,6 +205,7 @@ class ShardedArray(Operators):
         return self.copy()
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "ShardedArray":
+        """The same blocks with another dtype."""
         if self.dtype.kind in "SU" and np.dtype(dtype).name == "datetime64":
             raise TypeError(
                 "give datetime64 a unit, since each rank might find another in its text"
@@ -221,8 +236,16 @@ class ShardedArray(Operators):
         target.local[...] = local
         return ShardedArray(target, padded, widths)
 
+    @overload
     def update_ghosts(
-        self, periodic: bool | Sequence[bool] = False, fill: Any = 0, async_op: bool = False
+        self, periodic: Periodic = ..., fill: Any = ..., *, async_op: Literal[True]
+    ) -> Request[None]: ...
+    @overload
+    def update_ghosts(
+        self, periodic: Periodic = ..., fill: Any = ..., async_op: bool = ...
+    ) -> Request[None] | None: ...
+    def update_ghosts(
+        self, periodic: Periodic = False, fill: Any = 0, async_op: bool = False
     ) -> Request[None] | None:
         """Refreshes the margin in place. Cells beyond the array wrap around, or get `fill`.
 
@@ -230,79 +253,6 @@ class ShardedArray(Operators):
         the margin.
         """
         return self._margins.update(periodic, fill, async_op)
-
-    def sum(
-        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-    ) -> Any:
-        return self._reduce_by("sum", np.add, axis, dtype, out, keepdims)
-
-    def prod(
-        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-    ) -> Any:
-        return self._reduce_by("prod", np.multiply, axis, dtype, out, keepdims)
-
-    def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-        return self._reduce_by("min", np.minimum, axis, None, out, keepdims)
-
-    def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-        return self._reduce_by("max", np.maximum, axis, None, out, keepdims)
-
-    def any(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-        return self._reduce_by("any", np.logical_or, axis, bool, out, keepdims)
-
-    def all(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-        return self._reduce_by("all", np.logical_and, axis, bool, out, keepdims)
-
-    def mean(
-        self, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False
-    ) -> Any:
-        return self._reduce(lambda a, axes: reductions.mean(a, axes, dtype), axis, out, keepdims)
-
-    def var(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> Any:
-        return self._reduce(
-            lambda a, axes: reductions.variance(a, axes, dtype, ddof), axis, out, keepdims
-        )
-
-    def std(
-        self,
-        axis: Axis = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> Any:
-        return self._reduce(
-            lambda a, axes: reductions.deviation(a, axes, dtype, ddof), axis, out, keepdims
-        )
-
-    def argmin(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
-        return self._deliver(*reductions.find_extreme(self._shard, np.argmin, axis), out, keepdims)
-
-    def argmax(self, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
-        return self._deliver(*reductions.find_extreme(self._shard, np.argmax, axis), out, keepdims)
-
-    def _reduce_by(
-        self, name: str, ufunc: np.ufunc, axis: Axis, dtype: Any, out: Any, keepdims: bool
-    ) -> Any:
-        if dtype is None and out is not None and ufunc in (np.add, np.multiply):
-            dtype = np.result_type(self.dtype, check_out(out).dtype)  # As NumPy accumulates.
-        return self._reduce(
-            lambda a, axes: reductions.reduce(a, name, ufunc, axes, dtype), axis, out, keepdims
-        )
-
-    def _reduce(
-        self, work: Callable[[Shard, Shape], Shard], axis: Axis, out: Any, keepdims: bool
-    ) -> Any:
-        with refusing(self._shard.ranks.comm, "a reduction"):
-            axes = reductions.read_axes(axis, self.ndim)
-        return self._deliver(work(self._shard, axes), axes, out, keepdims)
 
     def _deliver(self, kept: Shard, axes: Shape, out: Any, keepdims: bool) -> Any:
         return deliver(kept if keepdims else reductions.drop_axes(kept, axes), out)

@@ -11,10 +11,8 @@ from numpy.typing import DTypeLike
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
 from rankmesh.comm.arguments import flag, ranks_in
-from rankmesh.comm.collectives import Collectives
+from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
-from rankmesh.comm.messages import Messages
-from rankmesh.comm.objects import ObjectCollectives
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.errors import MismatchError
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
     )
 
 
-class Communicator(Collectives, ObjectCollectives, Messages):
+class Communicator(Calls):
     """An ordered set of ranks with traffic of its own.
 
     Every `root`, `source` and `dest` is a rank of this communicator. Calls are thread-safe and

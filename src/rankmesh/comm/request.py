@@ -16,7 +16,7 @@ from rankmesh.engines.composite import Together
 from rankmesh.engines.contract import Arrival, Transfer, engine_to_wait_on
 from rankmesh.engines.waiting import poll, wait_for_any
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 
 class Status(NamedTuple):

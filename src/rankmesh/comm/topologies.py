@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeVar, overload
 
 from rankmesh._native import Kind
 from rankmesh.buffers.buffer import as_input, as_output
@@ -11,11 +11,14 @@ from rankmesh.comm.arguments import listed
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.neighborhood import Neighborhood, Peers
 from rankmesh.comm.preparation import deliver
+from rankmesh.comm.request import Request
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.composite import Task
 from rankmesh.engines.contract import Arrival, Engine
 from rankmesh.errors import MismatchError
 from rankmesh.geometry import Graph, Grid
+
+T = TypeVar("T")
 
 
 class Topology(Communicator):
@@ -39,6 +42,16 @@ class Topology(Communicator):
         arguments: tuple[Any, ...] = (*self._derive("dup", range(self.size)), self._shape)
         return type(self)(*arguments)
 
+    @overload
+    def neighbor_all_gather(
+        self, x: T, *, out: Any = ..., async_op: Literal[False] = ...
+    ) -> list[T | None]: ...
+    @overload
+    def neighbor_all_gather(
+        self, x: T, *, out: Any = ..., async_op: Literal[True]
+    ) -> Request[list[T | None]]: ...
+    @overload
+    def neighbor_all_gather(self, x: T, *, out: Any = ..., async_op: bool) -> Any: ...
     def neighbor_all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Collective: sends `x` to every destination, and gives a list of what each source sent.
 
@@ -46,6 +59,18 @@ class Topology(Communicator):
         """
         return self._along_edges(Purpose.neighbor_all_gather, x, out, async_op)
 
+    @overload
+    def neighbor_all_to_all(
+        self, xs: Iterable[T | None], *, out: Any = ..., async_op: Literal[False] = ...
+    ) -> list[T | None]: ...
+    @overload
+    def neighbor_all_to_all(
+        self, xs: Iterable[T | None], *, out: Any = ..., async_op: Literal[True]
+    ) -> Request[list[T | None]]: ...
+    @overload
+    def neighbor_all_to_all(
+        self, xs: Iterable[T | None], *, out: Any = ..., async_op: bool
+    ) -> Any: ...
     def neighbor_all_to_all(self, xs: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Like `neighbor_all_gather`, with an array of its own for each destination."""
         return self._along_edges(Purpose.neighbor_all_to_all, xs, out, async_op)
@@ -112,6 +137,7 @@ class CartesianCommunicator(Topology):
         return Neighborhood(neighbors, neighbors, crossed=True)
 
     def coords_of(self, rank: int) -> tuple[int, ...]:
+        """That rank's place on the grid."""
         return self._grid.coords_of(rank)
 
     def rank_at(self, coords: Iterable[int]) -> int:
@@ -150,6 +176,7 @@ class GraphCommunicator(Topology):
         self.num_edges: int = graph.num_edges
 
     def neighbors_of(self, rank: int) -> list[int]:
+        """That rank's neighbours, in the order given."""
         return self._graph.neighbors_of(rank)
 
 

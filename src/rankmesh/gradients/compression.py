@@ -21,7 +21,7 @@ class Sparse:
             raise ValueError(f"fraction must be above 0 and at most 1, not {given}")
         object.__setattr__(self, "fraction", float(given))
 
-    def count_of(self, elements: int) -> int:
+    def _count_of(self, elements: int) -> int:
         return max(round(self.fraction * elements), 1)
 
 

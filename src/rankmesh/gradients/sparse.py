@@ -16,7 +16,7 @@ class TopKBucket(LossyBucket):
 
     def __init__(self, wire: Wire, outlines: Outlines, share: Sparse) -> None:
         super().__init__(wire, outlines)
-        count = share.count_of(self.size)
+        count = share._count_of(self.size)
         index = np.uint32 if self.size <= 2**32 else np.int64
         entry = np.dtype([("index", index), ("value", self.carried.dtype)])
         self._own = wire.allocate(count, entry)
@@ -59,7 +59,7 @@ class RandomKBucket(LossyBucket):
 
     def __init__(self, wire: Wire, outlines: Outlines, share: Sparse) -> None:
         super().__init__(wire, outlines)
-        count = share.count_of(self.size)
+        count = share._count_of(self.size)
         shortest, longer = divmod(self.size, count)
         self._lengths = shortest + (np.arange(count) < longer)
         self._starts = np.cumsum(self._lengths) - self._lengths

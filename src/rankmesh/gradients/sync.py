@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from rankmesh.gradients.plan import Plan
 from rankmesh.gradients.state import TENSORS, find_misfit, read_state, write_state
 from rankmesh.gradients.trees import Name, leaves_of, plain_name, with_leaves
 from rankmesh.gradients.wire import Wire
+
+Tree = TypeVar("Tree")
 
 
 class _Step:
@@ -86,7 +88,7 @@ class GradientSync:
         """The payload that this rank has handed to the communicator, with scales and indices."""
         return self._wire.bytes_sent
 
-    def reduce(self, tree: Any) -> Any:
+    def reduce(self, tree: Tree) -> Tree:
         """A whole step on nested dicts, lists and tuples of arrays. A None stays None."""
         with self._lock:
             self._check_usable()
@@ -100,7 +102,8 @@ class GradientSync:
                     with contextlib.suppress(Error):  # The others hear why, and stay in step.
                         self._finish(refusal=error)
                 raise
-            return with_leaves(tree, iter(self._finish().values()))
+            reduced: Tree = with_leaves(tree, iter(self._finish().values()))
+            return reduced
 
     def add(self, name: Name, grad: Any) -> None:
         """Copies in a gradient, and starts the buckets that are full. It waits for nobody."""
