@@ -38,6 +38,57 @@ def test_a_deadlock_names_the_lines(tmp_path, call, shown):
         assert any(line in row and f"{shown}(" in row for row in rows_of(result.err)), result.err
 
 
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "InterruptedError"])
+def test_interrupted_calls_lose_no_message(tmp_path, error):
+    source = f"""
+        import signal, time
+
+        def interrupt(*_):
+            raise {error}
+
+        def interrupted(call, *args):
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            try:
+                call(*args)
+            except {error}:
+                print("interrupted")
+
+        if comm.rank == 0:
+            comm.send("a", 1, 1)
+            comm.Barrier()
+            while not comm.Iprobe(1, 9):
+                time.sleep(0.01)
+            comm.send("b", 1, 2)
+            comm.Send(np.ones(1), 1, 3)
+            comm.Barrier()
+        else:
+            requests, x = [comm.irecv(None, 0, tag) for tag in (1, 2)], np.zeros(1)
+            comm.Barrier()
+            interrupted(MPI.Request.waitall, requests)
+            interrupted(comm.Sendrecv, np.ones(1), 0, 0, x, 0, 3)
+            interrupted(comm.Sendrecv_replace, x, 0, 0, 0, 3)
+            comm.send(None, 0, 9)
+            comm.Barrier()
+            print(MPI.Request.waitall(requests), any(requests), comm.Iprobe(0, 3), x)
+    """
+    result = run(tmp_path, 2, source)
+    assert result.out.splitlines() == [*["interrupted"] * 3, "['a', 'b'] False True [0.]"], result
+
+
+def test_a_failed_waitall_ends_the_requests_up_to_the_one_that_failed(tmp_path):
+    source = """
+        requests = [comm.Irecv(np.zeros(n), 0) for n in (2, 1, 2)]
+        for _ in requests:
+            comm.Send(np.ones(2), 0)
+        try:
+            MPI.Request.Waitall(requests)
+        except MPI.Exception as error:
+            print(error == MPI.ERR_TRUNCATE, list(map(bool, requests)))
+    """
+    assert run(tmp_path, 1, source).lines == ["True [False, False, True]"]
+
+
 def test_spawned_children_get_the_adapter_and_other_jobs_do_not(tmp_path):
     child = """
         import mpi4py.rc

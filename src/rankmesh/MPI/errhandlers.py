@@ -1,10 +1,6 @@
-"""Error handlers. The communicators decide when to act on one."""
+"""The predefined error handlers, which a communicator only keeps."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from .constants import ERR_ERRHANDLER
 from .handles import Handle
@@ -12,19 +8,19 @@ from .handles import Handle
 __all__ = ["ERRHANDLER_NULL", "ERRORS_ABORT", "ERRORS_ARE_FATAL", "ERRORS_RETURN", "Errhandler"]
 
 
-@dataclass(eq=False)
-class ErrhandlerState:
-    function: Callable[[Any, int], None] | None = None
-    """The program's own handler, called with the communicator and the error code."""
-    fatal: bool = False
+class _Identity:
+    """Handlers differ in nothing else, as errors are exceptions under all of them."""
 
 
-class Errhandler(Handle[ErrhandlerState]):
+class Errhandler(Handle[_Identity]):
     __slots__ = ()
     _error_class = ERR_ERRHANDLER
 
+    def Free(self) -> None:
+        self._make_null()
+
 
 ERRHANDLER_NULL = Errhandler._predefined("ERRHANDLER_NULL", None)
-ERRORS_RETURN = Errhandler._predefined("ERRORS_RETURN", ErrhandlerState())
-ERRORS_ABORT = Errhandler._predefined("ERRORS_ABORT", ErrhandlerState(fatal=True))
-ERRORS_ARE_FATAL = Errhandler._predefined("ERRORS_ARE_FATAL", ErrhandlerState(fatal=True))
+ERRORS_RETURN = Errhandler._predefined("ERRORS_RETURN", _Identity())
+ERRORS_ABORT = Errhandler._predefined("ERRORS_ABORT", _Identity())
+ERRORS_ARE_FATAL = Errhandler._predefined("ERRORS_ARE_FATAL", _Identity())

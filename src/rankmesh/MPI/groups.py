@@ -48,6 +48,9 @@ class Group(Handle[_Members]):
     __slots__ = ()
     _error_class = c.ERR_GROUP
 
+    def Free(self) -> None:
+        self._make_null()
+
     @classmethod
     def _from_ids(cls, ids: Iterable[int]) -> Self:
         group = ids if isinstance(ids, geometry.Group) else geometry.Group(ids)

@@ -120,7 +120,7 @@ class Handle(Generic[State]):
             raise MPIException(self._error_class, f"{_state_names[id(state)]} cannot be freed")
         return state
 
-    def Free(self) -> None:
+    def _make_null(self) -> None:
         self._live()
         if not self._is_constant():
             self._object = None
@@ -128,7 +128,7 @@ class Handle(Generic[State]):
     def free(self) -> None:
         """`Free`, but harmless on null and predefined handles."""
         if not self._is_predefined():
-            self.Free()
+            getattr(self, "Free", self._make_null)()  # MPI has none for a Message.
         elif not self._is_constant():
             self._object = None
 

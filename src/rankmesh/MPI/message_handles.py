@@ -65,7 +65,7 @@ class Message(Handle[_Held]):
     def _hand_over(self) -> Activity:
         activity = Activity()
         activity.found = self._live().found
-        self.Free()
+        self._make_null()
         return activity
 
     def Irecv(self, buf: Any) -> Request:

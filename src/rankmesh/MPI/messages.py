@@ -110,8 +110,13 @@ class Messages(HasContext):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
+        return started(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag))
+
+    def _exchange(
+        self, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
+    ) -> Activity:
         send = _sender(steps.STANDARD)(self, sendbuf, dest, sendtag)
-        return started(steps.both(self._receiver(recvbuf, source, recvtag)(), send()))
+        return steps.both(self._receiver(recvbuf, source, recvtag)(), send())
 
     def Sendrecv(
         self,
@@ -123,7 +128,7 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        self.Isendrecv(sendbuf, dest, sendtag, recvbuf, source, recvtag).Wait(status)
+        self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag).block(status)
 
     def Isendrecv_replace(
         self,
@@ -133,9 +138,12 @@ class Messages(HasContext):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
+        return started(self._replace(buf, dest, sendtag, source, recvtag))
+
+    def _replace(self, buf: Any, dest: int, sendtag: int, source: int, recvtag: int) -> Activity:
         receive = self._receiver(buf, source, recvtag)
         _sender(steps.BUFFERED)(self, buf, dest, sendtag)()
-        return started(receive())
+        return receive()
 
     def Sendrecv_replace(
         self,
@@ -146,7 +154,7 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        self.Isendrecv_replace(buf, dest, sendtag, source, recvtag).Wait(status)
+        self._replace(buf, dest, sendtag, source, recvtag).block(status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """An object of any size arrives whole, so `buf` is not used."""

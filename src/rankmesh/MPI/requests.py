@@ -51,10 +51,23 @@ def _ready(active: dict[int, Activity], block: bool) -> list[int]:
 def _take_all(
     requests: Requests, chosen: Sequence[int], statuses: Statuses, keep: bool
 ) -> list[Any]:
+    """No request ends before the last is taken, so that an interrupted call can be made again."""
     if isinstance(statuses, list):
         statuses += [Status() for _ in range(len(chosen) - len(statuses))]
     given = [*(statuses or ()), *[None] * len(chosen)]
-    return [requests[at]._take(status, keep) for at, status in zip(chosen, given, strict=False)]
+    received = []
+    for at, status in zip(chosen, given, strict=False):
+        try:
+            received.append(requests[at]._take(status, keep=True))
+        except BaseException as error:
+            if not (keep or requests[at]._outlives(error)):
+                for ended in chosen[: len(received) + 1]:
+                    requests[ended]._end()
+            raise
+    if not keep:
+        for at in chosen:
+            requests[at]._end()
+    return received
 
 
 def _any(
@@ -100,18 +113,23 @@ class Request(Handle[_Slot]):
                 status.error = c.SUCCESS
             return None
         try:
-            received = activity.finish(status)
-        except Exception:  # A signal's handler may have raised it, and then the call goes on.
-            keep = keep or activity.pending() is not None
-            raise
-        except BaseException:
-            keep = True
+            return activity.finish(status)
+        except BaseException as error:
+            keep = keep or self._outlives(error)
             raise
         finally:
             if not keep:
-                slot.current = None
-                self._object = slot if slot.start else None
-        return received
+                self._end()
+
+    def _outlives(self, error: BaseException) -> bool:
+        """Whether the call goes on, as it does if a signal's handler has raised the error."""
+        activity = self._object.current if self._object else None
+        return not isinstance(error, Exception) or bool(activity and activity.pending())
+
+    def _end(self) -> None:
+        if (slot := self._object) and slot.current:
+            slot.current = None
+            self._object = slot if slot.start else None
 
     def _is_done(self) -> bool:
         slot = self._object
@@ -144,7 +162,7 @@ class Request(Handle[_Slot]):
                     "free it while it is pending"
                 )
             activity.finish()
-        super().Free()
+        self._make_null()
 
     def Cancel(self) -> None:
         if activity := self._live().current:
