@@ -4,7 +4,9 @@ import copy
 import gc
 import json
 import pickle
+import sys
 
+import jobs
 import numpy as np
 import pytest
 
@@ -15,6 +17,27 @@ def error_class_of(function, *args):
     with pytest.raises(MPI.Exception) as caught:
         function(*args)
     return caught.value.Get_error_class()
+
+
+def test_the_public_names_are_those_of_mpi4py(tmp_path):
+    pytest.importorskip("mpi4py")
+    source = """
+        import mpi4py
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        classes = {name: dir(each) for name, each in vars(MPI).items() if isinstance(each, type)}
+        print(json.dumps({"MPI": dir(MPI), **classes}))
+    """
+    script = jobs.write(tmp_path, source, prelude="import json")
+    theirs = json.loads(jobs.execute([sys.executable, script], tmp_path).out)
+    assert {"ANY_TAG", "COMM_WORLD", "INT", "SUM"} < set(MPI.__all__) < set(theirs["MPI"])
+    extra = {
+        f"{name}.{attribute}"
+        for name in (theirs.keys() & MPI.__all__) - {"buffer", "memory"}  # Those are arrays.
+        for attribute in dir(getattr(MPI, name))
+        if not attribute.startswith("_") and attribute not in theirs[name]
+    }
+    assert not extra
 
 
 def test_free_makes_only_that_handle_null():

@@ -1,5 +1,8 @@
 """mpi4py's interface on rankmesh. Importing it joins the job, as importing mpi4py.MPI does."""
 
+import types as _types
+import typing as _typing
+
 from .addresses import *  # noqa: F403
 from .comm_base import *  # noqa: F403
 from .communicators import *  # noqa: F403
@@ -18,3 +21,11 @@ from .status import *  # noqa: F403
 from .topologies import *  # noqa: F403
 from .topology_making import *  # noqa: F403
 from .unsupported import *  # noqa: F403
+
+# A type checker would take a computed list for an empty one. With none, it follows the imports.
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(
+        name
+        for name, value in globals().items()
+        if not (name.startswith("_") or isinstance(value, _types.ModuleType))
+    )

@@ -191,7 +191,7 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         return known.get(keyval)
 
     Psend_init = Precv_init = refusing("Comm", "partitioned messages")
-    Join = Accept = Connect = refusing("Comm", PORTS)
+    Join = refusing("Comm", PORTS)
     Create_errhandler = refusing("Comm", "error handlers of the program's own")
     Revoke = Is_revoked = Get_failed = Ack_failed = refusing("Comm", "fault tolerance")
     Agree = Iagree = Shrink = Ishrink = Revoke

@@ -24,6 +24,7 @@ from .comm_variants import variants
 from .exceptions import MPIException
 from .groups import Group
 from .info import INFO_NULL, Info
+from .unsupported import PORTS, refusing
 
 __all__ = ["COMM_SELF", "COMM_WORLD", "Intercomm", "Intracomm"]
 
@@ -157,6 +158,8 @@ class Intracomm(Comm, ObjectScans):
         if errcodes is not None:
             errcodes[:] = [[c.SUCCESS] * count for count in counts]
         return Intercomm._of(made)
+
+    Accept = Connect = refusing("Comm", PORTS)
 
 
 class Intercomm(Comm):

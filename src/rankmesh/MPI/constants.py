@@ -189,5 +189,3 @@ MAX_DATAREP_STRING = 128
 MAX_LIBRARY_VERSION_STRING = 8192
 MAX_PSET_NAME_LEN = 256
 MAX_STRINGTAG_LEN = 256
-
-__all__ = [name for name in dir() if name.isupper()]

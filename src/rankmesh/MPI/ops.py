@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -203,4 +203,5 @@ MINLOC = _located("MINLOC", operator.lt)
 REPLACE = _define("REPLACE", lambda x, y: y, commutes=False)
 NO_OP = _define("NO_OP", lambda x, y: x, commutes=False)
 
-__all__ = ["Op", *(name for name, value in list(globals().items()) if isinstance(value, Op))]
+if not TYPE_CHECKING:  # A type checker would take a computed list for an empty one.
+    __all__ = ["Op", *(name for name, value in list(globals().items()) if isinstance(value, Op))]

@@ -30,10 +30,11 @@ def register() -> None:
         _native.skip_frames_under(os.fsencode(path))
 
 
-def communicator(group: Any = None) -> Communicator:
+def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
     """The communicator behind a process group of this backend, or behind the default one.
 
-    Its collectives and the group's match in the order issued.
+    Its collectives and the group's match in the order issued. It raises ValueError for a group of
+    another backend, among whose ranks `rankmesh.from_torch` makes a communicator.
     """
     if group is None:
         if not dist.is_initialized():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from rankmesh.gradients import GradientSync
 from rankmesh.gradients.compression import Compression, check_compression
@@ -27,8 +28,8 @@ class CompressionState:
 
     __module__ = "rankmesh.torch"
 
-    def __init__(self, model: Any, compression: Compression) -> None:
-        if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+    def __init__(self, model: DistributedDataParallel, compression: Compression) -> None:
+        if not isinstance(model, DistributedDataParallel):
             raise TypeError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
         check_compression(compression, "mean")
         self._compression = compression
@@ -83,7 +84,10 @@ def _merged(states: list[dict[str, Any]]) -> dict[str, Any]:
 def compression_hook(
     state: CompressionState, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
-    """For `model.register_comm_hook(state, compression_hook)`: the mean, sent compressed."""
+    """For `model.register_comm_hook(state, compression_hook)`: the mean, sent compressed.
+
+    DDP calls it for each bucket. Sparse gradients are averaged uncompressed.
+    """
     buffer = bucket.buffer()
     if buffer.is_sparse:
         work = dist.all_reduce(buffer.div_(state._comm.size), group=state._group, async_op=True)

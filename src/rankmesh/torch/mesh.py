@@ -13,7 +13,8 @@ from rankmesh.torch.group import NAME
 def device_mesh(layout: Layout, device_type: str = "cpu") -> DeviceMesh:
     """Collective: a DeviceMesh with the layout's axes and groups, on the default group's backend.
 
-    If there is no default group yet, it makes one on this backend.
+    If there is no default group yet, it makes one on this backend. The layout must have as many
+    ranks as that group. `device_type` is passed on to DeviceMesh.
     """
     if not isinstance(layout, Layout):
         raise TypeError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
@@ -163,5 +163,6 @@ def _typealign(datatype: Datatype) -> int | None:
     return datatype._typemap.alignment if datatype and datatype._live().element else None
 
 
-__all__ = [name for name, value in list(globals().items()) if isinstance(value, Datatype)]
-__all__ += ["_typealign", "_typecode", "_typedict", "_typedict_c", "_typedict_f"]
+if not TYPE_CHECKING:  # A type checker would take a computed list for an empty one.
+    __all__ = [name for name, value in list(globals().items()) if isinstance(value, Datatype)]
+    __all__ += ["_typealign", "_typecode", "_typedict", "_typedict_c", "_typedict_f"]
