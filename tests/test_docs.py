@@ -1,6 +1,13 @@
-"""The manual's complete programs run, and its links lead somewhere."""
+"""Every Python block in the README and the manual runs, and what the pages point to exists.
+
+A block that starts with `>>>` is a transcript, which goes on from the page's earlier ones. Any
+other is a whole program. Its first line may be a comment with the command that runs it, `rankmesh
+run` or `pytest`, which ends in the file's name. A `text` block right after a program is what it
+prints, or the error that it must fail with.
+"""
 
 import doctest
+import importlib
 import re
 import sys
 from pathlib import Path
@@ -9,30 +16,75 @@ import jobs
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PROGRAMS = {
-    f"{page.name}-{index}": block
-    for page in PAGES
-    for index, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "rankmesh as rm" in block and not block.startswith(">>>")
-}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"# ((?:rankmesh run|pytest) .*\.py)\n")
+BLOCKS = [(page, *block) for page in PAGES for block in BLOCK.findall(page.read_text())]
+TRANSCRIPTS = [(page, code) for page, code, _ in BLOCKS if code.startswith(">>>")]
+PROGRAMS = [
+    pytest.param(code, shown, id=page.name)
+    for page, code, shown in BLOCKS
+    if not code.startswith(">>>")
+]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_program(tmp_path, name):
-    script = jobs.write(tmp_path, PROGRAMS[name], prelude="")
-    result = jobs.execute([sys.executable, script], tmp_path)
-    assert (result.code, result.err) == (0, "")
+@each_page
+def test_no_block_is_left_out(page):
+    rest = BLOCK.sub("", page.read_text())
+    assert set(re.findall(r"(?:```|~~~)(.*)", rest)) <= {"", "sh", "console"}
+    assert not re.search(r"^\s*(>>> |import \w+( as \w+)?$|from \S+ import )", rest, re.MULTILINE)
 
 
-def test_the_transcripts_on_layouts():
-    text = (ROOT / "docs/layouts.md").read_text().replace("\n```", "\n\n```")
-    outcome = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, "", "", 0))
-    assert outcome.attempted > 0
-    assert outcome.failed == 0
+@pytest.mark.parametrize(("code", "shown"), PROGRAMS)
+def test_program(tmp_path, code, shown):
+    stated = COMMAND.match(code)
+    arguments = ["-m", *stated[1].split()] if stated else ["program.py"]
+    (tmp_path / arguments[-1]).write_text(code)
+    result = jobs.execute([sys.executable, *arguments], tmp_path)
+    if re.match(r"rankmesh\.\w+Error", shown):
+        assert result.code == 1
+        assert shown in result.err
+    else:
+        assert (result.code, result.err) == (0, ""), result.out
+        assert not shown or result.out == shown
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+@pytest.mark.parametrize("page", dict(TRANSCRIPTS), ids=lambda page: page.name)
+def test_transcripts(page):
+    text = "\n".join(code for home, code in TRANSCRIPTS if home == page)
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, None, 0)
+    assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+@each_page
+def test_links_files_and_make_targets_exist(page):
+    text, makefile = page.read_text(), (ROOT / "Makefile").read_text()
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists()
+    for path in re.findall(r"`(\w+/[\w/]+\.(?:py|cpp|hpp|txt))`", text):
+        assert (ROOT / path).exists() or (ROOT / "src/rankmesh" / path).exists()
+    for target in re.findall(r"`make\s+([\w-]+)", text):
+        assert f"\n{target}:" in makefile
+
+
+def test_the_reference_has_the_public_names_and_no_others(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    result = jobs.execute(command, ROOT)
+    assert result.code == 0, result.err
+    html = "".join(page.read_text() for page in tmp_path.glob("reference/*.html"))
+    shown = set(re.findall(r'<h\d id="(rankmesh\.[\w.]+)"', html))
+
+    assert not [name for name in shown if "._" in name]
+    for package in ("rankmesh", "rankmesh.array", "rankmesh.gradients"):
+        assert {f"{package}.{name}" for name in importlib.import_module(package).__all__} <= shown
+    assert shown >= {
+        "rankmesh.Communicator.all_reduce",
+        "rankmesh.Communicator.broadcast_object",
+        "rankmesh.Communicator.recv",
+        "rankmesh.CartesianCommunicator.neighbor_all_gather",
+        "rankmesh.array.ShardedArray.sum",
+        "rankmesh.torch.device_mesh",
+    }
