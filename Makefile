@@ -12,10 +12,10 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format docs bench bench-variants bench-engines bench-arrays bench-torch \
-	bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
+.PHONY: demo test conformance lint format docs install-check bench bench-variants bench-engines \
+	bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
 
-demo: $(VENV)/built
+demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
 
 # With ARGS, this is one plain run of pytest.
@@ -43,6 +43,10 @@ format: $(VENV)/tools
 
 docs: $(VENV)/tools
 	$(BIN)/mkdocs build --strict --site-dir build/site
+
+# Builds the last commit, and installs it in every way. ARGS may name the interpreters.
+install-check:
+	$(PYTHON) tests/packaging/install_check.py $(ARGS)
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
@@ -102,19 +106,27 @@ clean:
 	rm -rf $(VENV) build
 
 $(VENV)/builder:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "rankmesh needs Python 3.11 or later: name one, as in make PYTHON=python3.12" >&2; exit 1; }
+	@command -v $${CXX:-c++} >/dev/null || \
+		{ echo "rankmesh needs a C++20 compiler: install g++, or name one in CXX" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) scikit-build-core nanobind numpy cmake ninja
 	touch $@
 
+SOURCES := pyproject.toml CMakeLists.txt $(filter native/%,$(CPP))
 # Warnings are errors only in CI, so that a newer compiler's cannot stop a newcomer.
-$(VENV)/built: $(VENV)/builder pyproject.toml CMakeLists.txt $(filter native/%,$(CPP))
-	$(PIP) --no-build-isolation --editable '.[examples]' -Cbuild-dir=build/dev \
-		-Ccmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
+BUILD := $(PIP) --no-build-isolation -Cbuild-dir=build/dev \
+	-Ccmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
+
+$(VENV)/demo: $(VENV)/builder $(SOURCES)
+	$(BUILD) --editable . scikit-learn
 	touch $@
 
 $(VENV)/requirements: $(VENV)/builder requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
-$(VENV)/tools: $(VENV)/built $(VENV)/requirements
+$(VENV)/tools: $(VENV)/requirements $(SOURCES)
+	$(BUILD) --editable '.[examples]'
 	touch $@
