@@ -79,11 +79,11 @@ _SWITCH = "true or false"
 _SIZE = "a size such as 4096, 64KiB or 2GiB"
 RULES = {
     "engine": Rule(_engine, f"one of {', '.join(ENGINES)}", "The engine that carries payloads."),
-    "timeout": Rule(_seconds, "a positive number of seconds", "Seconds one operation may wait."),
+    "timeout": Rule(_seconds, "a positive number of seconds", "Longest wait without progress."),
     "reproducible": Rule(_switch, _SWITCH, "Fold in rank order on every engine."),
     "check": Rule(_switch, _SWITCH, "Compare the ranks' calls. Shared memory always does."),
     "detect_deadlock": Rule(_switch, _SWITCH, "Raise when ranks wait for each other for good."),
-    "zero_copy": Rule(_switch, _SWITCH, "Let peers read a rank's arrays directly."),
+    "zero_copy": Rule(_switch, _SWITCH, "Let peers read `comm.empty` arrays in place."),
     "unexpected_bytes": Rule(_whole(0, 2**62), _SIZE, "Most held of messages not yet asked for."),
     "pool_bytes": Rule(_whole(0, 2**40), f"{_SIZE}, up to 1TiB", "Ceiling of a rank's pool."),
     "chunk_bytes": Rule(_whole(64, 64 * MIB), "a size from 64 to 64MiB", "Step of a pipeline."),

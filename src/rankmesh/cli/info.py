@@ -70,7 +70,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Vector instructions", [facts["vector_instructions"].upper()]
     yield "Usable cores", [str(facts["usable_cores"])]
     obstacle = facts["direct_reads"]["problem"]
-    yield "Direct reads", ["no", *obstacle.split("; ")] if obstacle else ["yes"]
+    harmless = "no (MPI libraries may be slower; the shm engine does not use them)"
+    yield "Direct reads", [harmless, *obstacle.split("; ")] if obstacle else ["yes"]
     yield "Engines", [""]
     for name, engine in facts["engines"].items():
         yield f"  {name}", list(_describe_engine(engine))
@@ -84,7 +85,10 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
         yield f"  {name}", lines or ["not found"]
 
 
-@click.command(epilog="Example: rankmesh info --json")
+@click.command(
+    short_help="Show which engines and launchers are usable here.",
+    epilog="Example: rankmesh info --json",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 def info(as_json: bool) -> None:
     """Show the engines, launchers and processor features that are usable here.

@@ -39,7 +39,8 @@ def _setting_options(command: Any) -> Any:
         if isinstance(settings.Settings._field_defaults[name], bool):
             option = click.option(f"--{flag}/--no-{flag}", default=None, help=rule.meaning)
         else:
-            option = click.option(f"--{flag}", metavar="VALUE", help=rule.meaning)
+            text = f"{rule.meaning} Takes {rule.allowed}."
+            option = click.option(f"--{flag}", metavar="VALUE", help=text)
         command = option(command)
     return command
 
@@ -47,9 +48,17 @@ def _setting_options(command: Any) -> Any:
 @click.command(
     cls=_RunCommand,
     context_settings={"allow_interspersed_args": False},
+    short_help="Run a script or a module in several processes.",
     epilog="Example: rankmesh run -n 4 --label train.py --epochs 3",
 )
-@click.option("-n", "ranks", type=click.IntRange(1, MAX_RANKS), required=True, help="Ranks.")
+@click.option(
+    "-n",
+    "ranks",
+    type=click.IntRange(1, MAX_RANKS),
+    required=True,
+    metavar="N",
+    help="How many ranks.",
+)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
 @click.option("--label", is_flag=True, help="Start each line of output with its rank.")
 @click.option("--mpi4py", is_flag=True, help="Have `import mpi4py` give rankmesh.MPI in this job.")

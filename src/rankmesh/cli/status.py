@@ -28,7 +28,10 @@ def _show(pid: int, ranks: list[RankStatus]) -> None:
     console.print(table)
 
 
-@click.command(epilog="Example: rankmesh status 4242")
+@click.command(
+    short_help="Show what each rank of a running job is doing.",
+    epilog="Example: rankmesh status 4242",
+)
 @click.argument("pid", type=click.IntRange(min=1), required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 def status(pid: int | None, as_json: bool) -> None:

@@ -47,7 +47,8 @@ class Collectives(Base):
         """The fold of every rank's `x` in rank order, with the same bits on all ranks.
 
         `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an associative function
-        of two arrays.
+        of two arrays. On other engines than shared memory, floats are folded in that order only
+        with the `reproducible` setting.
         """
         result = (self._starters if async_op else self._shortcuts).all_reduce(self, x, op, out)
         if result is not NotImplemented:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.settings import GIB, KIB, MIB
+
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -20,7 +23,7 @@ OPERATIONS = (
     "all_to_all",
     "ping_pong",
 )
-UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
+UNITS = {"GiB": GIB, "MiB": MIB, "KiB": KIB, "B": 1}
 
 
 class Case(NamedTuple):
@@ -84,7 +87,7 @@ def grid_options(*, sizes: str, rounds: int) -> Callable[[Command], Command]:
         click.option(
             "-n",
             "--ranks",
-            type=click.IntRange(2, 256),
+            type=click.IntRange(2, MAX_RANKS),
             default=2,
             show_default=True,
             metavar="N",
@@ -131,8 +134,8 @@ def grid(ranks: int, ops: Sequence[str], sizes: Sequence[int]) -> list[Case]:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
         raise click.BadParameter(
-            f"{format_size(largest)} on {ranks} ranks needs {needed / 2**30:,.1f} GiB of memory, "
-            f"and this machine has {memory / 2**30:,.1f} GiB",
+            f"{format_size(largest)} on {ranks} ranks needs {needed / GIB:,.1f} GiB of memory, "
+            f"and this machine has {memory / GIB:,.1f} GiB",
             param_hint="'--sizes'",
         )
     return cases
