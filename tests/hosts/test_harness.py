@@ -81,8 +81,8 @@ def test_killing_the_harness_ends_its_ranks(hosts, tmp_path):
         time.sleep(3600)
     """
     script = jobs.write(tmp_path, source, "sleeper.py", PRELUDE)
-    command = [sys.executable, harness.__file__, "--ranks", "1+1", script]
-    with jobs.Started(command, tmp_path) as process:
+    command = [sys.executable, "-m", harness.__name__, "--ranks", "1+1", script]
+    with jobs.Started(command, Path(__file__).parents[2]) as process:
         namespace = process.expect("ready", 2)[0][0]
         pids = [
             each.name for each in Path("/proc").glob("[0-9]*") if namespace_of(each) == namespace
