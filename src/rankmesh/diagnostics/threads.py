@@ -50,7 +50,6 @@ def all_blocked(waiting: Collection[int]) -> bool:
     if not others:
         return True
     frames = sys._current_frames()
-    del frames[
-        threading.get_ident()
-    ]  # This frame would hold itself, and its callers' communicators.
+    # This frame would hold itself, and its callers' communicators.
+    del frames[threading.get_ident()]
     return all(ident and _only_joins(frames.get(ident), waiting) for ident in others)

@@ -18,7 +18,6 @@ from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.engines.network.frames import bytes_of
-from rankmesh.engines.network.helpers import Helpers
 from rankmesh.engines.network.link import (
     FRAME_BYTES,
     LAST_FRAME,
@@ -121,7 +120,6 @@ class GlooLink(Link):
                 "not lead to an address that they can reach, set GLOO_SOCKET_IFNAME"
             ) from None
         self._devices = self._group.options._devices
-        self._helpers = Helpers()
         self._listeners: list[ServiceThread] = []
         self._posted: list[Any] = []  # A send that is dropped before it has ended is lost.
         self._busy = 0
@@ -226,7 +224,7 @@ class GlooLink(Link):
                     self._calm.notify()
 
         self._busy += 1
-        self._helpers.run(job)
+        self.helpers.run(job)
 
     def ends_soon(self, handle: Handle) -> bool:
         try:
@@ -261,7 +259,6 @@ class GlooLink(Link):
             self._calm.wait_for(lambda: not self._busy)
         for listener in self._listeners:
             listener.join()
-        self._helpers.dismiss()
 
     def abort(self, code: int) -> NoReturn:
         os._exit(code)

@@ -22,9 +22,8 @@ from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
-from rankmesh.geometry import integer
 from rankmesh.runtime import cores
-from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.runtime.crew import MAX_RANKS, check_rank_count
 from rankmesh.runtime.seating import check_engine, on_named_engine, take_seat
 from rankmesh.runtime.stores import DirectoryStore, Store, look_up
 from rankmesh.settings import Settings, resolve
@@ -46,9 +45,8 @@ def connect(
     `store` has `set` and a blocking `get`, as torch's stores do, or is a directory. It serves one
     group of processes at a time.
     """
-    if not 1 <= integer("size", size) <= MAX_RANKS:
-        raise ValueError(f"size must be from 1 to {MAX_RANKS} ranks, not {size}")
-    rank, size, resolved = rank_in(size, rank, "rank"), int(size), resolve(settings)
+    size = check_rank_count(size, "size")
+    rank, resolved = rank_in(size, rank, "rank"), resolve(settings)
     check_engine(resolved, size)
     if isinstance(store, str | os.PathLike):
         store = DirectoryStore(store)

@@ -14,6 +14,7 @@ from typing import IO, Any, TypedDict
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores
+from rankmesh.runtime.ending import FINISHED
 from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.ticket import VARIABLE, Ticket
 
@@ -37,12 +38,12 @@ def rank_command(*target: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, *target]
 
 
-def check_rank_count(n: object) -> int:
+def check_rank_count(n: object, name: str = "n") -> int:
     if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be a whole number of ranks, not {n!r}")
+        raise TypeError(f"{name} must be a whole number of ranks, not {n!r}")
     count: int = n.__index__()
     if not 1 <= count <= MAX_RANKS:
-        raise ValueError(f"n must be from 1 to {MAX_RANKS} ranks, not {count}")
+        raise ValueError(f"{name} must be from 1 to {MAX_RANKS} ranks, not {count}")
     return count
 
 
@@ -72,7 +73,7 @@ def _allow_descriptors(ranks: int) -> None:
 def _describe_exit(status: os.waitid_result) -> notes.Ending:
     number = status.si_status
     if status.si_code == os.CLD_EXITED:
-        cause = f"exited with code {number}" if number else "has finished"
+        cause = f"exited with code {number}" if number else FINISHED
         return {"cause": cause, "code": number}
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     return {"cause": f"was killed by {name}", "code": 128 + number}

@@ -9,6 +9,8 @@ from rankmesh import errors
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.shm.notes import Ending
 
+FINISHED = "has finished"  # The cause of an ending that is no failure.
+
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 _MOST_CAUSE = 1000
 

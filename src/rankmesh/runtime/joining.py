@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -52,7 +52,7 @@ def join_launch(launch: Launch, settings: Settings) -> Communicator:
 def join(meeting: Meeting, settings: Settings, *, ends_job: bool = False) -> Communicator:
     everyone = _introduce(meeting, settings)
     hosts = _number_hosts(everyone)
-    seats = [rank for rank, host in enumerate(hosts) if host == hosts[meeting.rank]]
+    seats = _ranks_by_value(hosts)[hosts[meeting.rank]]
     is_one_host = len(seats) == meeting.size
     if settings.engine == "shm" and not is_one_host:
         raise errors.UnsupportedError(
@@ -101,25 +101,28 @@ def _number_hosts(everyone: Sequence[_Introduction]) -> list[int]:
     return [numbers.setdefault(each.host, len(numbers)) for each in everyone]
 
 
+def _ranks_by_value(values: Iterable[object]) -> dict[object, list[int]]:
+    """`values` has one for each rank."""
+    ranks: dict[object, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(value, []).append(rank)
+    return ranks
+
+
 def _check_common_settings(everyone: Sequence[_Introduction]) -> None:
     for index, name in enumerate(_COMMON_SETTINGS):
-        ranks: dict[object, list[int]] = {}
-        for rank, each in enumerate(everyone):
-            ranks.setdefault(each.common_settings[index], []).append(rank)
+        ranks = _ranks_by_value(each.common_settings[index] for each in everyone)
         if len(ranks) > 1:
             rows = [(name_ranks(alike), f"{name}={value!r}") for value, alike in ranks.items()]
             raise errors.MismatchError(f"ranks disagree on a setting\n{table(rows)}")
 
 
 def _check_nothing_lacks(everyone: Sequence[_Introduction]) -> None:
-    ranks: dict[str, list[int]] = {}
-    for rank, each in enumerate(everyone):
-        if each.lack:
-            ranks.setdefault(each.lack, []).append(rank)
-    if ranks:
+    ranks = _ranks_by_value(each.lack for each in everyone)
+    if rows := [(name_ranks(alike), str(lack)) for lack, alike in ranks.items() if lack]:
         raise errors.UnsupportedError(
             "the 'nccl' engine needs NCCL and a GPU on every rank; 'shm', 'mpi' and 'gloo' do not\n"
-            + table([(name_ranks(alike), lack) for lack, alike in ranks.items()])
+            + table(rows)
         )
 
 
@@ -147,12 +150,12 @@ def _take_gpu(meeting: Meeting, hosts: Sequence[int]) -> "Gpus":
     from rankmesh.buffers import cuda, staging
     from rankmesh.engines.nccl.group import Gpus
 
-    seats = [rank for rank, host in enumerate(hosts) if host == hosts[meeting.rank]]
+    seats = _ranks_by_value(hosts)[hosts[meeting.rank]]
     placement = Placement(len(seats), devices_per_node=cuda.count_devices())
     cuda.select_unless_chosen(placement.device(seats.index(meeting.rank)))
     device = staging.joined_device = cuda.current_device()
     identities = meeting.gather(cuda.identify(device))
-    sharers = [rank for rank, each in enumerate(identities) if each == identities[meeting.rank]]
+    sharers = _ranks_by_value(identities)[identities[meeting.rank]]
     if sharers[1:] and sharers[0] == meeting.rank:
         warnings.warn(
             f"{name_ranks(sharers)} share {device}, which NCCL refuses: a communicator that has "

@@ -15,7 +15,7 @@ from rankmesh.engines.network import couriers
 from rankmesh.engines.shm.job import Job, joined
 from rankmesh.engines.shm.notes import VANISHED, Ending, read_ending
 from rankmesh.runtime import rank
-from rankmesh.runtime.ending import ending_for, is_interactive, is_success
+from rankmesh.runtime.ending import FINISHED, ending_for, is_interactive, is_success
 
 after_leaving: list[Callable[[bool], None]] = []  # Each is told whether this process has failed.
 
@@ -34,12 +34,10 @@ def _leave_at_exit() -> None:
         if not failures:
             background.flush()
     finally:
+        ending: Ending = failures[0] if failures else {"cause": FINISHED}
         for job in jobs:
-            if failures:
-                job.leave(SeatState.failed, failures[0])
-            else:
-                job.leave(SeatState.finished, {"cause": "has finished"})
-        _say_goodbye(failures[0] if failures else {"cause": "has finished"})
+            job.leave(SeatState.failed if failures else SeatState.finished, ending)
+        _say_goodbye(ending)
     _see_out()
     for hook in after_leaving:
         hook(bool(failures))
@@ -56,8 +54,8 @@ def leave_links() -> None:
     background.flush()
     on_mpi = [courier for courier in couriers if courier.link.name == "mpi"]
     for courier in on_mpi:
-        courier.job.leave(SeatState.finished, {"cause": "has finished"})
-        courier.say_goodbye("has finished", 0)
+        courier.job.leave(SeatState.finished, {"cause": FINISHED})
+        courier.say_goodbye(FINISHED, 0)
     for courier in on_mpi:
         courier.see_out()
 

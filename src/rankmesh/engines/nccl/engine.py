@@ -109,7 +109,7 @@ class NcclEngine(NetworkEngine):
                 flight.land(failure)
 
         if not self._enter(flight).done():
-            self.network.helpers.run(job)
+            self.network.link.helpers.run(job)
         yield flight
         value: T = flight.value
         return value

@@ -78,7 +78,7 @@ class Courier:
             self._is_closed = True
             self._expect_answers()
         self.link.close()
-        network.helpers.dismiss()
+        self.link.helpers.dismiss()
         network.mailboxes.clear()
         couriers.remove(self)
 

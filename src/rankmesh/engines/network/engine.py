@@ -1,4 +1,4 @@
-"""The engine contract on a link.
+"""The engine on a link: its collectives, on top of its messages.
 
 A collective waits for its turn, has the ranks agree, and then goes to the library if that gives the
 promised result. Otherwise it is carried out by messages.
@@ -7,19 +7,17 @@ promised result. Otherwise it is carried out by messages.
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 import numpy as np
 
 from rankmesh import errors
 from rankmesh._native import Kind, Op
-from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array
-from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import REDUCTIONS, Call, Testimony, describe_call
 from rankmesh.engines.composite import Steps, Task
-from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
-from rankmesh.engines.generic import GenericCollectives, carry_out
+from rankmesh.engines.contract import Arrival, Engine, Transfer
+from rankmesh.engines.generic import carry_out
 from rankmesh.engines.generic.agreement import FAN, hear_all, judge, share, testify
 from rankmesh.engines.generic.route import Route
 from rankmesh.engines.network.ballots import ballot_for, is_sound
@@ -28,28 +26,16 @@ from rankmesh.engines.network.frames import WHOLE_BYTES
 from rankmesh.engines.network.hosts import Hosts
 from rankmesh.engines.network.link import Handle, Library, keep_for_good
 from rankmesh.engines.network.mailbox import Mailbox
+from rankmesh.engines.network.messaging import MessageEngine
 from rankmesh.engines.network.network import Network
 from rankmesh.engines.network.shortcuts import Shortcuts
-from rankmesh.engines.network.transfers import Flight, NetworkTransfer, Receive, Send
+from rankmesh.engines.network.transfers import Flight
 from rankmesh.engines.network.turns import Turn
 
-T = TypeVar("T", bound=NetworkTransfer)
 
-
-class NetworkEngine(GenericCollectives):
-    waits_for_others = True
-
+class NetworkEngine(MessageEngine):
     def __init__(self, network: Network, members: Sequence[int], mailbox: Mailbox) -> None:
-        own = network.link.rank
-        super().__init__(members.index(own), members, network.settings)
-        self.name = network.name
-        self.origin = self.job = network.job
-        self.tracer = network.job.tracer
-        self.network = network
-        self.mailbox = mailbox
-        self.others = [member for member in members if member != own]
-        self.wildcard_senders: Sequence[int] = self.others
-        self.rank_of = {member: rank for rank, member in enumerate(members)}
+        super().__init__(network, members, mailbox)
         self.line: deque[Turn] = deque()
         self.hosts = self._find_hosts()
         is_one_host = self.hosts is not None and len(self.hosts.ranks) == 1
@@ -73,54 +59,6 @@ class NetworkEngine(GenericCollectives):
             hosts.outer = NetworkEngine(network, hosts.leaders, self.mailbox)
         return hosts
 
-    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
-        self.job.check_process()
-        send = Send(self, x, dest, tag)
-        with self.network.lock:
-            if self.mailbox.is_troubled:
-                send.review()
-            if send.outcome is None:
-                self.mailbox.pending.add(send)
-                try:
-                    self.network.outbox.send(send, x, tag, lane)
-                except MemoryError as error:  # In packing, before anything has left.
-                    send.abandon(error)
-                    raise
-                except BaseException as error:
-                    self.poison(error)
-                    raise
-        return send
-
-    def receive(
-        self,
-        out: Buffer | None,
-        source: int,
-        tag: int,
-        lane: Lane,
-        *,
-        pickle: bool = False,
-        peek: bool = False,
-    ) -> Transfer[Arrival]:
-        self.job.check_process()
-        return self._post(Receive(self, out, source, tag, lane, pickle, peek))
-
-    def _post(self, receive: Receive) -> Receive:
-        with self.network.lock:
-            self.mailbox.pending.add(receive)
-            if not self.mailbox.breakage:
-                try:
-                    self.network.inbox.post(receive)
-                except BaseException as error:
-                    self.poison(error)
-                    raise
-            if self.mailbox.is_troubled:
-                receive.review()
-        return receive
-
-    def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
-        self.job.check_process()
-        self.network.wait(leaves, seconds, eager)
-
     def derive(self, ranks: Sequence[int], identity: bytes) -> Engine:
         self.job.check_process()
         return self.among(self.network, [self.members[rank] for rank in ranks], identity)
@@ -129,37 +67,10 @@ class NetworkEngine(GenericCollectives):
     def among(cls, network: Network, members: Sequence[int], identity: bytes) -> Engine:
         return cls(network, members, network.open(identity, members))
 
-    def poison(self, reason: BaseException) -> None:
-        self.network.poison(self.mailbox, failures.breakage_for(reason, self.job.seat))
-
     def free(self) -> None:
         if self.hosts:
             self.hosts.inner.free()
-        self.network.courier.let_go(self.mailbox)
-
-    def face(self, peers: range) -> None:
-        super().face(peers)
-        facing = {self.members[rank] for rank in peers}
-        self.wildcard_senders = [peer for peer in self.wildcard_senders if peer in facing]
-
-    def abort(self, code: int) -> NoReturn:
-        self.job.check_process()
-        self.job.abort(code)
-
-    def ranks_on_host(self) -> Sequence[int]:
-        hosts = self.network.hosts
-        return [
-            rank for member, rank in self.rank_of.items() if hosts[member] == hosts[self.job.seat]
-        ]
-
-    def empty(self, nbytes: int) -> Array:
-        return self.job.allocate_in_pool(nbytes)
-
-    def watch(self, wait: Wait) -> None:
-        self.job.report_wait(wait)
-
-    def unwatch(self) -> None:
-        self.job.watch.leave()
+        super().free()
 
     def collective(self, call: Call) -> Transfer[Arrival]:
         self.job.check_process()
@@ -264,13 +175,6 @@ class NetworkEngine(GenericCollectives):
         transfer: Transfer[Arrival] = operation  # Its shortcuts hand over nothing else.
         return transfer
 
-    def _enter(self, transfer: T) -> T:
-        with self.network.lock:
-            self.mailbox.pending.add(transfer)
-            if self.mailbox.is_troubled:
-                transfer.review()
-        return transfer
-
     def _library(self, turn: int) -> Steps[Library | None]:
         """Making one takes a thread on every member, so it is put off until each has one free."""
         mailbox, network = self.mailbox, self.network
@@ -292,7 +196,7 @@ class NetworkEngine(GenericCollectives):
                 with network.lock:
                     flight.land(failure)
 
-            network.helpers.run(make)
+            network.link.helpers.run(make)
             yield flight
         finally:
             if has_thread:

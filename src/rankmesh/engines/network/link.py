@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import Array, DType
+from rankmesh.engines.network.helpers import Helpers
 
 FRAME_BYTES = 2**16
 LAST_FRAME = b"\0"  # No pickle starts with it.
@@ -70,6 +71,7 @@ class Link(ABC):
         self.size = size
         self.peers = [peer for peer in range(size) if peer != rank]
         self.lock = threading.RLock()
+        self.helpers = Helpers()  # Whoever closes the link dismisses them afterwards.
 
     @abstractmethod
     def listen(self, on_frame: OnFrame, on_loss: OnLoss, on_mishap: OnMishap) -> None:

@@ -14,7 +14,6 @@ from rankmesh.engines.contract import Transfer
 from rankmesh.engines.network import frames
 from rankmesh.engines.network.courier import Courier
 from rankmesh.engines.network.frames import Departure
-from rankmesh.engines.network.helpers import Helpers
 from rankmesh.engines.network.inbox import Inbox
 from rankmesh.engines.network.link import Link
 from rankmesh.engines.network.mailbox import Mailbox
@@ -53,7 +52,6 @@ class Network:
         self.mailboxes: dict[bytes, Mailbox] = {}
         self.endings: dict[int, Departure] = {}
         self.cause_of_leaving = FREED
-        self.helpers = Helpers()
         self.makers = threading.Semaphore(settings.streams)
         if not self.is_two_level:  # What is in flight between two ranks of a host cannot be seen.
             job.watch.detects_deadlock = False

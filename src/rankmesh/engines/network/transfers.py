@@ -15,19 +15,19 @@ from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.link import Handle
 
 if TYPE_CHECKING:
-    from rankmesh.engines.network.engine import NetworkEngine
     from rankmesh.engines.network.inbox import Message
+    from rankmesh.engines.network.messaging import MessageEngine
 
 Loss = tuple[int, Departure]
 _SENT = Arrival()
 
 
 class NetworkTransfer(Transfer[Arrival]):
-    engine: "NetworkEngine"
+    engine: "MessageEngine"
     outcome: Arrival | BaseException | None = None
     parts_done = 0
 
-    def __init__(self, engine: "NetworkEngine") -> None:
+    def __init__(self, engine: "MessageEngine") -> None:
         self.engine = engine
         self._site = _native.find_site()
 
@@ -101,7 +101,7 @@ class Send(NetworkTransfer):
     receipt = 0  # Of a synchronous one, until a receive has matched it.
     has_left = False
 
-    def __init__(self, engine: "NetworkEngine", x: Buffer, dest: int, tag: int) -> None:
+    def __init__(self, engine: "MessageEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
         self.peer = engine.members[dest]
         self.unfollowed: list[Handle] = []
@@ -141,7 +141,7 @@ class Receive(NetworkTransfer):
 
     def __init__(
         self,
-        engine: "NetworkEngine",
+        engine: "MessageEngine",
         out: Buffer | None,
         source: int,
         tag: int,
@@ -223,7 +223,7 @@ class Flight(NetworkTransfer):
 
     value: Any = None
 
-    def __init__(self, engine: "NetworkEngine", turn: int) -> None:
+    def __init__(self, engine: "MessageEngine", turn: int) -> None:
         super().__init__(engine)
         self._turn = turn
 
