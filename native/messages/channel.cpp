@@ -41,16 +41,23 @@ ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
   } while (!newest.compare_exchange_weak(older, offset_));
 }
 
-char* ChannelWriter::reserve(i64 bytes) {
-  const auto has_room = [&] {
-    return cells_done_ - cells_read_ < cell_count_ && end_after(bytes) - bytes_read_ <= ring_bytes_;
+bool ChannelWriter::has_room(i64 cells, i64 end) {
+  const auto as_last_seen = [&] {
+    return cells_done_ + cells - cells_read_ <= cell_count_ && end - bytes_read_ <= ring_bytes_;
   };
-  if (!has_room()) {
-    cells_read_ = head_.cells_read.load(std::memory_order_acquire);
-    bytes_read_ = head_.bytes_read.load(std::memory_order_acquire);
-    if (!has_room()) return nullptr;
-  }
-  return body(bytes);
+  if (as_last_seen()) return true;
+  cells_read_ = head_.cells_read.load(std::memory_order_acquire);
+  bytes_read_ = head_.bytes_read.load(std::memory_order_acquire);
+  return as_last_seen();
+}
+
+char* ChannelWriter::reserve(i64 bytes) {
+  return has_room(1, end_after(bytes)) ? body(bytes) : nullptr;
+}
+
+// Each body is padded to a line, and one may skip the ring's end.
+bool ChannelWriter::takes(i64 frames, i64 bytes, i64 largest) {
+  return has_room(frames, bytes_done_ + bytes + frames * kLine + largest);
 }
 
 void ChannelWriter::commit(FrameType type, i64 bytes) {

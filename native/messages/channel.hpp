@@ -70,8 +70,12 @@ class ChannelWriter : public Channel {
   // Room for a body of at most half the ring, or null while the reader is too far behind.
   char* reserve(i64 bytes);
   void commit(FrameType type, i64 bytes);
+  // Whether so many bodies, of `bytes` in all and at most `largest` each, could be written now.
+  bool takes(i64 frames, i64 bytes, i64 largest);
 
  private:
+  bool has_room(i64 cells, i64 end);
+
   i64 cells_read_ = 0, bytes_read_ = 0;  // As last seen; the reader's line is fetched rarely.
 };
 

@@ -141,6 +141,7 @@ bool Inbox::match(Receive& receive) {
 
 void Inbox::post(Receive& receive) {
   if (receive.team().broken()) return receive.complete({Outcome::broken});
+  receive.posting = postings_++;
   if (queues_.empty() || !match(receive)) posted_.push_back(&receive);
 }
 
@@ -213,10 +214,12 @@ void Inbox::on_offer(int seat, const Frame& frame) {
   message.accepted = message.offer.eager;
   if (!message.accepted) unaccepted_.push_back(&message);
   if (Receive* receive = take_posted(envelope, description)) claim(message, *receive);
-  if (message.offer.eager && !message.claimer) {
-    message.buffer = allocate_or_throw(message.bytes);
-    hold(message, message.bytes + kBookkeepingBytes);
+  if (!message.offer.eager || message.claimer) return;
+  if (!(message.buffer = allocate_block(message.bytes))) {
+    erase(message);  // Its frame stays in the channel, and is read again.
+    throw std::bad_alloc();
   }
+  hold(message, message.bytes + kBookkeepingBytes);
 }
 
 void Inbox::on_data(int seat, const Frame& frame) {
@@ -237,7 +240,9 @@ void Inbox::on_withdraw(int seat, u64 id) {
   erase(*found->second);
   if (!receive) return;
   receive->found_source = kAnyRank;
-  if (!match(*receive)) posted_.insert(posted_.begin(), receive);
+  if (match(*receive)) return;
+  posted_.insert(std::ranges::upper_bound(posted_, receive->posting, {}, &Receive::posting),
+                 receive);
 }
 
 bool Inbox::fetch() {

@@ -63,7 +63,7 @@ class Inbox {
   std::map<Source, Queue> queues_;
   std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's seat and the offer's id.
   std::list<Message*> unaccepted_, fetching_;
-  u64 arrivals_ = 0;
+  u64 arrivals_ = 0, postings_ = 0;
   i64 held_ = 0;
 };
 

@@ -34,7 +34,23 @@ void Outbox::post(Send& send) {
   mark_busy(to);
 }
 
-// Writes the message whole, or offers it. False if the channel has no room.
+// Several frames per message and per ring keep both ends copying at once.
+i64 Outbox::part_bytes(const Route& route, i64 payload) const {
+  const i64 asked = process_.options().chunk_bytes;
+  const i64 tuned = std::max(16 * kKiB, round_up(payload / 16, kLine));
+  return std::min(asked > 0 ? asked : tuned,
+                  route.channel.ring_bytes() / 8 - i64(sizeof(DataHead)));
+}
+
+// Whether an offer and all of its data could be written without waiting for the reader.
+bool Outbox::fits_now(Route& route, i64 head, i64 payload) {
+  const i64 part = part_bytes(route, payload), parts = divide_up(payload, part);
+  const i64 offer = head + i64(sizeof(Offer)), data_head = sizeof(DataHead);
+  return route.channel.takes(1 + parts, offer + parts * data_head + payload,
+                             std::max(offer, data_head + part));
+}
+
+// Writes all of the message, or offers it. False if the channel has no room.
 bool Outbox::announce(Route& route, Send& send) {
   const View view(send.x);
   const i64 payload = send.x.bytes();
@@ -42,7 +58,8 @@ bool Outbox::announce(Route& route, Send& send) {
   const i64 pool_offset = process_.pool().offer(view, payload);
   const bool synchronous = send.lane & kSynchronous;
   const bool eager = !synchronous && head + payload <= route.channel.ring_bytes() / 2 &&
-                     pool_offset == Pool::kOutside && !route.reader.mailbox_full.load();
+                     pool_offset == Pool::kOutside && !route.reader.mailbox_full.load() &&
+                     (payload <= kLargestWhole || fits_now(route, head, payload));
   const bool whole = eager && payload <= kLargestWhole;
   const i64 bytes = head + (whole ? payload : i64(sizeof(Offer)));
   char* const body = route.channel.reserve(bytes);
@@ -62,16 +79,15 @@ bool Outbox::announce(Route& route, Send& send) {
   } else {
     const Offer offer{send.id = ++offers_made_, pool_offset, eager};
     std::memcpy(to + head, &offer, sizeof offer);
-    if (eager) {
-      route.flowing.push_back(&send);
-      mark_busy(route);
-    } else {
-      route.offered[send.id] = &send;
-    }
+    if (!eager) route.offered[send.id] = &send;
   }
   if (to == draft) std::memcpy(body, draft, bytes);
   route.channel.commit(whole ? FrameType::whole : FrameType::offer, bytes);
-  if (whole) send.complete();
+  if (eager && !whole) {
+    route.reader.wake();
+    while (send.sent < payload) pour(route, send);
+  }
+  if (eager) send.complete();
   return true;
 }
 
@@ -91,15 +107,9 @@ void Outbox::on_accept(int seat, Notice notice) {
   mark_busy(to);
 }
 
-// Writes one data frame of the oldest accepted message. False if the channel has no room.
-bool Outbox::pour(Route& route) {
-  Send& send = *route.flowing.front();
-  const i64 total = send.x.bytes();
-  // Several frames per message and per ring keep both ends copying at once.
-  const i64 asked = process_.options().chunk_bytes;
-  const i64 tuned = std::max(16 * kKiB, round_up(total / 16, kLine));
-  const i64 most = route.channel.ring_bytes() / 8 - i64(sizeof(DataHead));
-  const i64 part = std::min({asked > 0 ? asked : tuned, most, total - send.sent});
+// Writes one data frame. False if the channel has no room.
+bool Outbox::pour(Route& route, Send& send) {
+  const i64 total = send.x.bytes(), part = std::min(part_bytes(route, total), total - send.sent);
   char* const body = route.channel.reserve(sizeof(DataHead) + part);
   if (!body) return false;
   std::memcpy(body, &send.id, sizeof send.id);
@@ -108,10 +118,6 @@ bool Outbox::pour(Route& route) {
   route.channel.commit(FrameType::data, sizeof(DataHead) + part);
   send.sent += part;
   send.count_part();
-  if (send.sent == total) {
-    route.flowing.pop_front();
-    send.complete();
-  }
   return true;
 }
 
@@ -127,8 +133,12 @@ bool Outbox::advance(Route& route) {
   for (; !route.unannounced.empty(); route.unannounced.pop_front(), moved = true) {
     if (!announce(route, *route.unannounced.front())) return moved;
   }
-  for (int frames = 0; frames < kFramesPerTurn && !route.flowing.empty() && pour(route); ++frames) {
-    moved = true;
+  for (int frames = 0; frames < kFramesPerTurn && !route.flowing.empty(); ++frames, moved = true) {
+    Send& send = *route.flowing.front();
+    if (!pour(route, send)) break;
+    if (send.sent < send.x.bytes()) continue;
+    route.flowing.pop_front();
+    send.complete();
   }
   return moved;
 }

@@ -41,7 +41,9 @@ class Outbox {
   Route& route(int seat);
   void mark_busy(Route& route);
   bool announce(Route& route, Send& send);
-  bool pour(Route& route);
+  i64 part_bytes(const Route& route, i64 payload) const;
+  bool fits_now(Route& route, i64 head, i64 payload);
+  bool pour(Route& route, Send& send);
   bool advance(Route& route);
 
   Process& process_;

@@ -53,6 +53,8 @@ class Receive final : public Transfer {
   bool fills_out() const { return out && !discards; }
   void deliver() { complete(discards ? Failure{Outcome::mismatch, found_source} : Failure{}); }
 
+  u64 posting = 0;  // Its place in the inbox's order.
+
   // Of the message that matched, whether or not it fitted.
   int found_source = kAnyRank;
   i64 found_tag = kAnyTag;

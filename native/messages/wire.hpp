@@ -3,7 +3,8 @@
 // A small message is one `whole` frame. A large one is first an `offer`; once the receiver answers
 // `accept`, `data` frames follow, and until the last of them the sender may `withdraw` it. So a
 // message that the receiver has no room for never blocks the ones behind it. One of middling size
-// is "eager": its data follows its offer at once.
+// is "eager" if the channel has room for all of it: its data then follows its offer at once, so it
+// is never withdrawn, and a receiver that is full takes at most one channel's worth more.
 #pragma once
 
 #include "arrays/array.hpp"

@@ -45,6 +45,7 @@ bool read_vetted(const TeamHandle& self, nb::handle x, bool writing, Array& arra
   constexpr u8 kTorchFlavor = 3;
   if (self.only_starts || !tensor_hook || x.is_none() || is_ndarray(x)) return false;
   const nb::object view = nb::handle(tensor_hook)(x, writing);
+  if (!self.team) return false;  // The hook let in a thread that freed it.
   array.flavor = kTorchFlavor;
   return writing ? read_plain_out(view, array) : read_plain(view, array);
 }
