@@ -1,6 +1,7 @@
 // The steps of a large reduction that go block by block, so that each line is handled while it is
 // in the first-level cache, and reading memory overlaps with writing it.
 #include "collectives/reduction.hpp"
+#include "job/process.hpp"
 
 namespace rankmesh {
 namespace {
@@ -15,18 +16,20 @@ void Reduction::fold_in_blocks(i64 turn, char* to, i64 count) {
   const bool streamed = store_ == Store::streamed;
   const auto deliver = streamed ? kernels.stream : kernels.copy;
   const int ranks = folded_ranks();
+  const bool from_memory = team().process().segment().outgrows_cache(out.bytes() * size_);
   const i64 per_block = kBlockBytes / out_size_;
   const Window next = relays_ ? Window{} : publish_early(turn + 1);
   char* const zone = stage_.next_input();
   for (i64 first = 0; first < count; first += per_block) {
     const i64 part = std::min(per_block, count - first), at = first * out_size_;
     const i64 ahead = first * in_size_ + kBytesAhead;
-    for (int rank = 0; streamed && rank < ranks; ++rank) {
+    for (int rank = 0; from_memory && rank < ranks; ++rank) {
       if (queue_.shares[rank].direct || (sliced_ && rank == rank_)) {
         sys::fetch_ahead(queue_.sources[rank] + ahead, part * in_size_);
       }
     }
-    if (streamed && next.data) sys::fetch_ahead(next.data + ahead, part * in_size_);
+    if (streams_slowly) claim_ahead(to + at, part * out_size_);
+    if (from_memory && next.data) sys::fetch_ahead(next.data + ahead, part * in_size_);
     // A streamed result is folded into the block first, to get its bits from the same kernel.
     char* const folded = relays_ ? zone + at : streamed ? block : to + at;
     fold_(folded, queue_.sources.data(), ranks, first, part);

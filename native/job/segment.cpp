@@ -29,6 +29,7 @@ void Seat::ring() {
 Segment::Segment(int seats, int cores) : file_(kFileBytes) {
   control_->magic = kMagic;
   control_->cache_bytes = sys::last_level_cache_bytes();
+  control_->streams = !streams_slowly;
   control_->cores = cores;
   control_->allocated = round_up(sizeof(Control), kLargestPage);
   control_->registry_lock.init();

@@ -96,10 +96,12 @@ class Segment {
   int cores() const { return control_->cores; }
   int present() const { return control_->present.load(std::memory_order_relaxed); }
   bool crowded() const { return present() > cores(); }
-  // The same on all ranks, so it may decide an algorithm. About as much is read as is written,
-  // and a job cannot count on more than half of a cache that others share.
+  // About as much is read as is written, and a job cannot count on more than half of a cache that
+  // others share.
+  bool outgrows_cache(i64 bytes_written) const { return bytes_written > control_->cache_bytes / 4; }
+  // The same on all ranks, so it may decide an algorithm.
   Store store_for(i64 bytes_written) const {
-    return bytes_written > control_->cache_bytes / 4 ? Store::streamed : Store::cached;
+    return control_->streams && outgrows_cache(bytes_written) ? Store::streamed : Store::cached;
   }
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 
@@ -114,6 +116,7 @@ class Segment {
   struct Control {
     u64 magic;
     i64 cache_bytes;
+    bool streams;
     int cores;
     bool spans_hosts;
     std::atomic<int> seat_count, present;

@@ -43,7 +43,13 @@ void copy(char* to, const char* from, i64 bytes) {
   i64 done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
   if (done > bytes) done = bytes;
   if (done > 0) __builtin_memcpy(to, from, done);
+  // Lines past the end may be a peer's, unless this is one block of a longer run.
+  const i64 look_ahead_until = !streams_slowly ? 0 : bytes <= kKiB ? bytes : bytes - kClaimAhead;
   for (; done + kStitch <= bytes; done += kStitch) {
+    if (done + kStitch <= look_ahead_until) {
+      fetch_ahead(from + done);
+      claim_ahead(to + done, kStitch);
+    }
     move_lines<kStitch, Store::cached>(to + done, from + done);
   }
   if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
@@ -95,6 +101,7 @@ void weave(Strand* strands, int count) {
     for (int index = 0; index < count; ++index) {
       const Strand& strand = strands[index];
       fetch_ahead(strand.from + at);
+      if (streams_slowly && strand.store == Store::cached) claim_ahead(strand.to + at, kStitch);
       strand.store == Store::streamed
           ? move_lines<kStitch, Store::streamed>(strand.to + at, strand.from + at)
           : move_lines<kStitch, Store::cached>(strand.to + at, strand.from + at);

@@ -27,4 +27,11 @@ std::span<const Kernels* const> usable_kernels() {
 
 const Kernels& kernels = *usable_kernels().front();
 
+#if defined(__x86_64__)
+const bool streams_slowly = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+                            __builtin_cpu_is("cooperlake");
+#else
+const bool streams_slowly = false;
+#endif
+
 }  // namespace rankmesh

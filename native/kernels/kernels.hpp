@@ -69,6 +69,18 @@ struct Kernels {
 std::span<const Kernels* const> usable_kernels();
 extern const Kernels& kernels;
 
+// On Intel's servers from Skylake to Cooper Lake, a core streams more slowly than it stores, as
+// long as it asks for each line well before it writes there.
+extern const bool streams_slowly;
+constexpr i64 kClaimAhead = 1536;
+
+[[gnu::always_inline]] inline void claim_ahead([[maybe_unused]] char* to,
+                                               [[maybe_unused]] i64 bytes) {
+#if defined(__x86_64__)
+  for (i64 at = 0; at < bytes; at += kLine) asm("prefetchw (%0)" : : "r"(to + kClaimAhead + at));
+#endif
+}
+
 inline void copy_bytes(char* to, const char* from, i64 bytes, Store store = Store::cached) {
   // Longer copies avoid memcpy: its `rep movsb` is 20 times slower at some relative offsets.
   if (bytes <= 1024) {
