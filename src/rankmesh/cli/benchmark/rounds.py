@@ -45,11 +45,11 @@ def measure(jobs: Sequence[Job], cases: Sequence[Case], ranks: int) -> Times:
     console = Console(stderr=True)
     with contextlib.ExitStack() as stack:
         # A thread that redraws on a timer would take a core from a rank while it is being timed.
-        progress = stack.enter_context(
-            Progress(
-                console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-            )
+        progress = Progress(
+            console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
         )
+        if console.is_terminal:  # Rich 13 ends even a disabled display with a blank line.
+            stack.enter_context(progress)
         task = progress.add_task("starting", total=len(turns) * len(cases))
         running = {job.name: stack.enter_context(_start(job, ranks)) for job in jobs}
         for each in running.values():
