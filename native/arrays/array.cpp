@@ -72,6 +72,20 @@ void Array::lay_over(char* memory) {
   }
 }
 
+bool has_nested_strides(const Array& array) {
+  for (int axis = 0; axis < array.ndim; ++axis) {
+    if (array.shape[axis] <= 1) continue;
+    const i64 stride = std::abs(array.strides[axis]);
+    i64 reach = array.itemsize;
+    for (int other = 0; other < array.ndim; ++other) {
+      const i64 step = std::abs(array.strides[other]);
+      if (other != axis && step <= stride) reach += std::max<i64>(array.shape[other] - 1, 0) * step;
+    }
+    if (stride < reach) return array.count() == 0;
+  }
+  return true;
+}
+
 bool may_overlap(const Array& a, const Array& b) {
   if (!a || !b) return false;
   const Extent first = extent_of(a), second = extent_of(b);

@@ -99,6 +99,8 @@ struct Array {
   void lay_over(char* memory);  // In C order.
 };
 
+// Whether each axis steps over all that the finer ones reach, so that no two elements meet.
+bool has_nested_strides(const Array& array);
 // Whether their address ranges meet, which is cheap to tell and errs on the safe side.
 bool may_overlap(const Array& a, const Array& b);
 

@@ -57,6 +57,7 @@ void Collective::open() {
                                   : stage_.input(rank_));
   }
   std::memcpy(stage_.slot(rank_), words_, 8 * record_words_ + payload_bytes_);
+  std::ranges::copy(annex(), stage_.slot(rank_) + record_words_);
   stage_.stamp();
   phase_ = Phase::moving;
 }
@@ -102,6 +103,7 @@ Collective::Turn Collective::settle_first_step() {
     if (records[rank].has_array() && !records[rank].has(Record::kPayload)) stage_.note_zones_used();
   }
   verdict_ = agree(records);
+  if (!verdict_) verdict_ = check_annexes();
   if (verdict_) {
     for (const Record& record : records) {
       testimonies.emplace_back().record.assign(record.words().begin(), record.words().end());

@@ -54,6 +54,9 @@ class Collective : public Operation {
   // Before the others are heard from: returns how much the first step publishes, and sets
   // `pool_offset_` if peers are to read `x` where it is.
   virtual i64 prepare() { return 0; }
+  // What follows the record in the slot, for a collective whose record does not say it all.
+  virtual std::span<const i64> annex() const { return {}; }
+  virtual Failure check_annexes() { return {}; }
   // Once all agree: returns the number of steps, or 0 if memory ran out.
   virtual i64 plan() { return 1; }
   virtual void publish(i64 /*step*/, char* /*to*/) {}

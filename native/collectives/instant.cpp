@@ -32,6 +32,8 @@ bool suits(Team& team, const Call& call, const Flat& x, const Flat& out) {
   const int size = team.size();
   if (call.kind == Kind::barrier) return true;
   if (!x.contiguous || !out.contiguous || out.bytes == 0 || !call.bounds.empty() ||
+      call.axis != 0 || call.join_axis != 0 || call.wants_counts || call.op == Op::custom ||
+      (is_reduction(call.kind) && folded_dtype(call.x.dtype, call.op) != call.x.dtype) ||
       std::max(x.bytes, out.bytes) > std::min(kMostInstantBytes, team.entry().chunk_bytes / 2)) {
     return false;
   }
@@ -134,7 +136,7 @@ Instant run_instantly(Team& team, const Call& call, const Array& result) {
   sources[rank] = cut ? x.data + rank * piece : x.data;
 
   if (is_reduction(kind)) {
-    kernels.find_fold(result.dtype, call.op)(out.data, sources, size, 0, result.count());
+    kernels.find_fold(call.x.dtype, call.op)(out.data, sources, size, 0, result.count());
   } else if (kind == Kind::broadcast) {
     if (sources[call.root] != out.data) copy_bytes(out.data, sources[call.root], out.bytes);
   } else if (kind != Kind::barrier) {

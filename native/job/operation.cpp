@@ -7,20 +7,25 @@ namespace rankmesh {
 namespace {
 
 constexpr size_t kOperationBytes = 4 * kKiB;
-std::atomic<void*> spare_operation = nullptr;
+std::atomic<void*> spare_operations[4];
 
 }  // namespace
 
 void* Operation::operator new(size_t bytes) {
-  void* spare = bytes <= kOperationBytes ? spare_operation.exchange(nullptr) : nullptr;
-  return spare ? spare : ::operator new(std::max(bytes, kOperationBytes));
+  for (std::atomic<void*>& spare : spare_operations) {
+    if (bytes > kOperationBytes || !spare.load(std::memory_order_relaxed)) continue;
+    if (void* block = spare.exchange(nullptr)) return block;
+  }
+  return ::operator new(std::max(bytes, kOperationBytes));
 }
 
 void Operation::operator delete(void* block) {
 #ifndef __SANITIZE_ADDRESS__  // Reuse would hide a use after free.
-  block = spare_operation.exchange(block);
+  for (std::atomic<void*>& spare : spare_operations) {
+    if (!spare.load(std::memory_order_relaxed) && !(block = spare.exchange(block))) return;
+  }
 #endif
-  if (block) ::operator delete(block);
+  ::operator delete(block);
 }
 
 Operation::Operation(std::shared_ptr<Team> team) : team_(std::move(team)) { team_->add_user(); }

@@ -50,7 +50,7 @@ class Operation {
   Operation(const Operation&) = delete;
   virtual ~Operation();
 
-  // One spare block serves a run of blocking calls: malloc is slow at this size.
+  // A few spare blocks serve a run of calls: malloc is slow at this size.
   static void* operator new(size_t bytes);
   static void operator delete(void* block);
 
@@ -68,6 +68,7 @@ class Operation {
   const std::shared_ptr<Team>& shared_team() const { return team_; }
   bool done() const { return state_.load(std::memory_order_acquire) & kDone; }
   Failure failure() const { return failure_; }
+  bool has_succeeded() const { return done() && !failure_; }
   void complete(Failure failure = {});
 
   // Both tell `complete` whom to notify, and are false if it has already run.

@@ -1,5 +1,6 @@
 #include <nanobind/stl/vector.h>
 
+#include "collectives/neighbors.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
@@ -45,10 +46,27 @@ nb::object address(const OperationHandle& self) {
   return nb::make_tuple(name, receive->peer, receive->tag, nb::none());
 }
 
-nb::object take_result(OperationHandle& self, nb::handle dtype) {
+// It may be asked again, since a signal can strike before Python has stored it.
+nb::object result(OperationHandle& self, nb::handle dtype) {
   Operation& operation = *self.operation;
+  if (self.result.is_valid()) return self.result;
   if (!operation.done() || !operation.block) throw nb::value_error("there is no result to take");
-  return wrap_block(operation.out, std::move(operation.block), dtype);
+  return self.result = wrap_block(operation.out, operation.block, dtype);
+}
+
+// For each edge that does not fit: its ends, the receiver's slot, and the two forms if known.
+nb::list misfit_edges(const OperationHandle& self) {
+  nb::list all;
+  const auto* exchange = dynamic_cast<const NeighborExchange*>(self.operation.get());
+  if (!exchange) return all;
+  const auto form = [](const std::vector<i64>& words) {
+    return words.empty() ? nb::none() : nb::object(form_of(Description(words.data())));
+  };
+  for (const auto& [edge, sent, wanted] : exchange->misfits()) {
+    all.append(
+        nb::make_tuple(edge.sender, edge.receiver, edge.receive_slot, form(sent), form(wanted)));
+  }
+  return all;
 }
 
 }  // namespace
@@ -58,9 +76,7 @@ void bind_operation(nb::module_& module) {
   nb::class_<Self>(module, "Operation")
       .def_prop_ro("done", [](Self& self) { return self.operation->done(); })
       .def_prop_ro("outcome", [](Self& self) { return self.operation->failure().outcome; })
-      .def_prop_ro("has_succeeded",
-                   [](Self& self) { return self.operation->done() && !self.operation->failure(); })
-      .def_prop_ro("has_block", [](Self& self) { return bool(self.operation->block); })
+      .def_prop_ro("has_succeeded", [](Self& self) { return self.operation->has_succeeded(); })
       .def_prop_ro(
           "is_receive",
           [](Self& self) { return dynamic_cast<Receive*>(self.operation.get()) != nullptr; })
@@ -80,7 +96,7 @@ void bind_operation(nb::module_& module) {
              return !operation.team().process().forked() &&
                     finish_soon(operation, operation.out.bytes());
            })
-      .def("take_result", &take_result)
+      .def("result", &result)
       .def("awaited", [](Self& self) { return self.operation->awaited(); })
       .def("abandon", [](Self& self, i64 reason) { self.operation->abandon(reason); })
       .def("run_in_background",
@@ -93,6 +109,7 @@ void bind_operation(nb::module_& module) {
       .def_prop_ro("sequence", [](Self& self) { return self.as<Collective>().sequence(); })
       .def_prop_ro("counts", [](Self& self) { return self.as<Collective>().counts; })
       .def_prop_ro("testimonies", &testimonies)
+      .def_prop_ro("misfit_edges", &misfit_edges)
       .def_prop_ro("address", &address)
       .def_prop_ro("found",
                    [](Self& self) {

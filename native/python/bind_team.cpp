@@ -1,4 +1,4 @@
-// The general way in: Python has checked the arguments, and decides how to wait.
+// A team for the engines that are written in Python, which decide for themselves how to wait.
 #include <nanobind/stl/vector.h>
 
 #include "python/handles.hpp"
@@ -8,11 +8,10 @@
 namespace rankmesh {
 namespace {
 
-OperationHandle launch(std::unique_ptr<Operation> made, nb::handle x, nb::handle out) {
+OperationHandle launch(std::unique_ptr<Operation> made, nb::handle arrays) {
   note_thread();
   OperationHandle handle(std::move(made));
-  handle.x = nb::borrow(x);
-  handle.out = nb::borrow(out);
+  handle.arrays = nb::borrow(arrays);
   handle.operation->team().process().streams().count_call();
   handle.operation->set_site(find_site());
   handle.start();
@@ -23,7 +22,19 @@ OperationHandle launch(std::unique_ptr<Operation> made, nb::handle x, nb::handle
 OperationHandle start_collective(TeamHandle& self, nb::handle call) {
   auto collective = Collective::make(self.get(), nb::cast<Kind>(call[0]), nb::cast<Op>(call[4]));
   read_call(call, collective->call, collective->out);
-  return launch(std::move(collective), call, nb::none());
+  return launch(std::move(collective), call);
+}
+
+// None if it has succeeded soon, and otherwise the operation. It must have an `out`.
+nb::object run_collective(TeamHandle& self, nb::handle source) {
+  Call call;
+  Array out;
+  read_call(source, call, out);
+  note_thread();
+  OperationHandle handle = start_blocking(self.get(), call, out);
+  if (!handle.operation || finish_soon(*handle.operation, out.bytes())) return nb::none();
+  handle.arrays = nb::borrow(source);
+  return nb::cast(std::move(handle));
 }
 
 template <class Derived>
@@ -40,7 +51,7 @@ std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 l
 OperationHandle start_send(TeamHandle& self, nb::handle x, int dest, i64 tag, u8 lane) {
   auto send = make_transfer<Send>(self, dest, tag, lane);
   read_buffer(x, send->x);
-  return launch(std::move(send), x, nb::none());
+  return launch(std::move(send), x);
 }
 
 OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 tag, u8 lane,
@@ -49,17 +60,15 @@ OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 
   read_buffer(out, receive->out);
   receive->pickle = pickle;
   receive->peek = peek;
-  return launch(std::move(receive), nb::none(), out);
+  return launch(std::move(receive), out);
 }
 
-void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> seats,
-               i64 max_message_bytes) {
+void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> seats) {
   Identity identity;
   if (name.size() != identity.size()) throw nb::value_error("an identity has 32 bytes");
   std::memcpy(identity.data(), name.data(), identity.size());
   new (self)
-      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(seats)),
-                 max_message_bytes};
+      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(seats))};
 }
 
 }  // namespace
@@ -69,20 +78,13 @@ void bind_team(nb::module_& module) {
   const auto arg = nb::arg();
   team.def("__init__", &make_team)
       .def("release", &TeamHandle::release)
-      .def("starter",
-           [](TeamHandle& self) {
-             self.get()->add_user();
-             auto* starter = new TeamHandle(self.team, self.max_message_bytes);
-             starter->only_starts = true;
-             return starter;
-           })
       .def("set_peers",
            [](TeamHandle& self, int first, int beyond) { self.get()->set_peers(first, beyond); })
       .def("break_with", [](TeamHandle& self, i64 reason) { self.get()->break_with(reason); })
       .def("start_collective", &start_collective)
+      .def("run_collective", &run_collective)
       .def("start_send", &start_send)
       .def("start_receive", &start_receive, nb::arg().none(), arg, arg, arg, arg, arg);
-  bind_shortcuts(module, team);
 }
 
 }  // namespace rankmesh

@@ -9,11 +9,21 @@ namespace nb = nanobind;
 using nb::dlpack::dltensor;
 using nb::dlpack::dtype_code;
 
+// DLManagedTensorVersioned.
+struct ManagedTensor {
+  u32 major_version = 1, minor_version = 0;
+  void* block = nullptr;
+  void (*release)(ManagedTensor* self) = nullptr;
+  u64 flags = 0;
+  dltensor tensor;
+};
+
 // The start of DLPackExchangeAPI, which is the same in every version 1.x.
 struct ExchangeTable {
   u32 major_version, minor_version;
   const void* older_table;
-  const void* unused_functions[3];
+  const void* unused_functions[2];
+  int (*adopt)(ManagedTensor* tensor, void** object);
   int (*describe)(void* object, dltensor* out);
 };
 
@@ -33,29 +43,22 @@ const ExchangeTable* table_of(nb::handle type) {
                                                                               : nullptr;
 }
 
-Dtype dtype_of(nb::dlpack::dtype dtype) {
-  const auto among = [&](std::initializer_list<Dtype> family) {
-    const auto found = std::ranges::find_if(
-        family, [&](Dtype each) { return 8 * kItemsize[int(each)] == dtype.bits; });
-    return found == family.end() || dtype.lanes != 1 ? Dtype::opaque : *found;
-  };
-  using enum Dtype;
-  switch (dtype_code(dtype.code)) {
-    case dtype_code::Float:
-      return among({float32, float64, float16});
-    case dtype_code::Bfloat:
-      return among({bfloat16});
-    case dtype_code::Int:
-      return among({int64, int32, int16, int8});
-    case dtype_code::UInt:
-      return among({uint8, uint16, uint32, uint64});
-    case dtype_code::Complex:
-      return among({complex64, complex128});
-    case dtype_code::Bool:
-      return among({boolean});
-    default:
-      return opaque;
+// By Dtype, from bool to complex128.
+constexpr auto kDlpackCodes = [] {
+  using enum dtype_code;
+  return std::array{Bool, Int,   Int,    Int,   Int,   UInt,    UInt,   UInt,
+                    UInt, Float, Bfloat, Float, Float, Complex, Complex};
+}();
+
+nb::dlpack::dtype to_dlpack(Dtype dtype) {
+  return {u8(kDlpackCodes[int(dtype) - 1]), u8(8 * kItemsize[int(dtype)]), 1};
+}
+
+Dtype from_dlpack(nb::dlpack::dtype dtype) {
+  for (int code = int(Dtype::complex128); code >= int(Dtype::boolean); --code) {
+    if (to_dlpack(Dtype(code)) == dtype) return Dtype(code);
   }
+  return Dtype::opaque;
 }
 
 }  // namespace
@@ -68,19 +71,47 @@ bool read_tensor(nb::handle object, Array& array) {
     PyErr_Clear();
     return false;
   }
-  array.dtype = dtype_of(tensor.dtype);
+  array.dtype = from_dlpack(tensor.dtype);
   if (tensor.device.device_type != nb::device::cpu::value || array.dtype == Dtype::opaque ||
-      !tensor.data || tensor.ndim > kMaxDims || (tensor.ndim && !tensor.strides)) {
+      tensor.ndim > kMaxDims || (tensor.ndim && !tensor.strides)) {
     return false;
   }
-  array.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  static char nothing;  // Where a tensor with no elements lies.
+  array.data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : &nothing;
   array.itemsize = kItemsize[int(array.dtype)];
   array.ndim = tensor.ndim;
   for (int axis = 0; axis < array.ndim; ++axis) {
     array.shape[axis] = tensor.shape[axis];
     array.strides[axis] = tensor.strides[axis] * array.itemsize;
   }
-  return true;
+  return tensor.data || array.count() == 0;
+}
+
+nb::object make_tensor(nb::handle type, const Array& array, Block& block) {
+  const ExchangeTable* table = table_of(type);
+  if (!table || !table->adopt || array.dtype > Dtype::complex128) return {};
+  // The library copies these before it returns.
+  i64 shape[kMaxDims], strides[kMaxDims];
+  for (i64 axis = array.ndim - 1, stride = 1; axis >= 0; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<i64>(shape[axis] = array.shape[axis], 1);
+  }
+  auto* managed = new ManagedTensor;
+  managed->tensor = {block.get(),
+                     {nb::device::cpu::value, 0},
+                     array.ndim,
+                     to_dlpack(array.dtype),
+                     shape,
+                     strides,
+                     0};
+  managed->block = block.release();
+  managed->release = [](ManagedTensor* self) {
+    std::free(self->block);
+    delete self;
+  };
+  void* made = nullptr;
+  if (table->adopt(managed, &made) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(made));
 }
 
 }  // namespace rankmesh

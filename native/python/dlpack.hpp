@@ -11,4 +11,8 @@ namespace rankmesh {
 // know. Whatever else the library means by the tensor, such as a lazy negation, goes unseen.
 bool read_tensor(nanobind::handle tensor, Array& array);
 
+// A tensor of that type, which takes over the block. Null if the type or the dtype does not allow
+// it.
+nanobind::object make_tensor(nanobind::handle type, const Array& array, Block& block);
+
 }  // namespace rankmesh

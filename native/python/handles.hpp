@@ -14,11 +14,8 @@ namespace nb = nanobind;
 // The team outlives `release` for as long as operations on it do.
 struct TeamHandle {
   std::shared_ptr<Team> team;
-  i64 max_message_bytes;
-  bool only_starts = false;  // Its shortcuts serve asynchronous calls.
 
-  TeamHandle(std::shared_ptr<Team> team, i64 max_message_bytes)
-      : team(std::move(team)), max_message_bytes(max_message_bytes) {}
+  explicit TeamHandle(std::shared_ptr<Team> team) : team(std::move(team)) {}
   TeamHandle(const TeamHandle&) = delete;
   ~TeamHandle() { release(); }
 
@@ -33,7 +30,7 @@ struct TeamHandle {
 
 // Keeps the arrays alive while the engine uses them, and stops the engine before letting them go.
 struct OperationHandle {
-  explicit OperationHandle(std::unique_ptr<Operation> made) : operation(std::move(made)) {}
+  explicit OperationHandle(std::unique_ptr<Operation> made = {}) : operation(std::move(made)) {}
   OperationHandle(OperationHandle&&) = default;
   ~OperationHandle() {
     if (!operation) return;
@@ -55,15 +52,21 @@ struct OperationHandle {
     return *derived;
   }
 
-  nb::object x, out;
+  nb::object arrays;  // Whatever owns their memory.
+  nb::object result;  // The array that has taken over the operation's block.
   std::unique_ptr<Operation> operation;
   bool started = false;
 };
 
+constexpr i64 kFirstWait = 10 * kMillisecond;
 // Waits as long as a call may without Python's help. True if the operation has succeeded.
 bool finish_soon(Operation& operation, i64 bytes);
 // Lets an operation that has been started go on while its caller does.
 void leave_running(Operation& operation);
+std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, Call& call,
+                                            const Array& out);
+// Starts a blocking collective. Gives no operation if it has finished on the spot.
+OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call, const Array& out);
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 
@@ -71,6 +74,8 @@ void bind_job(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_team(nb::module_& module);
-void bind_shortcuts(nb::module_& module, nb::class_<TeamHandle>& team);
+void bind_methods(nb::module_& module);
+void bind_plans(nb::module_& module);
+void bind_request(nb::module_& module);
 
 }  // namespace rankmesh

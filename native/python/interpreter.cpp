@@ -14,7 +14,16 @@ auto& file_names = *new std::unordered_set<std::string>;
 auto& known_files = *new std::unordered_map<PyObject*, const char*>;  // Null for our own.
 PyObject* thread_hook = nullptr;
 
+// Python finds a line by scanning its function's table from the start, and every request needs one.
+struct KnownSite {
+  PyCodeObject* code = nullptr;  // Owned, so that no other takes its address.
+  int instruction = 0;
+  Site site;
+};
+KnownSite known_sites[256];
+
 void forget_files() {
+  for (KnownSite& known : known_sites) known.instruction = INT_MIN;
   for (const auto& [name, file] : known_files) Py_DECREF(name);
   known_files.clear();
 }
@@ -31,6 +40,19 @@ const char* user_file(PyObject* name) {
   return known_files[Py_NewRef(name)] = ours ? nullptr : file_names.insert(path).first->c_str();
 }
 
+// The file is null if it is one of ours.
+Site site_of(PyFrameObject* frame) {
+  PyCodeObject* const code = PyFrame_GetCode(frame);
+  const int instruction = PyFrame_GetLasti(frame);
+  KnownSite& known =
+      known_sites[(std::uintptr_t(code) / 16 + instruction / 2) % std::size(known_sites)];
+  const bool is_known = known.code == code && known.instruction == instruction;
+  const Site site =
+      is_known ? known.site : Site{user_file(code->co_filename), PyFrame_GetLineNumber(frame)};
+  Py_XDECREF(std::exchange(known, {code, instruction, site}).code);
+  return site;
+}
+
 }  // namespace
 
 void park_forever() {
@@ -41,10 +63,7 @@ Site find_site() {
   for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
        frame.is_valid();) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    PyCodeObject* code = PyFrame_GetCode(raw);
-    const char* file = user_file(code->co_filename);
-    Py_DECREF(code);
-    if (file) return {file, PyFrame_GetLineNumber(raw)};
+    if (const Site site = site_of(raw); site.file) return site;
     frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
   return {};

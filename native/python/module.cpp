@@ -3,10 +3,12 @@
 
 #include <system_error>
 
+#include "python/callbacks.hpp"
 #include "python/dlpack.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
+#include "python/torch.hpp"
 
 namespace rankmesh {
 namespace {
@@ -128,14 +130,23 @@ NB_MODULE(_native, module) {
   using namespace rankmesh;
   nb::set_leak_warnings(false);  // A program need not free its communicators before it exits.
   nb::register_exception_translator(translate_system_error);
-  // Not at import: the launcher uses this module too, and starts faster without NumPy.
-  module.def("import_numpy", &import_numpy);
   bind_enums(module);
   bind_kernels(module);
   bind_job(module);
   bind_records(module);
   bind_operation(module);
   bind_team(module);
+  bind_plans(module);
+  bind_methods(module);
+  bind_request(module);
+  module.def("set_torch", &set_torch);
+  module.def(
+      "view_plain_tensor",
+      [](nb::handle tensor) {
+        Array array;
+        return read_torch_tensor(tensor, array) ? wrap_view(array, tensor) : nb::none();
+      },
+      nb::arg().none());
   module.def("view_tensor", [](nb::handle tensor) {
     Array array;
     return read_tensor(tensor, array) ? wrap_view(array, tensor) : nb::none();

@@ -3,8 +3,11 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 
 #include <vector>
+
+#include "python/callbacks.hpp"
 
 namespace rankmesh {
 namespace {
@@ -50,13 +53,25 @@ void read_layout(PyArrayObject* source, Array& array) {
   }
 }
 
-// Steals the reference to `dtype`.
-nb::object new_array(PyArray_Descr* dtype, int ndim, const i64* shape, char* data,
+// Not at import: the launcher and many short programs never need NumPy.
+void load_numpy() {
+  if (!PyArray_API && _import_array() < 0) throw nb::python_error();
+}
+
+PyArray_Descr* as_descriptor(nb::handle dtype) {
+  return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+}
+
+nb::object builtin_dtype(int type_number) {
+  load_numpy();
+  return own(PyArray_DescrFromType(type_number));
+}
+
+nb::object new_array(nb::handle dtype, int ndim, const i64* shape, char* data,
                      const i64* strides = nullptr) {
-  PyObject* made = PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, shape, strides, data,
-                                        data ? NPY_ARRAY_WRITEABLE : 0, nullptr);
-  if (!made) throw nb::python_error();
-  return nb::steal(made);
+  load_numpy();
+  return own(PyArray_NewFromDescr(&PyArray_Type, as_descriptor(dtype.inc_ref()), ndim, shape,
+                                  strides, data, data ? NPY_ARRAY_WRITEABLE : 0, nullptr));
 }
 
 nb::object owned_by(nb::object array, nb::object owner) {
@@ -66,22 +81,75 @@ nb::object owned_by(nb::object array, nb::object owner) {
 
 }  // namespace
 
-void import_numpy() {
-  if (_import_array() < 0) throw nb::python_error();
+bool is_ndarray(nb::handle object) { return PyArray_API && PyArray_CheckExact(object.ptr()); }
+
+bool is_numpy_scalar(nb::handle object) {
+  return PyArray_API && PyArray_IsScalar(object.ptr(), Generic);
 }
 
-bool is_ndarray(nb::handle object) { return PyArray_CheckExact(object.ptr()); }
+bool is_numpy_bool(nb::handle object) {
+  return PyArray_API && Py_IS_TYPE(object.ptr(), &PyBoolArrType_Type);
+}
+
+bool is_plain_numpy(nb::handle object) {
+  if (is_ndarray(object)) {
+    PyArray_Descr* const dtype = PyArray_DESCR(as_array(object));
+    return PyDataType_ISNUMBER(dtype) && !PyDataType_METADATA(dtype);
+  }
+  const bool is_own_type = !(Py_TYPE(object.ptr())->tp_flags & Py_TPFLAGS_HEAPTYPE);
+  return PyArray_API && is_own_type &&
+         (PyArray_IsScalar(object.ptr(), Number) || is_numpy_bool(object));
+}
 
 Dtype plain_dtype(nb::handle dtype) {
+  load_numpy();
   if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
-  return classify(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
+  return classify(as_descriptor(dtype));
+}
+
+nb::handle dtype_of(nb::handle ndarray) {
+  return reinterpret_cast<PyObject*>(PyArray_DESCR(as_array(ndarray)));
+}
+
+nb::object dtype_of(const Array& array) {
+  if (has_builtin_dtype(array)) return builtin_dtype(kTypeNumbers[int(array.dtype)]);
+  if (array.dtype == Dtype::pickle) return builtin_dtype(NPY_UINT8);
+  load_numpy();
+  return callback<"decode_dtype">(array.dtype, nb::bytes(array.text.data(), array.text.size()));
+}
+
+nb::object object_dtype() { return builtin_dtype(NPY_OBJECT); }
+
+bool read_ndarray(nb::handle object, Array& array) {
+  if (!is_ndarray(object)) return false;
+  PyArray_Descr* const dtype = PyArray_DESCR(as_array(object));
+  array.dtype = classify(dtype);
+  array.text.clear();
+  if (array.dtype == Dtype::opaque) {
+    if (PyDataType_REFCHK(dtype)) return false;
+    const nb::object text = callback<"encode_dtype">(dtype_of(object))[1];
+    array.text.assign(PyBytes_AS_STRING(text.ptr()), PyBytes_GET_SIZE(text.ptr()));
+  }
+  read_layout(as_array(object), array);
+  return true;
+}
+
+bool read_numpy_scalar(nb::handle object, Array& array) {
+  if (!is_numpy_scalar(object)) return false;
+  const nb::object dtype = own(PyArray_DescrFromScalar(object.ptr()));
+  array.dtype = classify(as_descriptor(dtype));
+  if (!has_builtin_dtype(array)) return false;
+  // Each of these scalars keeps its value right behind the object's head.
+  static_assert(offsetof(PyCDoubleScalarObject, obval) == sizeof(PyObject));
+  array.data = reinterpret_cast<char*>(object.ptr() + 1);
+  array.itemsize = kItemsize[int(array.dtype)];
+  array.ndim = 0;
+  return true;
 }
 
 bool read_plain(nb::handle object, Array& array) {
-  if (!is_ndarray(object)) return false;
-  array.dtype = classify(PyArray_DESCR(as_array(object)));
-  read_layout(as_array(object), array);
-  return array.dtype != Dtype::opaque;
+  load_numpy();
+  return read_ndarray(object, array) && array.dtype != Dtype::opaque;
 }
 
 bool read_plain_out(nb::handle object, Array& array) {
@@ -91,6 +159,7 @@ bool read_plain_out(nb::handle object, Array& array) {
 
 void read_buffer(nb::handle buffer, Array& array) {
   if (buffer.is_none()) return;
+  load_numpy();
   const nb::object source = buffer[0];
   if (!PyArray_Check(source.ptr())) throw nb::type_error("expected a NumPy array");
   read_layout(as_array(source), array);
@@ -101,42 +170,52 @@ void read_buffer(nb::handle buffer, Array& array) {
   array.flavor = nb::cast<u8>(buffer[3]);
 }
 
-nb::object make_like(nb::handle like, Array& array) {
-  PyArray_Descr* dtype = PyArray_DESCR(as_array(like));
-  Py_INCREF(dtype);
-  try {
-    nb::object made = new_array(dtype, array.ndim, array.shape, nullptr);
-    read_plain(made, array);
-    return made;
-  } catch (const nb::python_error&) {
-    return {};
-  }
+bool is_writable_whole(nb::handle ndarray) {
+  PyArrayObject* const array = as_array(ndarray);
+  if (!PyArray_ISWRITEABLE(array)) return false;
+  if (!PyDataType_HASFIELDS(PyArray_DESCR(array))) return true;
+  PyObject* const base = PyArray_BASE(array);
+  return !base || (is_ndarray(base) && dtype_of(base).is(dtype_of(ndarray)) &&
+                   !PyArray_BASE(as_array(base)));
+}
+
+nb::object make_ndarray(nb::handle dtype, Array& array) {
+  nb::object made = new_array(dtype, array.ndim, array.shape, nullptr);
+  read_ndarray(made, array);
+  return made;
+}
+
+nb::object make_numpy_scalar(const Array& array) {
+  const nb::object dtype = dtype_of(array);
+  return own(PyArray_Scalar(array.data, as_descriptor(dtype), nullptr));
+}
+
+nb::object copy_as(nb::handle ndarray, nb::handle dtype) {
+  return own(PyArray_CastToType(as_array(ndarray), as_descriptor(dtype.inc_ref()), false));
+}
+
+void copy_into(nb::handle target, nb::handle source) {
+  if (PyArray_CopyInto(as_array(target), as_array(source)) != 0) throw nb::python_error();
 }
 
 bool has_builtin_dtype(const Array& array) { return kTypeNumbers[int(array.dtype)] != kNotBuiltin; }
 
-nb::object wrap_block(const Array& array, Block block, nb::handle dtype) {
-  auto* descriptor = dtype.is_valid() ? reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr())
-                                      : PyArray_DescrFromType(kTypeNumbers[int(array.dtype)]);
-  nb::object made = new_array(descriptor, array.ndim, array.shape, block.get());
-  return owned_by(made, nb::capsule(block.release(), [](void* data) noexcept { std::free(data); }));
+nb::object wrap_block(const Array& array, Block& block, nb::handle dtype) {
+  nb::object made = new_array(dtype, array.ndim, array.shape, block.get());
+  nb::object owner = own(PyCapsule_New(block.get(), nullptr, [](PyObject* capsule) {
+    std::free(PyCapsule_GetPointer(capsule, nullptr));
+  }));
+  static_cast<void>(block.release());
+  return owned_by(made, std::move(owner));
 }
 
 nb::object wrap_view(const Array& array, nb::handle owner) {
-  static PyObject* bfloat16 = nullptr;
-  if (!has_builtin_dtype(array) && !bfloat16) {
-    const nb::object scalar = nb::module_::import_("ml_dtypes").attr("bfloat16");
-    bfloat16 = reinterpret_cast<PyObject*>(PyArray_DescrFromTypeObject(scalar.ptr()));
-    if (!bfloat16) throw nb::python_error();
-  }
-  auto* dtype = has_builtin_dtype(array) ? PyArray_DescrFromType(kTypeNumbers[int(array.dtype)])
-                                         : reinterpret_cast<PyArray_Descr*>(Py_NewRef(bfloat16));
-  return owned_by(new_array(dtype, array.ndim, array.shape, array.data, array.strides),
+  return owned_by(new_array(dtype_of(array), array.ndim, array.shape, array.data, array.strides),
                   nb::borrow(owner));
 }
 
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner) {
-  return owned_by(new_array(PyArray_DescrFromType(NPY_UINT8), 1, &bytes, data), std::move(owner));
+  return owned_by(new_array(builtin_dtype(NPY_UINT8), 1, &bytes, data), std::move(owner));
 }
 
 nb::tuple form_of(Description description) {

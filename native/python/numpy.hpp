@@ -9,24 +9,36 @@ namespace rankmesh {
 
 namespace nb = nanobind;
 
-void import_numpy();
+// The tests below are false until a call has needed NumPy, which is loaded only then.
+bool is_ndarray(nb::handle object);  // Exactly; a subclass may mean more than its memory.
+bool is_numpy_scalar(nb::handle object);
+bool is_numpy_bool(nb::handle object);
+bool is_plain_numpy(nb::handle object);  // An array or a scalar of numbers, and no subclass.
 
-bool is_ndarray(nb::handle object);   // Exactly; a subclass may mean more than its memory.
 Dtype plain_dtype(nb::handle dtype);  // `opaque` unless the kernels know it.
+nb::handle dtype_of(nb::handle ndarray);
+nb::object dtype_of(const Array& array);
+nb::object object_dtype();
 
-// False unless it is an ndarray of a plain dtype; for `out`, also writable and C-contiguous.
-bool read_plain(nb::handle object, Array& array);
+// Each is false for what it does not take. That is an array of references, a scalar of a dtype that
+// the kernels do not know, and for `read_plain_out` one that is not writable and C-contiguous.
+bool read_ndarray(nb::handle object, Array& array);
+bool read_numpy_scalar(nb::handle object, Array& array);
+bool read_plain(nb::handle object, Array& array);  // Of a dtype that the kernels know.
 bool read_plain_out(nb::handle object, Array& array);
 // From a rankmesh.buffers.Buffer, which Python has checked, or from None.
 void read_buffer(nb::handle buffer, Array& array);
+bool is_writable_whole(nb::handle ndarray);  // And surely not a view of only some fields.
 
-// A new array of `like`'s dtype in the shape that `array` has; `array` then lies over it.
-// Null if memory has run out.
-nb::object make_like(nb::handle like, Array& array);
-// Takes over the block. `dtype` may be null if `has_builtin_dtype`.
-nb::object wrap_block(const Array& array, Block block, nb::handle dtype);
+// A new array in the shape that `array` has, which then describes it.
+nb::object make_ndarray(nb::handle dtype, Array& array);
+nb::object make_numpy_scalar(const Array& array);
+nb::object copy_as(nb::handle ndarray, nb::handle dtype);
+void copy_into(nb::handle target, nb::handle source);
 bool has_builtin_dtype(const Array& array);
-nb::object wrap_view(const Array& array, nb::handle owner);  // Of a dtype that the kernels know.
+// Takes over the block, unless it throws.
+nb::object wrap_block(const Array& array, Block& block, nb::handle dtype);
+nb::object wrap_view(const Array& array, nb::handle owner);
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner);
 
 // As Python's rankmesh.buffers.Form takes it: dtype code, dtype text, flavor and shape.

@@ -61,7 +61,7 @@ def members(kind, public):
         if base in inherited or not base.__module__.startswith("rankmesh"):
             continue
         found |= dict.fromkeys([*attributes(base), *inspect.get_annotations(base)], "")
-        for name in vars(base):
+        for name in (each for each in vars(base) if not re.match("_[^_]", each)):
             value = getattr(kind, name, None)
             is_method = inspect.isroutine(value) and callable(value)
             if is_method and name not in PLUMBING:

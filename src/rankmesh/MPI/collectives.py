@@ -1,9 +1,10 @@
-"""A communicator's collectives on buffers. The commonest try a shortcut before they are planned."""
+"""A communicator's collectives on buffers. Plain arrays go to the core without parsing."""
 
 from typing import Any
 
 from rankmesh._native import Kind
 from rankmesh.buffers.dtypes import Array
+from rankmesh.comm import attempts
 
 from . import collective_moves as moves
 from . import collective_reductions as reductions
@@ -17,6 +18,10 @@ def _rows(buf: object, count: int) -> Array | None:
     """A plain array in the shape that the planners give a buffer of so many blocks."""
     x = flat(buf)
     return None if x is None or not x.size or x.size % count else x.reshape(count, -1)
+
+
+def _core_name(op: object) -> str | None:
+    return state.core_name if type(op) is Op and (state := op._object) else None
 
 
 class Collectives(HasContext):
@@ -45,55 +50,51 @@ class Collectives(HasContext):
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
         core, x = self._live().core, flat(buf)
-        if x is None or not x.size or core._shortcuts.broadcast(core, x, root, x) is NotImplemented:
+        if x is None or not x.size or attempts.broadcast(core, x, root, out=x) is NotImplemented:
             self._bcast(buf, root)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
         core = self._live().core
         x, out = _rows(sendbuf, 1), _rows(recvbuf, core.size)
-        if out is None or core._shortcuts.all_gather(core, x, out) is NotImplemented:
+        if x is None or out is None or attempts.all_gather(core, x, out=out) is NotImplemented:
             self._allgather(sendbuf, recvbuf)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
         core = self._live().core
         x, out = _rows(sendbuf, core.size), _rows(recvbuf, core.size)
-        if out is None or core._shortcuts.all_to_all(core, x, out, None, None) is NotImplemented:
+        if x is None or out is None or attempts.all_to_all(core, x, out=out) is NotImplemented:
             self._alltoall(sendbuf, recvbuf)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         core = self._live().core
         x, out = _rows(sendbuf, 1), _rows(recvbuf, core.size)
-        is_plain = out is not None or core.rank != root
-        if not is_plain or core._shortcuts.gather(core, x, root, out) is NotImplemented:
+        is_plain = x is not None and (out is not None or core.rank != root)
+        if not is_plain or attempts.gather(core, x, root, out=out) is NotImplemented:
             self._gather(sendbuf, recvbuf, root)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         core = self._live().core
         x, out = _rows(sendbuf, core.size), _rows(recvbuf, 1)
-        if out is None or core._shortcuts.scatter(core, x, root, out) is NotImplemented:
+        if out is None or attempts.scatter(core, x, root, out=out) is NotImplemented:
             self._scatter(sendbuf, recvbuf, root)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
         core, x, out = self._live().core, flat(sendbuf), flat(recvbuf)
-        if (out is not None or core.rank != root) and type(op) is Op and (state := op._object):
-            outcome = core._shortcuts.reduce(core, x, state.core_name, out, root)
-            if outcome is not NotImplemented:
-                return
-        self._reduce(sendbuf, recvbuf, op, root)
+        is_plain = x is not None and (out is not None or core.rank != root)
+        name = _core_name(op) if is_plain else None
+        if not name or attempts.reduce(core, x, name, root, out=out) is NotImplemented:
+            self._reduce(sendbuf, recvbuf, op, root)
 
     def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
         core, x, out = self._live().core, flat(sendbuf), flat(recvbuf)
         is_even = x is not None and out is not None and x.size == core.size * out.size
-        if is_even and type(op) is Op and (state := op._object):
-            outcome = core._shortcuts.reduce_scatter(core, x, state.core_name, out, None)
-            if outcome is not NotImplemented:
-                return
-        self._reduce_scatter_block(sendbuf, recvbuf, op)
+        name = _core_name(op) if is_even else None
+        if not name or attempts.reduce_scatter(core, x, name, out=out) is NotImplemented:
+            self._reduce_scatter_block(sendbuf, recvbuf, op)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
         core, out = self._live().core, flat(recvbuf)
-        if out is not None and type(op) is Op and (state := op._object):
-            x = out if sendbuf is IN_PLACE else flat(sendbuf)
-            if core._shortcuts.all_reduce(core, x, state.core_name, out) is not NotImplemented:
-                return
-        self._allreduce(sendbuf, recvbuf, op)
+        x = out if sendbuf is IN_PLACE else flat(sendbuf)
+        name = None if x is None or out is None else _core_name(op)
+        if not name or attempts.all_reduce(core, x, name, out=out) is NotImplemented:
+            self._allreduce(sendbuf, recvbuf, op)

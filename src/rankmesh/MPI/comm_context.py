@@ -28,7 +28,7 @@ class Context:
     """
 
     def __init__(self, core: Communicator, topology: Topology | None = None) -> None:
-        core._lane = Lane.LOOSE
+        core._configure(lane=Lane.LOOSE)
         self.core = self.whole = core
         self.topology = topology
         self.local = self.peers = range(core.size)

@@ -24,7 +24,9 @@ Plan: TypeAlias = Callable[[Activity, bool], Any]
 
 def flat(buf: object) -> Array | None:
     """An array of numbers in memory order, if that is all that the argument is."""
-    if type(buf) is not np.ndarray or not buf.flags.forc or buf.dtype.kind not in "iufc":
+    if type(buf) is not np.ndarray or not buf.flags.forc:
+        return None
+    if (dtype := buf.dtype).char not in "bhilqBHILQefdFD" or not dtype.isnative:
         return None
     return buf if buf.ndim == 1 else buf.ravel("K")
 

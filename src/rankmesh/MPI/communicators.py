@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from pickle import dumps, loads
 from typing import Any, Self
 
 from rankmesh._native import Kind
-from rankmesh.buffers.buffer import pickled
 from rankmesh.comm.base import digest
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
@@ -87,10 +87,8 @@ class Intracomm(Comm, ObjectScans):
             # In a lane that the program's own receives never match.
             bridge = peer_comm._live()
             other, own = bridge.peer(remote_leader, "remote_leader"), os.urandom(16)
-            bridge.core._send(
-                pickled, (core.group.ranks, own), other, send_tag(tag), True, Lane.USER
-            )
-            remote, theirs = bridge.core._receive(other, tag, None, False, False, True, Lane.USER)
+            bridge.core._isend_in(Lane.USER, dumps((core.group.ranks, own)), other, send_tag(tag))
+            remote, theirs = loads(bridge.core._recv_in(Lane.USER, other, tag))
             news = remote, sorted((own, theirs))
         remote, secret = core.broadcast_object(news, leader)
         return Intercomm._of(_facing(core.group, remote, secret))

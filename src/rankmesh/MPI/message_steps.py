@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rankmesh.buffers.buffer import as_input
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.arguments import Wildcard
 from rankmesh.engines.contract import Lane
@@ -26,7 +25,7 @@ def unpickled(data: Array | None) -> object:
 def send(context: Context, x: Array, dest: int | None, tag: int, mode: int = STANDARD) -> Activity:
     core = context.core
     if mode == SYNCHRONOUS:
-        return Activity([core._send(as_input, x, dest, tag, True, Lane.SYNCHRONOUS)])
+        return Activity([core._isend_in(Lane.SYNCHRONOUS, x, dest, tag)])
     if mode == BUFFERED:
         core.isend(x.copy(), dest, tag)  # It goes on without its request.
         return Activity()

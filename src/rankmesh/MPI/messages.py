@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from rankmesh.comm import attempts
 from rankmesh.comm.arguments import ANY
 from rankmesh.errors import MismatchError
 
@@ -18,6 +19,11 @@ from .specs import region
 from .status import Status
 
 Start = Callable[[], Activity]
+
+
+def _is_rank(peer: object) -> bool:
+    """And not one of MPI's negative constants."""
+    return type(peer) is int and peer >= 0
 
 
 def _sender(mode: int) -> Callable[[HasContext, Any, int, int], Start]:
@@ -71,18 +77,22 @@ class Messages(HasContext):
     ssend, issend = _object_send_variants(steps.SYNCHRONOUS)
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        core = self._live().core
-        if core._shortcuts.send(core, flat(buf), dest, tag, core._lane) is NotImplemented:
+        core, x = self._live().core, flat(buf) if _is_rank(dest) else None
+        if x is None or attempts.send(core, x, dest, tag) is NotImplemented:
             self._send(buf, dest, tag)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
         core = self._live().core
-        if status is None and (out := flat(buf)) is not None:
+        if (
+            status is None
+            and (_is_rank(source) or source == ANY_SOURCE)
+            and (out := flat(buf)) is not None
+        ):
             peer, wanted = ANY if source == ANY_SOURCE else source, ANY if tag == ANY_TAG else tag
             try:
-                if core._shortcuts.recv(core, peer, wanted, out, ANY, core._lane) is out:
+                if attempts.recv(core, peer, wanted, out=out) is out:
                     return
             except MismatchError as error:
                 raise Misfit(ERR_TRUNCATE, str(error)) from None

@@ -172,14 +172,21 @@ def _overlaps_itself(array: Array) -> bool:
     return False
 
 
-def pickled(obj: object, max_bytes: int, pickler: Any = None) -> Buffer:
-    data = (pickler or import_module("cloudpickle")).dumps(obj)
-    if len(data) > max_bytes:
-        raise ValueError(
-            f"the object pickles to {len(data)} bytes, and max_message_bytes allows {max_bytes}"
-        )
-    return Buffer(np.frombuffer(data, np.uint8), Dtype.pickle, b"", Flavor.NUMPY)
+def pickle_fully(obj: object, pickler: Any = None) -> bytes:
+    """Functions and classes that the other ranks may lack go by value."""
+    return bytes((pickler or import_module("cloudpickle")).dumps(obj))
 
 
-def unpickled(data: Array, pickler: Any = None) -> Any:
-    return (pickler or pickle).loads(data.data)
+def oversized_pickle(nbytes: int, max_bytes: int) -> Exception:
+    return ValueError(
+        f"the object pickles to {nbytes} bytes, and max_message_bytes allows {max_bytes}"
+    )
+
+
+def pickled(obj: object) -> Buffer:
+    """For the plain data that engines tell each other."""
+    return Buffer(np.frombuffer(pickle.dumps(obj), np.uint8), Dtype.pickle, b"", Flavor.NUMPY)
+
+
+def unpickled(data: Array) -> Any:
+    return pickle.loads(data.data)

@@ -48,6 +48,8 @@ _BY_TYPE: dict[type, Flavor] = {
     bytearray: Flavor.BYTEARRAY,
     memoryview: Flavor.MEMORYVIEW,
     stdlib_array.array: Flavor.STDLIB_ARRAY,
+    list: Flavor.OTHER,
+    tuple: Flavor.OTHER,
 }
 
 
@@ -66,6 +68,8 @@ def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Arr
     """A NumPy array over `x`'s own memory, where it has any on the host, and otherwise a copy."""
     if type(x) is np.ndarray:
         return x
+    if flavor is Flavor.JAX or (type(x) in (list, tuple) and not writing):
+        return np.asarray(x)
     if flavor is Flavor.TORCH:
         return array_of(plain_tensor(x, argument, writing))
     if flavor is Flavor.CUDA:
@@ -78,7 +82,7 @@ def view_of(x: Any, flavor: Flavor, argument: str, writing: bool = False) -> Arr
         return np.asarray(x)
     if (masked := sys.modules.get("numpy.ma")) and isinstance(x, masked.MaskedArray):
         raise TypeError(f"{argument} is a masked array; pass its data and its mask separately")
-    if flavor in (Flavor.NUMPY, Flavor.NUMPY_SCALAR, Flavor.JAX):
+    if flavor in (Flavor.NUMPY, Flavor.NUMPY_SCALAR):
         return np.asarray(x)
     if hasattr(x, "__dlpack__"):
         return _view_by_dlpack(x, argument)
@@ -101,8 +105,10 @@ def _view_by_dlpack(x: Any, argument: str) -> Array:
     return np.from_dlpack(x)
 
 
-def restore_tensor(result: Any, flavor: int, like: Any) -> Any:
-    """Like `restore`, for a result that is on a GPU already."""
+def restore_result(result: Any, flavor: int, like: Any) -> Any:
+    """Like `restore`, for what an engine has made, which may be on a GPU already."""
+    if isinstance(result, np.ndarray):
+        return restore(result, flavor, like)
     from rankmesh.buffers import staging
 
     if flavor == Flavor.CUDA:
@@ -124,14 +130,9 @@ def restore(result: Array, flavor: int, like: Any = None) -> Any:
 
             return upload(result, like)
         case Flavor.JAX:
-            import jax
+            from rankmesh.buffers.jax_arrays import jax_array_of
 
-            # JAX would silently narrow 64-bit data. Only a mean, as in JAX itself, may lose bits.
-            is_mean = like is not None and like.dtype.kind in "biu" and result.dtype == np.float64
-            if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype and not is_mean:
-                return result
-            devices = like.devices() if like is not None else ()
-            return jax.device_put(result, next(iter(devices)) if len(devices) == 1 else None)
+            return jax_array_of(result, like)
         case Flavor.BYTES if result.dtype == np.uint8:
             return result.tobytes()
         case Flavor.BYTEARRAY if result.dtype == np.uint8:

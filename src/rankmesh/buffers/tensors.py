@@ -1,19 +1,27 @@
 """Torch tensors as NumPy arrays, and back. Torch is imported only once there is a tensor."""
 
-import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from rankmesh._native import set_tensor_hook, view_tensor
+from rankmesh._native import set_torch, view_tensor
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
 from rankmesh.errors import UnsupportedError
 
 
-def plain_tensor(tensor: Any, argument: str, writing: bool) -> Any:
-    """Checked and detached, with its values in its memory."""
+@cache
+def load_torch() -> Any:
+    """From then on, native code reads and makes plain tensors itself."""
     import torch
 
+    set_torch(torch)
+    return torch
+
+
+def plain_tensor(tensor: Any, argument: str, writing: bool) -> Any:
+    """Checked and detached, with its values in its memory."""
+    torch = load_torch()
     if not (tensor.is_cpu or tensor.is_cuda):
         raise UnsupportedError(
             f"{argument} is on {tensor.device}, and every engine takes only CPU and CUDA tensors"
@@ -34,28 +42,12 @@ def plain_tensor(tensor: Any, argument: str, writing: bool) -> Any:
     return tensor
 
 
-def plain_view(x: Any, writing: bool = False) -> Array | None:
-    """Over a tensor's memory if that is all there is to it, as is usual, and otherwise None."""
-    torch = sys.modules.get("torch")
-    if not torch or type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_neg() or x.is_conj():
-        return None
-    array = view_tensor(x)
-    if writing and array is not None:
-        torch._C._increment_version((x,))
-    return array
-
-
-set_tensor_hook(plain_view)
-
-
 def dtype_of(tensor: Any) -> DType:
     return dtype_named(str(tensor.dtype).removeprefix("torch."))
 
 
 def torch_dtype(dtype: DType) -> Any:
-    import torch
-
-    return getattr(torch, dtype.name)
+    return getattr(load_torch(), dtype.name)
 
 
 def array_of(tensor: Any) -> Array:
@@ -69,8 +61,7 @@ def array_of(tensor: Any) -> Array:
 
 
 def tensor_of(array: Array) -> Any:
-    import torch
-
+    torch = load_torch()
     if array.dtype.type.__module__ == "numpy":
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))

@@ -6,8 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from rankmesh.buffers.buffer import Buffer, describe_array
-from rankmesh.buffers.dtypes import DType
+from rankmesh.buffers.buffer import Buffer
 from rankmesh.engines.contract import WILDCARD
 from rankmesh.geometry import integer
 
@@ -33,7 +32,7 @@ def rank_in(size: int, value: object, argument: str) -> int:
     return rank
 
 
-def tag_of(value: object, *, wildcard: bool = False) -> int:
+def tag_of(value: object, wildcard: bool) -> int:
     if wildcard and value is ANY:
         return WILDCARD
     tag = integer("tag", value)
@@ -79,17 +78,3 @@ def counts_of(values: object, size: int, argument: str) -> list[int]:
     if min(counts) < 0 or sum(counts) >= 2**63:
         raise ValueError(f"{argument} must be lengths of 0 or more, not {counts}")
     return counts
-
-
-def check_fit(out: Buffer, dtype: DType, shape: tuple[int, ...], free_axis: int = -1) -> None:
-    """The length along `free_axis` depends on the other ranks, so the engine checks that."""
-    actual = out.array.shape
-    if out.array.dtype == dtype and len(actual) == len(shape):
-        pairs = enumerate(zip(actual, shape, strict=True))
-        if all(found == wanted or axis == free_axis for axis, (found, wanted) in pairs):
-            return
-    wanted = describe_array(dtype, shape)
-    if free_axis >= 0:
-        wanted += f" apart from its length along axis {free_axis}"
-    error = ValueError if out.array.dtype == dtype else TypeError
-    raise error(f"out is {out.form}, and must be {wanted}")

@@ -1,32 +1,21 @@
-"""What every communicator has: an engine, a name, and a way to run a call on them."""
+"""What every communicator has: an engine, a name, and the plans of the calls made on it."""
 
 import hashlib
 import math
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
-from rankmesh._native import Kind, Operation
-from rankmesh.comm.preparation import Prepared, deliver
-from rankmesh.comm.request import Request, Status
-from rankmesh.comm.started import StartedRequest
-from rankmesh.diagnostics.calls import Call, Purpose
-from rankmesh.diagnostics.trace import NO_SPAN
-from rankmesh.diagnostics.wording import name_error
-from rankmesh.engines.background import background
-from rankmesh.engines.contract import Engine, NoShortcuts, Transfer
-from rankmesh.engines.waiting import complete
+from rankmesh._native import Kind, PlanCache
+from rankmesh.comm.plans import refuse
+from rankmesh.diagnostics.calls import Purpose
+from rankmesh.engines.contract import Engine, Lane
 from rankmesh.geometry import integer
-
-NO_SHORTCUTS: Any = NoShortcuts()
 
 
 class _Refusing(NamedTuple):
-    """On an error, takes the rank's turn in the background: its peers hear why and stay in step."""
-
     engine: Engine
     kind: Kind
     purpose: Purpose
@@ -36,9 +25,7 @@ class _Refusing(NamedTuple):
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception):
-            note = name_error(error).encode(errors="replace")
-            refusal = Call(self.kind, self.purpose, refused=True, note=note)
-            background.keep(self.engine.collective(refusal))
+            refuse(*self, error)
 
 
 def digest(*parts: object) -> bytes:
@@ -58,8 +45,9 @@ class Base:
         self.attrs: dict[Any, Any] = {}
         self._engine = engine
         self._identity = identity
-        self._shortcuts = engine.shortcuts or NO_SHORTCUTS
-        self._starters = engine.starters or NO_SHORTCUTS
+        limit = engine.settings.max_message_bytes
+        self._plans = PlanCache(engine.rank, engine.size, limit, engine.stages_for_itself)
+        self._lane = Lane.USER  # Of its messages.
         self._freed = False
         self._patience = math.inf  # Of each of its transfers.
         self._made: Counter[bytes] = Counter()
@@ -86,7 +74,7 @@ class Base:
         """Lets go of it, and waits for nobody. Pending requests and sent messages complete."""
         if not self._freed:
             self._freed = True
-            self._shortcuts = self._starters = NO_SHORTCUTS
+            self._plans.clear()
             self._engine.free_after_tasks()
 
     def __del__(self) -> None:
@@ -139,55 +127,21 @@ class Base:
         engine.label = f"{self.name}/{how}"
         return engine, identity
 
-    def _run(
-        self,
-        start: Callable[[], Transfer[Any]],
-        finish: Callable[[Any], Any],
-        async_op: bool,
-        read_status: Callable[[Any], Status] | None = None,
-    ) -> Any:
-        tracer = self._engine.tracer
-        began = time.monotonic_ns() if tracer else 0
-        transfer = start()
-        transfer.patience = self._patience
-        span = NO_SPAN
-        if tracer:
-            span = tracer.begin(*transfer.describe(), self.name, began, blocking=not async_op)
-        if async_op:
-            return Request(transfer, finish, read_status, span)
-        with span:
-            result = complete(transfer)
-        return finish(result)
+    def _configure(self, *, lane: Lane | None = None, patience: float | None = None) -> None:
+        """For the front ends, whose communicators follow other libraries' rules."""
+        self._lane = self._lane if lane is None else lane
+        self._patience = patience or self._patience
+        self._plans.clear()
 
-    def _collective(
-        self,
-        prepare: Callable[..., Prepared],
-        kind: Kind,
-        async_op: bool,
-        *args: Any,
-        purpose: Purpose = Purpose.ARRAYS,
-        **keywords: Any,
-    ) -> Any:
-        engine = self._live()
-        with self._refusing(kind, purpose):
-            call, finish = prepare(engine, kind, *args, **keywords)
+    def _engine_for(self, kind: Kind, purpose: Purpose = Purpose.ARRAYS) -> Engine:
+        """Raises if the communicator does not have that collective."""
+        return self._live()
 
-        def start() -> Transfer[Any]:
-            with self._refusing(kind, purpose):  # Memory may run out.
-                return engine.collective(call._replace(purpose=purpose) if purpose else call)
-
-        return self._run(start, finish, async_op)
-
-    def _refusing(self, kind: Kind, purpose: Purpose) -> "_Refusing":
+    def _refusing(self, kind: Kind, purpose: Purpose) -> _Refusing:
         """Goes around whatever may fail before a collective has taken its turn."""
         return _Refusing(self._live(), kind, purpose)
 
-    def _hand_back(self, operation: Operation, x: Any, out: object) -> Request[Any]:
-        """A shortcut hands over an asynchronous call that it has started."""
-        return StartedRequest(self._engine, operation, x, out, self._patience)
-
-    def _linger(self, operation: object, x: Any, out: object) -> Any:
-        """A shortcut hands over a call that it could not finish quickly."""
-        transfer = self._engine.resume(operation, out is None)
-        transfer.patience = self._patience
-        return deliver(complete(transfer), x, out)
+    def _refuse(self, kind: Kind, purpose: Purpose, error: Exception) -> None:
+        """What native code does in place of `_refusing`."""
+        if not self._freed:
+            refuse(self._engine, kind, purpose, error)

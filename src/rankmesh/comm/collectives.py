@@ -1,16 +1,21 @@
 """A communicator's collectives on arrays."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec
 
-from rankmesh._native import Kind
+from rankmesh._native import Family, Kind
 from rankmesh.buffers.ops import ReduceOp
-from rankmesh.comm import preparation
+from rankmesh.comm import validation
 from rankmesh.comm.base import Base
-from rankmesh.comm.doors import with_door
+from rankmesh.comm.methods import planned
+from rankmesh.comm.plans import Plan
+from rankmesh.diagnostics.calls import Purpose
 
-# An axis is compared with this by identity, which is quick and false for 0.0, False and arrays.
-_ZERO = 0
+P = ParamSpec("P")
+
+
+def _collective(kind: Kind) -> Callable[[Callable[P, Plan]], Callable[P, Any]]:
+    return planned(Family.arrays, kind=kind, purpose=Purpose.ARRAYS)
 
 
 class Collectives(Base):
@@ -20,41 +25,31 @@ class Collectives(Base):
     `async_op=True` a call returns a `Request` for its result.
     """
 
-    @with_door
-    def barrier(self, *, async_op: bool = False) -> Any:
+    @_collective(Kind.barrier)
+    def barrier(self, *, async_op: bool = False) -> Plan:
         """Returns once every rank has called it."""
-        result = (self._starters if async_op else self._shortcuts).barrier(self)
-        if result is not NotImplemented:
-            return result
-        return self._collective(preparation.barrier, Kind.barrier, async_op)
+        return validation.barrier(self)
 
-    @with_door
+    @_collective(Kind.broadcast)
     def broadcast(
         self, x: Any = None, root: int = 0, *, out: Any = None, async_op: bool = False
-    ) -> Any:
+    ) -> Plan:
         """The root's `x`. The other ranks' `x` is ignored and may be None."""
-        result = (self._starters if async_op else self._shortcuts).broadcast(self, x, root, out)
-        if result is not NotImplemented:
-            return result
-        return self._collective(
-            preparation.from_root, Kind.broadcast, async_op, x, root, 0, None, out
-        )
+        return validation.from_root(self, Kind.broadcast, x, root)
 
-    @with_door
+    @_collective(Kind.all_reduce)
     def all_reduce(
         self, x: Any, op: ReduceOp = "sum", *, out: Any = None, async_op: bool = False
-    ) -> Any:
+    ) -> Plan:
         """The fold of every rank's `x` in rank order, with the same bits on all ranks.
 
         `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an associative function
         of two arrays. On other engines than shared memory, floats are folded in that order only
         with the `reproducible` setting.
         """
-        result = (self._starters if async_op else self._shortcuts).all_reduce(self, x, op, out)
-        if result is not NotImplemented:
-            return result
-        return self._collective(preparation.reduction, Kind.all_reduce, async_op, x, op, out)
+        return validation.reduction(self, Kind.all_reduce, x, op)
 
+    @_collective(Kind.reduce)
     def reduce(
         self,
         x: Any,
@@ -63,13 +58,11 @@ class Collectives(Base):
         *,
         out: Any = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """What `all_reduce` gives, on the root; None elsewhere."""
-        result = (self._starters if async_op else self._shortcuts).reduce(self, x, op, out, root)
-        if result is not NotImplemented:
-            return result
-        return self._collective(preparation.reduction, Kind.reduce, async_op, x, op, out, root=root)
+        return validation.reduction(self, Kind.reduce, x, op, root)
 
+    @_collective(Kind.scan)
     def scan(
         self,
         x: Any,
@@ -78,12 +71,11 @@ class Collectives(Base):
         exclusive: bool = False,
         out: Any = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """The fold over the ranks up to this one. An exclusive scan gives None on rank 0."""
-        kind = Kind.exclusive_scan if exclusive else Kind.scan
-        return self._collective(preparation.reduction, kind, async_op, x, op, out)
+        return validation.reduction(self, Kind.exclusive_scan if exclusive else Kind.scan, x, op)
 
-    @with_door
+    @_collective(Kind.reduce_scatter)
     def reduce_scatter(
         self,
         x: Any,
@@ -93,19 +85,11 @@ class Collectives(Base):
         counts: Iterable[int] | None = None,
         out: Any = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """This rank's piece of the reduction, cut as `np.array_split` does or by `counts`."""
-        if axis is _ZERO:
-            shortcuts = self._starters if async_op else self._shortcuts
-            result = shortcuts.reduce_scatter(self, x, op, out, counts)
-            if result is not NotImplemented:
-                return result
-        kind = Kind.reduce_scatter
-        return self._collective(
-            preparation.reduction, kind, async_op, x, op, out, axis=axis, counts=counts
-        )
+        return validation.reduction(self, Kind.reduce_scatter, x, op, axis=axis)
 
-    @with_door
+    @_collective(Kind.all_gather)
     def all_gather(
         self,
         x: Any,
@@ -114,20 +98,15 @@ class Collectives(Base):
         out: Any = None,
         return_counts: bool = False,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """Every rank's `x`, concatenated. Lengths along `axis` may differ; 0-d counts as length 1.
 
         With `return_counts` it gives `(result, counts)`, the length that came from each rank.
         `out` may then be longer than needed, and its filled prefix is returned.
         """
-        if axis is _ZERO and not return_counts:
-            result = (self._starters if async_op else self._shortcuts).all_gather(self, x, out)
-            if result is not NotImplemented:
-                return result
-        return self._collective(
-            preparation.join, Kind.all_gather, async_op, x, out, return_counts, concat_axis=axis
-        )
+        return validation.gather(self, Kind.all_gather, x, 0, axis, return_counts)
 
+    @_collective(Kind.gather)
     def gather(
         self,
         x: Any,
@@ -137,17 +116,11 @@ class Collectives(Base):
         out: Any = None,
         return_counts: bool = False,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """What `all_gather` gives, on the root; None elsewhere."""
-        if axis is _ZERO and not return_counts:
-            result = (self._starters if async_op else self._shortcuts).gather(self, x, root, out)
-            if result is not NotImplemented:
-                return result
-        prepare = preparation.join
-        return self._collective(
-            prepare, Kind.gather, async_op, x, out, return_counts, root=root, concat_axis=axis
-        )
+        return validation.gather(self, Kind.gather, x, root, axis, return_counts)
 
+    @_collective(Kind.scatter)
     def scatter(
         self,
         x: Any = None,
@@ -157,17 +130,11 @@ class Collectives(Base):
         counts: Iterable[int] | None = None,
         out: Any = None,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """This rank's piece of the root's `x`, cut as `np.array_split` does or by `counts`."""
-        if axis is _ZERO and counts is None:
-            result = (self._starters if async_op else self._shortcuts).scatter(self, x, root, out)
-            if result is not NotImplemented:
-                return result
-        return self._collective(
-            preparation.from_root, Kind.scatter, async_op, x, root, axis, counts, out
-        )
+        return validation.from_root(self, Kind.scatter, x, root, axis, out)
 
-    @with_door
+    @_collective(Kind.all_to_all)
     def all_to_all(
         self,
         x: Any,
@@ -179,26 +146,10 @@ class Collectives(Base):
         out: Any = None,
         return_counts: bool = False,
         async_op: bool = False,
-    ) -> Any:
+    ) -> Plan:
         """Cuts `x`, sends piece i to rank i, and joins what arrives in rank order.
 
         `counts` are the lengths that this rank sends, and `recv_counts`, if it knows them, those
         that it receives. `return_counts` is as for `all_gather`.
         """
-        if split_axis is _ZERO and concat_axis is _ZERO and not return_counts:
-            shortcuts = self._starters if async_op else self._shortcuts
-            result = shortcuts.all_to_all(self, x, out, counts, recv_counts)
-            if result is not NotImplemented:
-                return result
-        return self._collective(
-            preparation.join,
-            Kind.all_to_all,
-            async_op,
-            x,
-            out,
-            return_counts,
-            split_axis=split_axis,
-            concat_axis=concat_axis,
-            counts=counts,
-            recv_counts=recv_counts,
-        )
+        return validation.all_to_all(self, x, split_axis, concat_axis, return_counts)

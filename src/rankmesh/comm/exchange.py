@@ -18,11 +18,12 @@ from rankmesh._native import Kind, find_site
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.base import Base
-from rankmesh.comm.preparation import no_result
+from rankmesh.comm.plans import Operands, Plan
+from rankmesh.comm.request import Request
 from rankmesh.diagnostics.calls import Call, Purpose, name_members, table_of_calls
 from rankmesh.diagnostics.wording import name_site, table
 from rankmesh.engines.composite import Steps, Task, Together, Verdict
-from rankmesh.engines.contract import Arrival, Engine, Lane
+from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer
 from rankmesh.engines.generic.agreement import share
 from rankmesh.engines.generic.route import Route
 from rankmesh.errors import MismatchError
@@ -62,8 +63,25 @@ def exchange(
     with comm._refusing(Kind.all_gather, Purpose.exchange):
         outgoing = {(rank, peer, k): as_input(x, limit) for peer, k, x in _numbered(sends)}
         incoming = {(peer, rank, k): as_output(x, limit) for peer, k, x in _numbered(receives)}
-    steps = _steps(engine, name, outgoing, incoming)
-    return comm._run(lambda: Task(engine, steps, lambda: f"{name}()"), no_result, async_op)
+    plan, operands = _ExchangePlan(engine, comm._patience), (name, outgoing, incoming)
+    end_span = plan.begin_span(operands, not async_op) if plan.is_traced else lambda _: None
+    if async_op:
+        return Request(plan.start(operands), lambda _: None, end_span)
+    try:
+        plan.run(operands)
+    except BaseException as error:
+        end_span(error)
+        raise
+    return end_span(None)
+
+
+class _ExchangePlan(Plan):
+    def _start(self, operands: Operands) -> Transfer[None]:
+        name = self._describe(operands)
+        return Task(self.engine, _steps(self.engine, *operands), lambda: name)
+
+    def _describe(self, operands: Operands) -> str:
+        return f"{operands[0]}()"
 
 
 def _numbered(items: Sequence[tuple[int, Array]]) -> Iterator[tuple[int, int, Array]]:

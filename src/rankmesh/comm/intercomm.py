@@ -1,17 +1,14 @@
 """Two groups of ranks that face each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from rankmesh._native import Kind
 from rankmesh.comm.arguments import flag, rank_in
-from rankmesh.comm.base import NO_SHORTCUTS
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.preparation import Prepared
-from rankmesh.comm.request import Status
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.engines.contract import Arrival, Engine
+from rankmesh.engines.contract import Engine
 from rankmesh.errors import UnsupportedError
 from rankmesh.geometry import Group
 
@@ -35,7 +32,6 @@ class Intercommunicator(Communicator):
         self.rank = self._local.index(engine.rank)
         self.size = len(self._local)
         self.remote_size: int = len(self._remote)
-        self._shortcuts = self._starters = NO_SHORTCUTS
         engine.face(self._remote)
 
     @cached_property
@@ -73,22 +69,11 @@ class Intercommunicator(Communicator):
     def _peer(self, rank: object, argument: str) -> int:
         return self._remote[rank_in(self.remote_size, rank, argument)]
 
-    def _status(self, arrival: Arrival) -> Status:
-        return super()._status(arrival)._replace(source=arrival.source - self._remote.start)
-
-    def _collective(
-        self,
-        prepare: Callable[..., Prepared],
-        kind: Kind,
-        async_op: bool,
-        *args: Any,
-        purpose: Purpose = Purpose.ARRAYS,
-        **keywords: Any,
-    ) -> Any:
+    def _engine_for(self, kind: Kind, purpose: Purpose = Purpose.ARRAYS) -> Engine:
+        engine = self._live()
         if kind is not Kind.barrier and purpose is not Purpose.merge:
-            with self._refusing(kind, purpose):
-                self._unsupported(purpose.name if purpose > Purpose.OBJECTS else kind.name)
-        return super()._collective(prepare, kind, async_op, *args, purpose=purpose, **keywords)
+            self._unsupported(purpose.name if purpose > Purpose.OBJECTS else kind.name)
+        return engine
 
     def _derive(self, how: str, ranks: Sequence[int], identity: bytes | None = None) -> NoReturn:
         self._unsupported(f"deriving {how!r}")

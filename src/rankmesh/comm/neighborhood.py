@@ -1,7 +1,8 @@
 """Collectives along the edges of a topology.
 
 Each rank has a list of "slots" to send from and one to receive into. The ranks first exchange a
-digest of every slot's dtype and shape, so that all find a misfit before any `out` is written.
+digest of every slot's dtype and shape, so that all find a misfit before any `out` is written. On
+shared memory, native/collectives/neighbors.hpp does the same in one collective.
 """
 
 import hashlib
@@ -11,15 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankmesh._native import Kind, find_site
+from rankmesh._native import Kind, Topology, find_site
 from rankmesh.buffers.buffer import Buffer, buffer_of
-from rankmesh.diagnostics.calls import Call, Purpose
-from rankmesh.diagnostics.wording import name_site, table
-from rankmesh.engines.composite import Steps, Together, Verdict
-from rankmesh.engines.contract import Arrival, Engine, Lane
+from rankmesh.comm.plans import Operands, Plan
+from rankmesh.diagnostics.calls import Call, Purpose, neighbors_disagree
+from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.composite import Steps, Task, Together, Verdict
+from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer
 from rankmesh.engines.generic.agreement import share
 from rankmesh.engines.generic.route import Route
-from rankmesh.errors import MismatchError
 
 Peers = Sequence[int | None]
 _ANYTHING = 0  # The digest of a slot with no array.
@@ -99,15 +100,39 @@ class Neighborhood:
     def _report(self, engine: Engine, turn: int, misfits: list[int], own: object) -> Steps[None]:
         # By messages, since a further collective would not have its turn on ranks that ran ahead.
         everyone = yield from share(Route(engine, turn), own)
-        rows = []
-        for index in misfits[:16]:
-            sender, send_slot, receiver, receive_slot = self.edges[index]
-            (sender_site, sent), (receiver_site, wanted) = everyone[sender], everyone[receiver]
-            out = wanted[len(self.destinations[receiver]) + receive_slot]
-            rows.append((f"rank {sender}", f"sends {sent[send_slot]}", sender_site))
-            rows.append((f"rank {receiver}", f"has out[{receive_slot}] of {out}", receiver_site))
-        headline = f"neighbours disagree on collective {turn + 1} of {engine.label!r}"
-        raise Verdict(MismatchError(f"{headline}\n{table(rows)}"))
+        sites, forms = zip(*everyone, strict=True)
+        edges = [
+            (sender, to, slot, forms[sender][sent], forms[to][len(self.destinations[to]) + slot])
+            for sender, sent, to, slot in (self.edges[index] for index in misfits[:16])
+        ]
+        raise Verdict(neighbors_disagree(edges, sites, turn, engine.label))
+
+
+class NeighborPlan(Plan):
+    """Its operands are a list of the arrays to send, and one of the `out` of each slot."""
+
+    def __init__(
+        self, engine: Engine, patience: float, purpose: Purpose, neighborhood: Neighborhood
+    ) -> None:
+        super().__init__(engine, patience)
+        self.purpose = purpose
+        self.sends_one = purpose is Purpose.neighbor_all_gather
+        self.has_source = [peer is not None for peer in neighborhood.sources[engine.rank]]
+        self.has_destination = [peer is not None for peer in neighborhood.destinations[engine.rank]]
+        self._neighborhood = neighborhood
+        most_slots = max(map(len, [*neighborhood.sources, *neighborhood.destinations]))
+        if engine.team and most_slots <= Topology.MAX_SLOTS:
+            self.team, self.topology = engine.team, Topology(neighborhood.edges)
+
+    def _start(self, operands: Operands) -> Transfer[list[Arrival | None]]:
+        sends, outs = operands
+        if self.sends_one:
+            sends = [sends[0] if has_peer else None for has_peer in self.has_destination]
+        steps = self._neighborhood.exchange(self.engine, self.purpose, sends, outs)
+        return Task(self.engine, steps, lambda: self._describe(()))
+
+    def _describe(self, operands: Operands) -> str:
+        return f"{self.purpose.name}()"
 
 
 def _digest(buffer: Buffer | None) -> int:

@@ -1,6 +1,5 @@
 """The handle of an asynchronous call."""
 
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from numbers import Real
@@ -8,12 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rankmesh._native import Dtype
+from rankmesh._native import FIRST_WAIT, Dtype, RequestState, finished_request, first_done
 from rankmesh.buffers.dtypes import DType
-from rankmesh.diagnostics.trace import NO_SPAN, Span
 from rankmesh.engines.background import background
 from rankmesh.engines.composite import Together
-from rankmesh.engines.contract import Arrival, Transfer, engine_to_wait_on
+from rankmesh.engines.contract import Arrival, engine_to_wait_on
 from rankmesh.engines.waiting import poll, wait_for_any
 
 T = TypeVar("T", covariant=True)
@@ -28,64 +26,48 @@ class Status(NamedTuple):
     dtype: DType
 
 
-def status_of(arrival: Arrival) -> Status:
+def status_of(arrival: Arrival, source: int) -> Status:
     assert arrival.form
     if arrival.form.code is Dtype.pickle:
-        return Status(arrival.source, arrival.tag, (), np.dtype(object))
-    return Status(arrival.source, arrival.tag, arrival.form.shape, arrival.form.dtype)
+        return Status(source, arrival.tag, (), np.dtype(object))
+    return Status(source, arrival.tag, arrival.form.shape, arrival.form.dtype)
 
 
-class Request(Generic[T]):
+class Request(RequestState, Generic[T]):
     """A call under way. It advances while the caller computes, and even if it is dropped.
 
     Until it is done, the caller neither writes the call's `x` nor touches its `out`.
     """
 
     __module__ = "rankmesh"
-
-    def __init__(
-        self,
-        transfer: Transfer[Any] | None,
-        finish: Callable[[Any], T],
-        read_status: Callable[[Any], Status] | None = None,
-        span: Span = NO_SPAN,
-        value: object = None,
-    ) -> None:
-        self._span = span
-        self._transfer = transfer
-        self._finish: Callable[[Any], T] | None = finish
-        self._read_status = read_status
-        self._arrival: Arrival | None = None  # Of a receive.
-        self._value: Any = value
-        self._error: BaseException | None = None
-        self._lock = threading.RLock()
-        if transfer is not None:
-            background.keep(transfer)
+    _background = background  # The module's own name is gone when the interpreter ends.
 
     def wait(self, timeout: float | None = None) -> T:
         """Gives the result, or raises the call's error.
 
         If `timeout` seconds pass first, raises TimeoutError and leaves the request pending.
         """
+        if timeout is not None or not self._finish_soon():
+            self._wait_long(timeout)
+        return self._result()  # type: ignore[no-any-return]
+
+    def _wait_long(self, timeout: float | None) -> None:
         _check_timeout(timeout)
-        transfer = self._transfer
-        if transfer is not None and not (
-            transfer.finish_soon() if timeout is None else transfer.done()
-        ):
-            wait_for_any([transfer], timeout)
-        self._settle()
-        if self._error:
-            raise self._error
-        value: T = self._value
-        return value
+        began = time.monotonic()
+        if timeout is not None and timeout >= FIRST_WAIT and self._finish_soon():
+            return
+        if (transfer := self._transfer) and not transfer.done():
+            wait_for_any([transfer], timeout, began)
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        transfer = self._transfer
-        if transfer is not None and not poll(transfer):
-            return False
-        self._settle()
-        return True
+        is_done = self._poll()
+        if is_done is None:
+            transfer = self._transfer
+            is_done = transfer is None or poll(transfer)
+        if is_done:
+            self._settle()
+        return is_done
 
     def cancel(self) -> bool:
         """Withdraws an `irecv` that no message has matched; `wait` then gives None.
@@ -95,21 +77,16 @@ class Request(Generic[T]):
         return self._take_back(sends_too=False)
 
     def _take_back(self, sends_too: bool) -> bool:
-        with self._lock:
-            transfer = self._transfer
-            if transfer is None or not (transfer.cancel() or (sends_too and transfer.withdraw())):
-                return False
-            with self._span:
-                background.forget(transfer)
-            self._transfer = self._finish = None
-            return True
+        transfer = self._transfer
+        if transfer is None or not (transfer.cancel() or (sends_too and transfer.withdraw())):
+            return False
+        self._settle()
+        return True
 
     @property
     def status(self) -> Status | None:
         """What an `irecv` has received, and None until it has."""
-        if self.done() and self._read_status and self._arrival:
-            return self._read_status(self._arrival)
-        return None
+        return self._status() if self.done() else None
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -119,36 +96,22 @@ class Request(Generic[T]):
             yield from asyncio.sleep(min((time.monotonic() - since) / 8, 0.02)).__await__()
         return self.wait()
 
-    def __del__(self) -> None:
-        if self._transfer is not None:
-            background.orphan(self._transfer)
+    def _orphan(self) -> None:
+        """Native code calls it when the program drops a request that may yet fail."""
+        if transfer := self._transfer:
+            self._background.orphan(transfer)
 
     def __repr__(self) -> str:
         transfer = self._transfer
         pending = transfer is not None and not transfer.done()
         return f"<Request: {transfer.describe()[0] if transfer and pending else 'done'}>"
 
-    def _settle(self) -> None:
-        with self._lock:
-            transfer, finish = self._transfer, self._finish
-            if transfer is None or finish is None:
-                return
-            try:
-                with self._span:
-                    result = transfer.result()
-                self._value = finish(result)
-                self._arrival = result if self._read_status else None
-            except Exception as error:
-                self._error = error
-            background.forget(transfer)
-            self._transfer = self._finish = None
-
 
 def merge_requests(
     requests: list[Request[Any]], call: str, then: Callable[[], object]
 ) -> Request[None]:
     """One that is done when all of these, which nobody has waited for, are."""
-    parts = [each._transfer for each in requests if each._transfer is not None]
+    parts = [transfer for each in requests if (transfer := each._transfer)]
 
     def finish(_: object) -> None:
         wait_all(requests)
@@ -156,7 +119,8 @@ def merge_requests(
 
     if not parts:
         then()
-        return Request(None, finish)
+        finished: Request[None] = finished_request(None)
+        return finished
     return Request(Together(engine_to_wait_on(parts), parts, lambda: call), finish)
 
 
@@ -197,6 +161,8 @@ def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tu
 
 def await_first(requests: list[Request[T]], timeout: float | None = None) -> int:
     """The index of one that is done, whether it has succeeded or not."""
+    if (index := first_done(requests, timeout is None)) >= 0:
+        return index
     transfers = [request._transfer for request in requests]
     if None in transfers:
         return transfers.index(None)

@@ -5,16 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar, overload
 
-from rankmesh._native import Kind
-from rankmesh.buffers.buffer import as_input, as_output
-from rankmesh.comm.arguments import listed
+from rankmesh._native import Family, Kind
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.neighborhood import Neighborhood, Peers
-from rankmesh.comm.preparation import deliver
+from rankmesh.comm.methods import planned
+from rankmesh.comm.neighborhood import Neighborhood, NeighborPlan, Peers
+from rankmesh.comm.plans import Plan
 from rankmesh.comm.request import Request
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.engines.composite import Task
-from rankmesh.engines.contract import Arrival, Engine
+from rankmesh.engines.contract import Engine
 from rankmesh.errors import MismatchError
 from rankmesh.geometry import Graph, Grid
 
@@ -52,12 +50,13 @@ class Topology(Communicator):
     ) -> Request[list[T | None]]: ...
     @overload
     def neighbor_all_gather(self, x: T, *, out: Any = ..., async_op: bool) -> Any: ...
-    def neighbor_all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
+    @planned(Family.neighbors, kind=Kind.all_gather, purpose=Purpose.neighbor_all_gather)
+    def neighbor_all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Plan:
         """Collective: sends `x` to every destination, and gives a list of what each source sent.
 
         `out` has an array for each source. A source of None gives None.
         """
-        return self._along_edges(Purpose.neighbor_all_gather, x, out, async_op)
+        return self._along_edges(Purpose.neighbor_all_gather)
 
     @overload
     def neighbor_all_to_all(
@@ -71,43 +70,13 @@ class Topology(Communicator):
     def neighbor_all_to_all(
         self, xs: Iterable[T | None], *, out: Any = ..., async_op: bool
     ) -> Any: ...
-    def neighbor_all_to_all(self, xs: Any, *, out: Any = None, async_op: bool = False) -> Any:
+    @planned(Family.neighbors, kind=Kind.all_gather, purpose=Purpose.neighbor_all_to_all)
+    def neighbor_all_to_all(self, xs: Any, *, out: Any = None, async_op: bool = False) -> Plan:
         """Like `neighbor_all_gather`, with an array of its own for each destination."""
-        return self._along_edges(Purpose.neighbor_all_to_all, xs, out, async_op)
+        return self._along_edges(Purpose.neighbor_all_to_all)
 
-    def _along_edges(self, purpose: Purpose, x: Any, out: Any, async_op: bool) -> Any:
-        engine, sources, destinations = self._live(), self.sources, self.destinations
-        limit = engine.settings.max_message_bytes
-        with self._refusing(Kind.all_gather, purpose):
-            if purpose is Purpose.neighbor_all_gather:
-                xs = [x] * len(destinations)
-            else:
-                xs = listed(x, "xs", len(destinations), "destination")
-            outs = (
-                [None] * len(sources) if out is None else listed(out, "out", len(sources), "source")
-            )
-            targets = [
-                None if peer is None or each is None else as_output(each, limit)
-                for peer, each in zip(sources, outs, strict=True)
-            ]
-            sends = [
-                None if peer is None else as_input(each, limit).apart_from(*targets)
-                for peer, each in zip(destinations, xs, strict=True)
-            ]
-        like = next((each for each, sent in zip(xs, sends, strict=True) if sent), None)
-
-        def start() -> Task[list[Arrival | None]]:
-            steps = self._neighborhood.exchange(engine, purpose, sends, targets)
-            return Task(engine, steps, lambda: f"{purpose.name}()")
-
-        def finish(arrivals: list[Arrival | None]) -> list[Any]:
-            slots = zip(arrivals, outs, targets, strict=True)
-            return [
-                deliver(arrival, like, each, target) if arrival else None
-                for arrival, each, target in slots
-            ]
-
-        return self._run(start, finish, async_op)
+    def _along_edges(self, purpose: Purpose) -> Plan:
+        return NeighborPlan(self._live(), self._patience, purpose, self._neighborhood)
 
 
 class CartesianCommunicator(Topology):

@@ -174,3 +174,18 @@ def disagreement(
     error = MismatchError(f"{headline}\n{calls}")
     error._follows_refusal = outcome is Outcome.misfit or any(each.refused for each in decoded)
     return error
+
+
+def neighbors_disagree(
+    edges: Sequence[tuple[int, int, int, object, object]],
+    sites: Sequence[str],
+    sequence: int,
+    label: str,
+) -> MismatchError:
+    """An edge is its sender, its receiver, the receiver's slot, and the arrays at its two ends."""
+    rows = []
+    for sender, receiver, slot, sent, out in edges:
+        rows.append((f"rank {sender}", f"sends {sent}", sites[sender]))
+        rows.append((f"rank {receiver}", f"has out[{slot}] of {out}", sites[receiver]))
+    headline = f"neighbours disagree on collective {sequence + 1} of {label!r}"
+    return MismatchError(f"{headline}\n{table(rows)}")

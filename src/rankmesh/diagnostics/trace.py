@@ -5,13 +5,12 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeAlias
 
-from rankmesh.diagnostics.wording import name_error
+from rankmesh._native import find_site
+from rankmesh.diagnostics.wording import name_error, name_site
 
-Span: TypeAlias = AbstractContextManager[Any, Any]
-NO_SPAN: Span = nullcontext()
+EndSpan: TypeAlias = Callable[[BaseException | None], None]  # Takes the call's error, if any.
 
 
 class Tracer:
@@ -22,25 +21,20 @@ class Tracer:
         self._emit = emit
         self._ids = itertools.count()
 
-    def begin(self, call: str, site: str, communicator: str, start: int, blocking: bool) -> Span:
-        """Leaving the result's `with` block ends the span, with the error if there is one."""
+    def begin(self, call: str, communicator: str, blocking: bool) -> EndSpan:
+        """Must be called while the user's line is on the stack."""
         common: dict[str, Any] = {"name": call.partition("(")[0], "pid": self._rank}
         common["tid"] = threading.get_native_id()
         # Requests overlap freely, which only the format's asynchronous spans may do.
         if not blocking:
             common |= {"cat": "request", "id2": {"local": hex(next(self._ids))}}
 
-        def write(phase: str, nanoseconds: int, details: dict[str, str]) -> None:
-            event = {"ph": phase if blocking else phase.lower(), "ts": nanoseconds / 1000}
+        def write(phase: str, details: dict[str, str]) -> None:
+            event = {"ph": phase if blocking else phase.lower(), "ts": time.monotonic_ns() / 1000}
             self._emit(json.dumps(common | event | {"args": details}).encode())
 
-        def end(_: object, error: BaseException | None, traceback: object) -> None:
-            write("E", time.monotonic_ns(), {"error": name_error(error)} if error else {})
-
-        write("B", start, {"call": call, "communicator": communicator, "line": site})
-        span = ExitStack()
-        span.push(end)
-        return span
+        write("B", {"call": call, "communicator": communicator, "line": name_site(*find_site())})
+        return lambda error: write("E", {"error": name_error(error)} if error else {})
 
 
 def rank_events(rank: int, ending: tuple[float, str] | None) -> Iterator[bytes]:

@@ -7,11 +7,11 @@ import warnings
 from typing import Any
 
 from rankmesh import errors
-from rankmesh._native import Operation
+from rankmesh._native import requests_with_no_transfer
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.composite import Task
-from rankmesh.engines.contract import Engine, Transfer, engine_to_wait_on
+from rankmesh.engines.contract import Transfer, engine_to_wait_on
 from rankmesh.engines.waiting import complete
 
 # Bounds how long a new task waits for the driver to notice it.
@@ -35,7 +35,6 @@ class _Background:
 
     def reset(self) -> None:
         self._kept: dict[Transfer[Any], bool] = {}  # Whether its request has been dropped.
-        self.started: dict[Operation, Engine] = {}  # By shortcuts, with no transfer as yet.
         self._sweep_at = 16
         self._lock = threading.Lock()
         self.tasks: list[Task[Any]] = []  # Replaced, never changed, so readers need no lock.
@@ -83,8 +82,9 @@ class _Background:
 
     def flush(self) -> None:
         """Finishes what peers may be counting on, before the process ends."""
-        started = [engine.resume(each, False) for each, engine in list(self.started.items())]
-        pending = [each for each in [*self._kept, *started] if not each.cancel()]
+        for request in requests_with_no_transfer():
+            _ = request._transfer  # Making it brings it here.
+        pending = [each for each in list(self._kept) if not each.cancel()]
         for transfer in pending:
             with contextlib.suppress(errors.Error, ValueError):
                 complete(transfer)

@@ -13,13 +13,16 @@ from rankmesh.errors import MismatchError
 T = TypeVar("T")
 # Yields each transfer that it needs, and is sent that transfer's result.
 Steps: TypeAlias = Generator[Transfer[Any], Any, T]
+Site: TypeAlias = tuple[bytes, int]
 
 
 class _Composite(Transfer[T]):
-    def __init__(self, engine: Engine, describe: Callable[[], str]) -> None:
+    def __init__(
+        self, engine: Engine, describe: Callable[[], str], site: Site | None = None
+    ) -> None:
         self.engine = engine
         self._describe = describe
-        self._site = _native.find_site()
+        self._site = site or _native.find_site()
 
     def describe(self) -> tuple[str, str]:
         return self._describe(), name_site(*self._site)
@@ -32,9 +35,13 @@ class Together(_Composite[list[Any]]):
     """Done when all of its parts are. If one fails for lack of a peer, the rest are given up."""
 
     def __init__(
-        self, engine: Engine, parts: Sequence[Transfer[Any]], describe: Callable[[], str] = str
+        self,
+        engine: Engine,
+        parts: Sequence[Transfer[Any]],
+        describe: Callable[[], str] = str,
+        site: Site | None = None,
     ) -> None:
-        super().__init__(engine, describe)
+        super().__init__(engine, describe, site)
         self._parts = parts
         self._pending = list(parts)
         self._error: BaseException | None = None

@@ -1,19 +1,20 @@
 """What an engine must provide. Everything else is written once, on top of this.
 
 An engine object serves one communicator on one rank. Its methods may be called from any thread.
-Only `wait` blocks; the others start something and return.
+Only `wait` and `run_collective` block; the others start something and return.
 """
 
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
 
 import numpy as np
 
+from rankmesh._native import Operation, Team
 from rankmesh.buffers.buffer import Buffer, Form
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
@@ -129,16 +130,9 @@ class Wait(NamedTuple):
     endless: bool
 
 
-class NoShortcuts:
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: NotImplemented
-
-
 class Engine(ABC):
     name: str
-    # An object with a method for each of the commonest calls; see native/python/shortcuts.cpp.
-    shortcuts: Any = None
-    starters: Any = None  # The same for asynchronous calls.
+    team: Team | None = None  # On which native code may run its collectives.
     tracer: Tracer | None = None
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
     stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors as outlines.
@@ -230,6 +224,17 @@ class Engine(ABC):
     def unwatch(self) -> None:  # noqa: B027
         """Called when a wait that was watched ends."""
 
-    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
-        """The transfer for what a shortcut has started and handed back."""
+    def run_collective(self, call: Call) -> Arrival | Transfer[Arrival] | None:
+        """A blocking collective, if the engine has a quicker way than `collective` for this one.
+
+        It may wait briefly. It gives the result, the transfer that will, or None to decline.
+        """
+        return None
+
+    def route_to(self, peer: int) -> tuple[Team, int] | None:
+        """The team on which native code may run messages with that peer, and its rank there."""
+        return None if self.team is None else (self.team, peer)
+
+    def resume(self, operation: Operation) -> Transfer[Arrival]:
+        """The transfer for what native code has started on one of those teams."""
         raise NotImplementedError

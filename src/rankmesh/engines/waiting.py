@@ -52,10 +52,15 @@ def poll(transfer: Transfer[Any]) -> bool:
     return transfer.done()
 
 
-def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = None) -> int:
-    """The index of one that is done. If `timeout` passes first, raises and leaves them pending."""
+def wait_for_any(
+    transfers: Sequence[Transfer[Any]], timeout: float | None = None, began: float | None = None
+) -> int:
+    """The index of one that is done. If `timeout` passes first, raises and leaves them pending.
+
+    `timeout` counts from `began`, if the caller has waited a little already.
+    """
     since = time.monotonic()
-    deadline = math.inf if timeout is None else since + timeout
+    deadline = math.inf if timeout is None else (began or since) + timeout
     engine = engine_to_wait_on(transfers)
     longest = _TASK_SLICE if any(isinstance(each, Task) for each in transfers) else _SLICE
     leaves: list[Transfer[Any]] | None = None
@@ -92,7 +97,7 @@ def wait_for_any(transfers: Sequence[Transfer[Any]], timeout: float | None = Non
 def complete(transfer: Transfer[T]) -> T:
     """The result of a blocking call, which does not outlive an interruption."""
     try:
-        if not transfer.done():
+        if not transfer.finish_soon():
             wait_for_any([transfer])
     except BaseException as error:
         transfer.abandon(error)

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from rankmesh import _native
+from rankmesh.buffers.tensors import load_torch
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.request import Request
-from rankmesh.comm.started import StartedRequest
 from rankmesh.runtime.joining import join
 from rankmesh.runtime.meetings import TorchMeeting
 from rankmesh.runtime.seating import check_engine
@@ -24,8 +24,8 @@ from rankmesh.torch.group import NAME, ProcessGroup
 def register() -> None:
     dist.Backend.register_backend(NAME, _make_group, extended_api=True, devices=["cpu"])
     rendezvous.install()
-    for kind in (Request, StartedRequest):  # These run wherever the program drops a work.
-        never_traced(kind.__del__)
+    load_torch()
+    never_traced(Request._orphan)  # It runs wherever the program drops a work.
     for path in (os.path.dirname(torch.__file__) + os.sep, contextlib.__file__):
         _native.skip_frames_under(os.fsencode(path))
 
@@ -60,7 +60,7 @@ def _make_group(options: Any, _: object) -> ProcessGroup:
     else:
         comm = _join(options)
     comm.name = f"group {options.group_id}" if ranks else "world"
-    comm._patience = options.timeout.total_seconds() or comm._patience
+    comm._configure(patience=options.timeout.total_seconds())
     return ProcessGroup(comm, options.store)
 
 

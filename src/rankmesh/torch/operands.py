@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rankmesh._native import view_plain_tensor
 from rankmesh.buffers.dtypes import Array
-from rankmesh.buffers.tensors import array_of, plain_tensor, plain_view
+from rankmesh.buffers.tensors import array_of, plain_tensor
 
 Shape = tuple[int, ...]
 
@@ -25,7 +26,8 @@ class Operands:
     def array(self, tensor: Any, *, written: bool = False) -> Array:
         """Over the tensor's own memory if it can be, and otherwise a copy that is written back."""
         # An alias holds on to the memory even if the program gives the tensor other memory.
-        if (array := plain_view(tensor.detach() if self._outlives_call else tensor)) is not None:
+        alias = tensor.detach() if self._outlives_call else tensor
+        if (array := view_plain_tensor(alias)) is not None:
             return array
         if hasattr(tensor, "trigger_wait"):  # The result of a functional collective.
             tensor = tensor.trigger_wait()

@@ -21,7 +21,7 @@ def share(route: Route, own: object) -> Steps[list[Any]]:
     while True:
         reaches = range(len(known), min(FAN * len(known), size), len(known))
         heard = yield from route.exchange(
-            [((rank - reach) % size, pickled(known[: size - reach], 2**62)) for reach in reaches],
+            [((rank - reach) % size, pickled(known[: size - reach])) for reach in reaches],
             [((rank + reach) % size, None) for reach in reaches],
         )
         for each in heard:

@@ -7,7 +7,6 @@ promised result. Otherwise it is carried out by messages.
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,13 +21,13 @@ from rankmesh.engines.generic.agreement import FAN, hear_all, judge, share, test
 from rankmesh.engines.generic.route import Route
 from rankmesh.engines.network.ballots import ballot_for, is_sound
 from rankmesh.engines.network.delegation import Extent, extent_of, flatten, suits_library
+from rankmesh.engines.network.direct import DirectCollectives
 from rankmesh.engines.network.frames import WHOLE_BYTES
 from rankmesh.engines.network.hosts import Hosts
 from rankmesh.engines.network.link import Handle, Library, keep_for_good
 from rankmesh.engines.network.mailbox import Mailbox
 from rankmesh.engines.network.messaging import MessageEngine
 from rankmesh.engines.network.network import Network
-from rankmesh.engines.network.shortcuts import Shortcuts
 from rankmesh.engines.network.transfers import Flight
 from rankmesh.engines.network.turns import Turn
 
@@ -41,10 +40,9 @@ class NetworkEngine(MessageEngine):
         is_one_host = self.hosts is not None and len(self.hosts.ranks) == 1
         # A vote across hosts does not know who is late, so a timeout is better served without one.
         self.votes = is_one_host or not (network.any_timeout and self.size <= FAN)
-        # The vote that a shortcut has cast for the next collective: ballot, transfer and tally.
+        # The vote that `_direct` has cast for the next collective: ballot, transfer and tally.
         self.cast: tuple[Array, Transfer[Arrival] | None, Array] | None = None
-        if not self.tracer:
-            self.shortcuts = Shortcuts(self)
+        self._direct = DirectCollectives(self)
 
     def _find_hosts(self) -> Hosts | None:
         """Only if shared memory is of use. Under a named engine, it still carries the votes."""
@@ -160,20 +158,23 @@ class NetworkEngine(MessageEngine):
         return flight
 
     def follow_as(
-        self, record: bytes, handle: Handle, arrays: object, turn: int, finish: Callable[[], object]
+        self,
+        record: bytes,
+        handle: Handle,
+        arrays: object,
+        turn: int,
+        finish: Callable[[], Arrival],
     ) -> Transfer[Arrival]:
-        """The collective whose last step a shortcut has started."""
+        """The collective whose last step `_direct` has started."""
 
         def steps() -> Steps[Arrival]:
-            arrival: Arrival = yield self.follow(lambda: handle, arrays, turn, is_flowing=True)
-            finish()
-            return arrival
+            yield self.follow(lambda: handle, arrays, turn, is_flowing=True)
+            return finish()
 
         return Task(self, steps(), partial(describe_call, record, self.size))
 
-    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
-        transfer: Transfer[Arrival] = operation  # Its shortcuts hand over nothing else.
-        return transfer
+    def run_collective(self, call: Call) -> Arrival | Transfer[Arrival] | None:
+        return self._direct.run(call)
 
     def _library(self, turn: int) -> Steps[Library | None]:
         """Making one takes a thread on every member, so it is put off until each has one free."""

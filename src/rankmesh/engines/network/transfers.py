@@ -34,6 +34,11 @@ class NetworkTransfer(Transfer[Arrival]):
     def done(self) -> bool:
         return self.outcome is not None
 
+    def finish_soon(self) -> bool:
+        if self.outcome is None:
+            self.engine.network.wait([self], _native.FIRST_WAIT, True)
+        return self.outcome is not None
+
     def result(self) -> Arrival:
         outcome = self.outcome
         if isinstance(outcome, Arrival):

@@ -18,18 +18,17 @@ from rankmesh.engines.shm.transfer import ShmTransfer, native_operations
 
 class ShmEngine(GenericCollectives):
     name = "shm"
+    team: Team
 
     def __init__(self, job: Job, members: Sequence[int], identity: bytes) -> None:
         super().__init__(members.index(job.seat), members, job.settings)
         self.origin = self.job = job
         self.tracer = job.tracer
-        self._team = Team(job.process, identity, members, job.settings.max_message_bytes)
-        if not job.tracer:
-            self.shortcuts, self.starters = self._team, self._team.starter()
+        self.team = Team(job.process, identity, members)
 
     def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
         self.job.check_process()
-        return self.resume(self._team.start_send(x, dest, tag, lane))
+        return self.resume(self.team.start_send(x, dest, tag, lane))
 
     def receive(
         self,
@@ -42,12 +41,12 @@ class ShmEngine(GenericCollectives):
         peek: bool = False,
     ) -> Transfer[Arrival]:
         self.job.check_process()
-        operation = self._team.start_receive(out, source, tag, lane, pickle, peek)
+        operation = self.team.start_receive(out, source, tag, lane, pickle, peek)
         return self.resume(operation, out is None and not peek)
 
     def collective(self, call: Call) -> Transfer[Arrival]:
         self.job.check_process()
-        native = self.resume(self._team.start_collective(call), call.out is None)
+        native = self.resume(self.team.start_collective(call), call.out is None)
         if call.op is not Op.custom:
             return native
 
@@ -72,16 +71,14 @@ class ShmEngine(GenericCollectives):
         self.break_with(breakage_for(reason, self.job.seat))
 
     def break_with(self, note: Breakage) -> None:
-        self._team.break_with(notes.write_note(self.job.segment, note))
+        self.team.break_with(notes.write_note(self.job.segment, note))
 
     def free(self) -> None:
-        self._team.release()
-        if self.starters:
-            self.starters.release()
+        self.team.release()
 
     def face(self, peers: range) -> None:
         super().face(peers)
-        self._team.set_peers(peers.start, peers.stop)
+        self.team.set_peers(peers.start, peers.stop)
 
     def abort(self, code: int) -> NoReturn:
         self.job.check_process()

@@ -12,6 +12,7 @@ from rankmesh.diagnostics.calls import (
     describe_call,
     describe_message_call,
     disagreement,
+    neighbors_disagree,
 )
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.contract import Arrival, Engine, Transfer, to_raise
@@ -105,7 +106,7 @@ class ShmTransfer(Transfer[Arrival]):
         if address and address[0] == "send":
             return _NOTHING
         form = Form(*fields) if (fields := operation.form) else None
-        array = operation.take_result(form.dtype) if form and self._allocates else None
+        array = operation.result(form.dtype) if form and self._allocates else None
         if address:
             source, tag = operation.found
             return Arrival(array, form, self.engine.places[source], tag)
@@ -115,6 +116,16 @@ class ShmTransfer(Transfer[Arrival]):
         engine, outcome = self.engine, operation.outcome
         if outcome in (Outcome.mismatch, Outcome.misfit) and operation.address is None:
             testimonies = [Testimony(*each) for each in operation.testimonies]
+            if edges := operation.misfit_edges:
+                return neighbors_disagree(
+                    [
+                        (a, b, slot, _name_form(sent), _name_form(out))
+                        for a, b, slot, sent, out in edges
+                    ],
+                    [name_site(each.file, each.line) for each in testimonies],
+                    operation.sequence,
+                    engine.label,
+                )
             return disagreement(
                 testimonies, operation.sequence, engine.label, engine.members, engine.rank
             )
@@ -141,6 +152,10 @@ class ShmTransfer(Transfer[Arrival]):
         )
         orderly = outcome is Outcome.lost and not self._job.has_failed(seat)
         return failures.lost(failed, seat, cause, orderly)
+
+
+def _name_form(fields: tuple[Any, ...] | None) -> str:
+    return str(Form(*fields)) if fields else "another dtype or shape"
 
 
 def native_operations(leaves: Sequence[Transfer[Any]]) -> list[Operation] | None:

@@ -1,8 +1,8 @@
 """The engines of a world whose hosts each have a shared-memory job."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from rankmesh._native import Operation, Team
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
@@ -15,7 +15,6 @@ from rankmesh.engines.network.network import Network
 from rankmesh.engines.network.transfers import Receive
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.two_level.levels import Levels
-from rankmesh.engines.two_level.shortcuts import HostShortcuts
 from rankmesh.engines.two_level.wildcard import EitherReceive
 
 
@@ -41,7 +40,6 @@ class TwoLevelEngine(SpanningEngine):
         self._inner_rank = {rank: at for at, rank in enumerate(inner.places) if rank != self.rank}
         self.wildcard_senders = [each for each in self.others if each not in inner.members]
         self._hears_from_host = bool(self._inner_rank)
-        self.shortcuts = inner.shortcuts and HostShortcuts(inner.shortcuts, self._inner_rank)
 
     @property
     def label(self) -> str:
@@ -86,8 +84,14 @@ class TwoLevelEngine(SpanningEngine):
             self._inner.face(range(near[0], near[-1] + 1))
         self._inner.first_peer = peers.start
 
-    def resume(self, operation: Any, allocates: bool) -> Transfer[Arrival]:
-        return self._inner.resume(operation, allocates)
+    def run_collective(self, call: Call) -> None:
+        return None  # The library's own would cross between hosts once for each rank.
+
+    def route_to(self, peer: int) -> tuple[Team, int] | None:
+        return (self._inner.team, self._inner_rank[peer]) if peer in self._inner_rank else None
+
+    def resume(self, operation: Operation) -> Transfer[Arrival]:
+        return self._inner.resume(operation)
 
     def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
         steps = self._levels.steps_for(call, agreed, extent)

@@ -1,0 +1,184 @@
+// The collectives on arrays: what must be read and checked on every call, and their results.
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "calls/invocation.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+void read_bounds(nb::handle counts, int size, Call& call) {
+  std::vector<i64>& bounds = call.bounds;
+  bounds.reserve(size + 1);
+  read_counts(counts, size, "counts", bounds);
+  if (call.x && std::reduce(bounds.begin(), bounds.end()) != call.x.shape[call.axis]) {
+    raise_from_callback<"wrong_total">(bounds, form_of(call.x), call.axis);
+  }
+  bounds.insert(bounds.begin(), 0);
+  std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
+}
+
+// The form of this rank's result, as far as its own `x` tells.
+void expect_result(const PlanCache& plans, const Call& call, const Array& dtype, Array& result) {
+  result.dtype = dtype.dtype;
+  result.itemsize = dtype.itemsize;
+  if (dtype.dtype == Dtype::opaque) result.text = dtype.text;
+  result.flavor = call.x.flavor;
+  result.ndim = call.x.ndim;
+  for (int axis = 0; axis < result.ndim; ++axis) result.shape[axis] = call.x.shape[axis];
+  if (!is_cut(call.kind)) return;
+  result.shape[call.axis] =
+      call.bound(plans.rank + 1, plans.size) - call.bound(plans.rank, plans.size);
+}
+
+// The length along the axis of a join depends on the other ranks, so the engine checks that.
+void check_fit(const PlanCache& plans, const Plan& plan, const Call& call, const Array& out) {
+  Array wanted;
+  expect_result(plans, call, is_reduction(call.kind) ? plan.result : call.x, wanted);
+  const int free_axis = is_joined(call.kind) ? call.join_axis : -1;
+  bool fits = out.dtype == wanted.dtype && out.ndim == wanted.ndim &&
+              (out.dtype != Dtype::opaque || out.text == wanted.text);
+  for (int axis = 0; fits && axis < out.ndim; ++axis) {
+    fits = axis == free_axis || out.shape[axis] == wanted.shape[axis];
+  }
+  if (!fits) raise_from_callback<"wrong_out">(form_of(out), form_of(wanted), free_axis);
+}
+
+// A reduction's result is made before it starts, so that the peers hear of a lack of memory.
+// Numbers and tensors are quicker to make from a block than from one of NumPy's arrays.
+void make_folded(const PlanCache& plans, Invocation& invocation, const Call& call, Array& out,
+                 Block& block) {
+  const Plan& plan = *invocation.plan;
+  const Operand& x = invocation.x;
+  expect_result(plans, call, plan.folded, out);
+  if (x.flavor == kCuda) {
+    const nb::object tensor = callback<"tensor_like">(x.given, form_of(out));
+    return invocation.out.read_out(tensor, plans.array_limits, out);
+  }
+  const bool is_swapped = plan.result.dtype != plan.folded.dtype;
+  if (x.flavor != kNumpy && !is_swapped) {
+    if (!(block = allocate_block(out.bytes()))) throw std::bad_alloc();
+    return out.lay_over(block.get());
+  }
+  const bool is_like_x = !x.holder.is_valid() && is_ndarray(x.given) && out.dtype == call.x.dtype;
+  invocation.made =
+      make_ndarray(is_like_x ? dtype_of(x.given) : nb::handle(plan.folded_dtype), out);
+}
+
+void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& invocation, Call& call,
+                   Array& out, Block& block) {
+  const nb::handle given_x = arguments[Role::x], given_out = arguments[Role::out];
+  const Limits limits = plans.array_limits;
+  i64 root;
+  const bool is_served = arguments.method.is_from_root &&
+                         !(read_integer(arguments[Role::root], root) && root == plans.rank);
+  if (is_served) {
+    invocation.x.classify(given_x);
+    if (!given_out.is_none()) invocation.out.read_out(given_out, limits, out);
+  } else if (arguments.method.has(Role::x)) {
+    invocation.x.read(given_x, limits, call.x);
+  }
+  invocation.plan = plans.find(arguments, invocation.x, is_served ? out : call.x);
+  invocation.is_async = arguments.is_async();
+  const Plan& plan = *invocation.plan;
+  plan.fill(call);
+  if (plan.sends != bool(call.x)) throw nb::value_error("root changed while it was being read");
+
+  if (plan.converted_dtype.is_valid()) invocation.x.copy(call.x, plan.converted_dtype);
+  if (is_joined(call.kind) && call.x.ndim == 0) {
+    call.x.ndim = call.x.shape[0] = 1;
+    call.x.strides[0] = call.x.itemsize;
+  }
+  if (const nb::handle counts = arguments[Role::counts]; !counts.is_none()) {
+    read_bounds(counts, plans.size, call);
+  }
+  if (const nb::handle counts = arguments[Role::recv_counts]; !counts.is_none()) {
+    read_counts(counts, plans.size, "recv_counts", call.expected);
+  }
+  if (plan.receives && !is_served && !given_out.is_none()) {
+    invocation.out.read_out(given_out, limits, out);
+    check_fit(plans, plan, call, out);
+    invocation.out_length = is_joined(call.kind) ? out.shape[call.join_axis] : 0;
+    if (plan.result.dtype != plan.folded.dtype) invocation.target = invocation.out.ndarray(out);
+  }
+  if (plan.receives && is_reduction(call.kind) && (!out || invocation.target.is_valid())) {
+    make_folded(plans, invocation, call, out, block);
+  }
+  if (invocation.is_async) invocation.outlive_call();
+  invocation.bytes = (call.x ? call.x : out).bytes();
+}
+
+// `form` and `block` are those of a result that native code has made.
+nb::object result_of(Invocation& invocation, nb::handle arrival, const Array* form, Block* block) {
+  Operand& out = invocation.out;
+  const Plan& plan = *invocation.plan;
+  if (invocation.target.is_valid()) copy_into(invocation.target, invocation.made);
+  if (out.given.is_valid()) return out.write_back(), out.given;
+  if (plan.result.dtype != plan.folded.dtype) {
+    invocation.made = copy_as(invocation.made, plan.result_dtype);
+  }
+  if (invocation.made.is_valid() || !form) return invocation.fresh_result(out, arrival);
+  return invocation.fresh_result(out, *form, *block);
+}
+
+nb::object filled_prefix(const Operand& out, int axis, i64 length) {
+  const auto slice = [](nb::object stop) { return own(PySlice_New(nullptr, stop.ptr(), nullptr)); };
+  nb::object index = slice(nb::int_(length));
+  if (axis > 0) {
+    nb::list slices;
+    while (axis-- > 0) slices.append(slice(nb::none()));
+    slices.append(index);
+    index = nb::tuple(slices);
+  }
+  out.write_back(index);
+  return own(PyObject_GetItem(out.given.ptr(), index.ptr()));
+}
+
+}  // namespace
+
+nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments) {
+  Invocation invocation;
+  Call call;
+  Array out;
+  Block block;
+  bool has_finished;
+  try {
+    read_operands(plans, arguments, invocation, call, out, block);
+    const std::shared_ptr<Team>* team = invocation.begin([&] {
+      if (block) invocation.made = wrap_block(out, block, dtype_of(out));
+      Operand made;
+      made.holder = invocation.made;
+      const Operand& target = made.holder.is_valid() ? made : invocation.out;
+      return nb::make_tuple(invocation.x.buffer(call.x), target.buffer(out), call.bounds,
+                            call.expected, nb::handle(arguments[Role::op]),
+                            to_python(invocation.x.given));
+    });
+    has_finished = team && !invocation.start(*team, call, out, block);
+  } catch (const std::exception&) {
+    return invocation.refuse(arguments);
+  }
+  if (!has_finished) return invocation.finish();
+  invocation.end_span({});
+  return invocation.plan->receives ? result_of(invocation, {}, &out, &block) : nb::none();
+}
+
+nb::object deliver_arrays(Invocation& invocation, nb::handle arrival) {
+  const Plan& plan = *invocation.plan;
+  if (!plan.receives) return nb::none();
+  auto* const native = arrival ? nullptr : static_cast<Collective*>(invocation.operations()[0]);
+  const auto result = [&] {
+    return native ? result_of(invocation, {}, &native->out, &native->block)
+                  : result_of(invocation, arrival, nullptr, nullptr);
+  };
+  if (!plan.wants_counts) return result();
+  const std::vector<i64> counts = invocation.counts(arrival);
+  const i64 filled = std::reduce(counts.begin(), counts.end());
+  return nb::make_tuple(filled < invocation.out_length
+                            ? filled_prefix(invocation.out, plan.join_axis, filled)
+                            : result(),
+                        counts);
+}
+
+}  // namespace rankmesh

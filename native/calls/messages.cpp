@@ -1,0 +1,153 @@
+// Sends, receives and probes, and `sendrecv`, which is a receive and a send at once.
+#include "calls/invocation.hpp"
+#include "calls/pickling.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+i64 read_tag(PyObject* given, bool may_be_any) {
+  if (may_be_any && from_callbacks<"ANY">().is(given)) return kAnyTag;
+  if (i64 tag; read_integer(given, tag) && 0 <= tag && tag < INT64_MAX) return tag;
+  return nb::cast<i64>(callback<"tag_of">(nb::handle(given), may_be_any));
+}
+
+// Gives the tag, or nothing if the call has no peer.
+std::optional<i64> read_operands(PlanCache& plans, const Arguments& arguments,
+                                 Invocation& invocation, Array& x, Array& out) {
+  const nb::handle given_x = arguments[Role::x], given_out = arguments[Role::out];
+  const bool sends = arguments[Role::dest] != Py_None;
+  invocation.plan = plans.find(arguments, invocation.x, x);
+  invocation.is_async = arguments.is_async();
+  const Plan& plan = *invocation.plan;
+  const bool receives = plan.source != kNobody;
+  if (!sends && !receives) return std::nullopt;
+  const i64 tag = read_tag(arguments[Role::tag], plan.any_tag);
+  if (!sends) {
+    invocation.x.classify(given_x);
+  } else if (plan.pickles) {
+    invocation.x.take_pickle(pickle_object(given_x, plans.limits.max_bytes, Py_None), x);
+  } else {
+    invocation.x.read(given_x, plans.limits, x);
+  }
+  if (receives && !given_out.is_none()) invocation.out.read_out(given_out, plans.limits, out);
+  if (may_overlap(x, out)) invocation.x.copy(x);
+  if (invocation.is_async) invocation.outlive_call();
+  invocation.bytes = std::max(x.bytes(), out.bytes());
+  return tag;
+}
+
+template <class Derived>
+std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, i64 tag, u8 lane) {
+  auto transfer = std::make_unique<Derived>(team);
+  transfer->peer = peer;
+  transfer->tag = tag;
+  transfer->lane = lane;
+  return transfer;
+}
+
+// Whether a probe that must not wait has found nothing, and has been withdrawn.
+bool finds_nothing(Receive& probe) {
+  if (!probe.done()) {
+    const ReleasedGil released;
+    Operation* const waited[] = {&probe};
+    probe.team().process().wait_any(waited, 0, false);
+  }
+  return !probe.done() && probe.cancel();
+}
+
+// False if the receive was cancelled.
+bool note_match(Invocation& invocation, nb::handle arrival) {
+  Match& match = invocation.match;
+  const Plan& plan = *invocation.plan;
+  if (arrival) {
+    if (arrival.is_none() || attribute<"source">(arrival).equal(nb::int_(kAnyRank))) return false;
+    match.arrival = nb::make_tuple(plan.python, arrival);
+    return true;
+  }
+  const auto& receive = static_cast<const Receive&>(*invocation.operations()[0]);
+  if (receive.failure()) return false;
+  if (!plan.wants_status && !invocation.is_async) return true;
+  match.source = receive.found_source + plan.source_shift;
+  match.tag = receive.found_tag;
+  match.description = receive.found_description;
+  if (match.description.empty()) {
+    match.description.resize(receive.out.description_words());
+    receive.out.describe(match.description.data());
+  }
+  return true;
+}
+
+nb::object received_value(Invocation& invocation, nb::handle arrival) {
+  Operand& out = invocation.out;
+  if (invocation.plan->pickles) return unpickle(invocation.pickled_result(arrival), {});
+  if (out.given.is_valid()) return out.write_back(), out.given;
+  if (arrival) return invocation.fresh_result(out, arrival);
+  Operation& receive = *invocation.operations()[0];
+  return invocation.fresh_result(out, receive.out, receive.block);
+}
+
+}  // namespace
+
+nb::object call_message(PlanCache& plans, const Arguments& arguments) {
+  Invocation invocation;
+  Array x, out;
+  try {
+    const std::optional<i64> tag = read_operands(plans, arguments, invocation, x, out);
+    const Plan& plan = *invocation.plan;
+    if (!tag) {
+      const bool gives_pair = plan.wants_status && !plan.peeks;
+      nb::object nothing =
+          gives_pair ? nb::object(nb::make_tuple(nb::none(), nb::none())) : nb::none();
+      return invocation.is_async ? finished_request(nothing) : nothing;
+    }
+    const std::shared_ptr<Team>* team = invocation.begin(
+        [&] { return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out), *tag); });
+    if (team && plan.source != kNobody) {
+      auto receive = addressed<Receive>(*team, plan.source, *tag, plan.lane);
+      receive->out = out;
+      receive->pickle = plan.pickles;
+      receive->peek = plan.peeks;
+      Receive& started = *receive;
+      invocation.start(std::move(receive));
+      if (plan.polls && finds_nothing(started)) return nb::none();
+    }
+    if (team && plan.dest != kNobody) {
+      auto send = addressed<Send>(*team, plan.dest, *tag, plan.lane);
+      send->x = x;
+      invocation.start(std::move(send));
+    }
+  } catch (const std::exception&) {
+    return invocation.refuse(arguments);
+  }
+  return invocation.finish();
+}
+
+nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
+  const Plan& plan = *invocation.plan;
+  if (plan.source == kNobody) return nb::none();
+  // A `sendrecv` has a list, with the receive first.
+  const bool is_list = outcome && PyList_Check(outcome.ptr());
+  const nb::handle arrival = is_list ? PyList_GET_ITEM(outcome.ptr(), 0) : outcome;
+  if (!note_match(invocation, arrival)) return nb::none();
+  if (plan.peeks) return invocation.match.status();
+  nb::object value = received_value(invocation, arrival);
+  if (!plan.any_tag) invocation.match = {};  // Only the request of an `irecv` has a status.
+  return plan.wants_status ? nb::make_tuple(value, invocation.match.status()) : value;
+}
+
+nb::object Match::status() const {
+  if (arrival.is_valid()) return call_method<"status_of">(arrival[0], nb::object(arrival[1]));
+  if (description.empty()) return nb::none();
+  Array form;
+  form.take_form(Description(description.data()));
+  const bool is_object = form.dtype == Dtype::pickle;
+  const nb::object shape = own(PyTuple_New(is_object ? 0 : form.ndim));
+  for (int axis = 0; !is_object && axis < form.ndim; ++axis) {
+    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(form.shape[axis]).release().ptr());
+  }
+  return make_record(from_callbacks<"Status">(), {nb::int_(source), nb::int_(tag), shape,
+                                                  is_object ? object_dtype() : dtype_of(form)});
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,176 @@
+#include "calls/method.hpp"
+
+#include <nanobind/stl/string.h>
+#include <structmember.h>
+
+#include <system_error>
+
+#include "python/callbacks.hpp"
+
+namespace rankmesh {
+namespace {
+
+int find_parameter(const Method& method, PyObject* name) {
+  for (int index = 0; index < method.declared; ++index) {
+    if (method.names[index] == name) return index;
+  }
+  // Names that a program has computed are not interned.
+  for (int index = 0; index < method.declared; ++index) {
+    if (PyUnicode_Compare(method.names[index], name) == 0) return index;
+  }
+  return -1;
+}
+
+// False if Python would refuse the call too.
+bool bind_arguments(Arguments& arguments) {
+  const Method& method = arguments.method;
+  const Py_ssize_t count = PyVectorcall_NARGS(arguments.flagged_count) - 1;
+  if (count < 0 || count > method.positional) return false;
+  PyObject* const* given = arguments.raw + 1;
+  for (int index = 0; index < count; ++index) arguments.values[index] = given[index];
+  u32 passed = (1u << count) - 1;
+  PyObject* const keywords = arguments.keywords;
+  for (Py_ssize_t at = 0; keywords && at < PyTuple_GET_SIZE(keywords); ++at) {
+    const int index = find_parameter(method, PyTuple_GET_ITEM(keywords, at));
+    if (index < 0 || passed >> index & 1) return false;
+    arguments.values[index] = given[count + at];
+    passed |= 1u << index;
+  }
+  arguments.passed = passed;
+  return (method.required & ~passed) == 0;
+}
+
+PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyObject* keywords) {
+  static PyObject* const cache_type = nb::type<PlanCache>().ptr();
+  Arguments arguments{*reinterpret_cast<Method*>(self), raw, flagged_count, keywords, 0, {}};
+  try {
+    if (!bind_arguments(arguments)) {
+      arguments.validate();  // For Python's own wording.
+      throw nb::type_error("the communicator must be passed by position");
+    }
+    const nb::object cache = attribute<"_plans">(raw[0]);
+    if (!cache.type().is(cache_type)) throw nb::type_error("expected a communicator");
+    PlanCache& plans = *nb::inst_ptr<PlanCache>(cache);
+    note_thread();
+    switch (arguments.method.family) {
+      case Family::arrays:
+        return call_on_arrays(plans, arguments).release().ptr();
+      case Family::objects:
+        return call_on_objects(plans, arguments).release().ptr();
+      case Family::messages:
+        return call_message(plans, arguments).release().ptr();
+      case Family::neighbors:
+        return call_on_neighbors(plans, arguments).release().ptr();
+    }
+  } catch (const std::exception&) {
+    current_error().restore();
+  }
+  return nullptr;
+}
+
+PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+PyTypeObject* method_type() {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, entry), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(Method, attributes), READONLY, nullptr},
+      {}};
+  static PyGetSetDef properties[] = {
+      {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                                {Py_tp_members, members},
+                                {Py_tp_getset, properties},
+                                {}};
+  static PyType_Spec spec{"rankmesh._native.Method", sizeof(Method), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
+                              Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE |
+                              Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                          slots};
+  static PyObject* const type = PyType_FromSpec(&spec);
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
+// By Role.
+constexpr std::string_view kRoleNames[] = {"x",    "out",      "counts",  "recv_counts",
+                                           "tag",  "async_op", "pickler", "op",
+                                           "root", "dest",     "kind",    "purpose"};
+constexpr Role kFirstByValue = Role::op;
+
+// Methods belong to classes, and like them last as long as the process.
+nb::object make_method(nb::callable validator, Family family, nb::tuple names, int positional,
+                       nb::dict defaults, nb::dict constants, bool declines) {
+  const nb::object made = own(PyType_GenericAlloc(method_type(), 0));
+  Method& method = *reinterpret_cast<Method*>(made.ptr());
+  method.entry = enter;
+  method.validator = validator.release().ptr();
+  method.family = family;
+  method.declines = declines;
+  method.positional = positional;
+  method.declared = int(names.size());
+  method.defaults[kMostParameters] = Py_None;
+  std::ranges::fill(method.place_of, kMostParameters);
+  const auto add = [&](nb::handle key, PyObject* fallback) {
+    if (method.count == kMostParameters) throw nb::value_error("too many parameters");
+    const int index = method.count++;
+    const std::string name = nb::cast<std::string>(key);
+    method.names[index] = PyUnicode_InternFromString(name.c_str());
+    method.defaults[index] = Py_XNewRef(fallback);
+    method.required |= u32(!fallback) << index;
+    const bool is_x = name == "obj" || name == "objects" || name == "xs";
+    const Role role = is_x ? Role::x : Role(std::ranges::find(kRoleNames, name) - kRoleNames);
+    if (role < Role::count) method.place_of[int(role)] = index;
+    method.by_value |= u32(role >= kFirstByValue) << index;
+  };
+  for (nb::handle name : names) add(name, PyDict_GetItem(defaults.ptr(), name.ptr()));
+  for (const auto [name, value] : constants) add(name, value.ptr());
+  if (std::popcount(method.by_value) > kMostByValue) throw nb::value_error("the key is too long");
+  if (family == Family::arrays)
+    method.is_from_root = is_from_root(nb::cast<Kind>(constants["kind"]));
+  return made;
+}
+
+}  // namespace
+
+bool Arguments::is_async() const {
+  PyObject* const flag = (*this)[Role::async_op];
+  const int truth = flag == Py_False ? 0 : PyObject_IsTrue(flag);
+  if (truth < 0) throw nb::python_error();
+  return truth;
+}
+
+nb::object Arguments::validate() const {
+  return own(guard_shutdown(
+      [&] { return PyObject_Vectorcall(method.validator, raw, flagged_count, keywords); }));
+}
+
+nb::python_error current_error() {
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    return error;
+  } catch (const nb::builtin_exception& error) {
+    const bool is_type = error.type() == nb::exception_type::type_error;
+    PyErr_SetString(is_type ? PyExc_TypeError : PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::system_error& error) {
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nb::python_error();
+}
+
+void bind_methods(nb::module_& module) {
+  nb::enum_<Family>(module, "Family")
+      .value("arrays", Family::arrays)
+      .value("objects", Family::objects)
+      .value("messages", Family::messages)
+      .value("neighbors", Family::neighbors);
+  module.def("make_method", &make_method);
+}
+
+}  // namespace rankmesh

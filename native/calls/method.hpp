@@ -1,0 +1,70 @@
+// A communicator's method, entered with no Python frame. Its Python body is the validator, which
+// runs only when the call's plan is not known yet. See rankmesh/comm/methods.py.
+#pragma once
+
+#include "calls/plan.hpp"
+
+namespace rankmesh {
+
+// The arguments that native code reads itself.
+enum class Role : u8 {
+  x,
+  out,
+  counts,
+  recv_counts,
+  tag,
+  async_op,
+  pickler,
+  op,
+  root,
+  dest,
+  kind,
+  purpose,
+  count,
+};
+
+constexpr int kMostParameters = 12;
+constexpr int kMostByValue = 8;
+
+struct Method {
+  bool has(Role role) const { return place_of[int(role)] != kMostParameters; }
+
+  PyObject_HEAD vectorcallfunc entry;
+  PyObject *validator, *attributes;
+  Family family;
+  bool is_from_root;
+  bool declines;  // It gives NotImplemented in place of an error in its arguments.
+  // The parameters that may be passed by position come first, and constants last.
+  int positional, declared, count;
+  u32 required, by_value;  // A bit for each parameter.
+  PyObject *names[kMostParameters], *defaults[kMostParameters + 1];
+  u8 place_of[int(Role::count)];  // kMostParameters if it has no such argument.
+};
+
+struct Arguments {
+  // None if the method has no such argument.
+  PyObject* operator[](Role role) const {
+    const int place = method.place_of[int(role)];
+    return (passed >> place & 1 ? values : method.defaults)[place];
+  }
+  bool is_async() const;
+  nb::object validate() const;
+
+  const Method& method;
+  PyObject* const* raw;  // As Python passed them, the communicator first.
+  size_t flagged_count;
+  PyObject* keywords;
+  u32 passed;  // A bit for each parameter.
+  PyObject* values[kMostParameters];
+};
+
+// Each takes a call from its arguments to its result or its request.
+nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments);
+nb::object call_on_objects(PlanCache& plans, const Arguments& arguments);
+nb::object call_message(PlanCache& plans, const Arguments& arguments);
+nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments);
+
+// The exception that is being handled, as Python's.
+nb::python_error current_error();
+
+}  // namespace rankmesh

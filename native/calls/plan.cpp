@@ -1,0 +1,153 @@
+#include "calls/plan.hpp"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <optional>
+
+#include "calls/method.hpp"
+#include "python/callbacks.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh {
+namespace {
+
+template <Name name, class Value>
+void read_field(nb::handle plan, Value& value) {
+  value = nb::cast<Value>(attribute<name>(plan));
+}
+
+void read_dtype(nb::object dtype, nb::object& kept, Array& array) {
+  array.ndim = 0;
+  make_ndarray(kept = std::move(dtype), array);
+  array.data = nullptr;
+}
+
+// With its type, a word that tells this value from every other. Not all values have one.
+std::optional<u64> word_for(PyObject* value) {
+  if (i64 number; read_integer(value, number)) return number;
+  if (PyUnicode_Check(value)) {
+    const Py_ssize_t length = PyUnicode_GET_LENGTH(value);
+    if (!PyUnicode_IS_ASCII(value) || length > 7) return std::nullopt;
+    u64 word = length;
+    for (Py_ssize_t at = 0; at < length; ++at) word = word << 8 | PyUnicode_1BYTE_DATA(value)[at];
+    return word;
+  }
+  auto* const enum_type = reinterpret_cast<PyTypeObject*>(from_callbacks<"Enum">().ptr());
+  if (value == Py_None || PyBool_Check(value) || is_numpy_bool(value) ||
+      PyObject_TypeCheck(value, enum_type)) {
+    return std::uintptr_t(value);  // Each of these exists once, for as long as its type does.
+  }
+  // A function is an operand: one plan serves all, and keeps none alive.
+  return PyCallable_Check(value) ? std::optional<u64>(0) : std::nullopt;
+}
+
+}  // namespace
+
+Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(family) {
+  const nb::object handle = attribute<"team">(python);
+  team = handle.is_none() ? nullptr : nb::cast<TeamHandle*>(handle);
+  read_field<"is_traced">(python, is_traced);
+  read_field<"has_timeout">(python, has_timeout);
+  if (family == Family::messages) {
+    read_field<"team_dest">(python, dest);
+    read_field<"team_source">(python, source);
+    read_field<"source_shift">(python, source_shift);
+    read_field<"lane">(python, lane);
+    read_field<"pickles">(python, pickles);
+    read_field<"peeks">(python, peeks);
+    read_field<"polls">(python, polls);
+    read_field<"any_tag">(python, any_tag);
+    read_field<"wants_status">(python, wants_status);
+    return;
+  }
+  if (family == Family::neighbors) {
+    read_field<"purpose">(python, purpose);
+    read_field<"has_destination">(python, destinations);
+    read_field<"has_source">(python, sources);
+    read_field<"sends_one">(python, sends_one);
+    if (team) topology = nb::cast<std::shared_ptr<Topology>>(attribute<"topology">(python));
+    return;
+  }
+  Call call;
+  Array out;
+  read_call(attribute<"call">(python), call, out);
+  kind = call.kind;
+  purpose = call.purpose;
+  op = call.op;
+  root = call.root;
+  axis = call.axis;
+  join_axis = call.join_axis;
+  wants_counts = call.wants_counts;
+  read_field<"sends">(python, sends);
+  read_field<"receives">(python, receives);
+  if (!is_reduction(kind)) return;
+  read_dtype(attribute<"result_dtype">(python), result_dtype, result);
+  read_dtype(attribute<"folded_dtype">(python), folded_dtype, folded);
+  if (nb::object dtype = attribute<"converted_dtype">(python); !dtype.is_none()) {
+    converted_dtype = std::move(dtype);
+  }
+}
+
+size_t PlanCache::Hash::operator()(const Key& key) const noexcept {
+  u64 hash = 0;
+  for (int at = 0; at < key.length; ++at) hash = (hash + key.words[at]) * 0x9e3779b97f4a7c15;
+  return hash >> 32;
+}
+
+std::shared_ptr<const Plan> PlanCache::find(const Arguments& arguments, const Operand& x,
+                                            const Array& array) {
+  const Method& method = arguments.method;
+  PyObject* const like = arguments[Role::x];
+  Key key;
+  key.add(std::uintptr_t(&method));
+  key.add(std::uintptr_t(x.given.is_valid() ? Py_TYPE(like) : nullptr));
+  key.add(u64(x.flavor) << 16 | u64(array.dtype) << 8 | (array ? array.ndim : 0));
+  if (array.dtype == Dtype::opaque) key.add(std::hash<std::string>{}(array.text));
+  bool has_key = true;
+  for (u32 left = arguments.passed & method.by_value; left != 0; left &= left - 1) {
+    const u64 index = std::countr_zero(left);
+    PyObject* const value = arguments.values[index];
+    const std::optional<u64> word = word_for(value);
+    has_key &= word.has_value();
+    key.add(index << 56 | std::uintptr_t(Py_TYPE(value)));
+    key.add(word.value_or(0));
+  }
+  if (const auto found = plans_.find(key); has_key && found != plans_.end()) return found->second;
+
+  const u64 clearings = clearings_;
+  auto plan = std::make_shared<Plan>(arguments.validate(), method.family);
+  // Another thread may have freed the communicator meanwhile.
+  if (!has_key || clearings != clearings_) return plan;
+  for (u32 left = arguments.passed; left != 0; left &= left - 1) {
+    const nb::handle value = arguments.values[std::countr_zero(left)];
+    plan->key_types.push_back(nb::borrow(value.type()));
+  }
+  if (plans_.size() >= kMostPlans) clear();
+  plans_.try_emplace(key, plan);
+  return plan;
+}
+
+void PlanCache::clear() {
+  ++clearings_;
+  // Dropping a plan may run Python code, which must find the table whole.
+  const auto dropped = std::exchange(plans_, {});
+}
+
+void bind_plans(nb::module_& module) {
+  nb::class_<PlanCache>(module, "PlanCache")
+      .def(nb::init<int, int, i64, bool>())
+      .def("clear", &PlanCache::clear)
+      .def("__len__", &PlanCache::count);
+  nb::class_<Topology>(module, "Topology")
+      .def("__init__",
+           [](Topology* self, const std::vector<std::array<int, 4>>& edges) {
+             new (self) Topology;
+             for (const auto& [a, b, c, d] : edges) self->edges.push_back({a, b, c, d});
+           })
+      .attr("MAX_SLOTS") = Topology::kMaxSlots;
+}
+
+}  // namespace rankmesh

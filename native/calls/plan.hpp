@@ -1,0 +1,105 @@
+// A plan holds all that follows from a call's signature. Python's validator makes it, once, and a
+// communicator keeps it under a key that is quick to read from the arguments.
+//
+// The signature is the method, the arguments that count by value (such as `op`, `root` and `axis`),
+// and the type, dtype and number of axes of `x`. Extents, addresses, counts, tags and `out` are
+// read on every call. rankmesh/comm/plans.py explains the fields.
+#pragma once
+
+#include <unordered_map>
+
+#include "calls/operand.hpp"
+#include "collectives/neighbors.hpp"
+#include "python/handles.hpp"
+
+namespace rankmesh {
+
+struct Arguments;
+
+// The sorts of call, each of which has its own way from arguments to a result.
+enum class Family : u8 { arrays, objects, messages, neighbors };
+
+constexpr int kNobody = -2;  // A peer of None.
+
+struct Plan {
+  Plan(nb::object made, Family family);
+
+  // Null if an engine that is written in Python carries the call.
+  const std::shared_ptr<Team>* native_team() const {
+    return team && team->team && !team->team->process().forked() ? &team->team : nullptr;
+  }
+
+  void fill(Call& call) const {
+    call.kind = kind;
+    call.purpose = purpose;
+    call.op = op;
+    call.root = root;
+    call.axis = axis;
+    call.join_axis = join_axis;
+    call.wants_counts = wants_counts;
+  }
+
+  nb::object python;  // As the validator made it.
+  Family family;
+  TeamHandle* team;
+  bool is_traced, has_timeout;
+
+  // Collectives.
+  Kind kind = Kind::barrier;
+  u8 purpose = 0;
+  Op op = Op::none;
+  int root = 0, axis = 0, join_axis = 0;
+  bool sends = false, receives = false, wants_counts = false;
+  nb::object result_dtype, folded_dtype, converted_dtype;  // Of a reduction. The last may be null.
+  Array result, folded;                                    // The same two, with no shape.
+
+  // Messages. Peers are ranks of the team.
+  int dest = kNobody, source = kNobody, source_shift = 0;
+  u8 lane = 0;
+  bool pickles = false, peeks = false, polls = false, any_tag = false, wants_status = false;
+
+  // Neighbourhood collectives: which slots have a peer.
+  std::shared_ptr<const Topology> topology;
+  std::vector<bool> destinations, sources;
+  bool sends_one = false;
+
+  std::vector<nb::object> key_types;  // Their addresses are in its key.
+};
+
+class PlanCache {
+ public:
+  static constexpr size_t kMostPlans = 2048;
+
+  PlanCache(int rank, int size, i64 max_bytes, bool stages_for_itself)
+      : rank(rank),
+        size(size),
+        limits{max_bytes, false},
+        array_limits{max_bytes, stages_for_itself} {}
+
+  // `array` is what the plan may depend on: `x` if that is read, and otherwise `out` or nothing.
+  std::shared_ptr<const Plan> find(const Arguments& arguments, const Operand& x,
+                                   const Array& array);
+  void clear();
+  size_t count() const { return plans_.size(); }
+
+  const int rank, size;
+  const Limits limits, array_limits;  // The second are for collectives on arrays.
+
+ private:
+  struct Key {
+    void add(u64 word) { words[length++] = word; }
+    bool operator==(const Key& other) const {
+      return length == other.length && std::equal(words, words + length, other.words);
+    }
+    int length = 0;
+    u64 words[20];
+  };
+  struct Hash {
+    size_t operator()(const Key& key) const noexcept;
+  };
+
+  std::unordered_map<Key, std::shared_ptr<const Plan>, Hash> plans_;
+  u64 clearings_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,276 @@
+// The state of a rankmesh.Request. It changes only here, where no signal handler can come between.
+//
+// A request whose operations are native has no Python transfer until something needs one: a long
+// wait, a failure, a cancellation, or being dropped unfinished.
+#include <ranges>
+#include <thread>
+
+#include "calls/invocation.hpp"
+
+namespace rankmesh {
+namespace {
+
+class RequestState {
+ public:
+  RequestState() = default;
+  // For a call that Python has started itself. `finish` makes the result from the transfer's.
+  RequestState(nb::object transfer, nb::object finish, nb::object end_span)
+      : transfer_(std::move(transfer)), finish_(std::move(finish)), end_span_(std::move(end_span)) {
+    callback<"keep_transfer">(transfer_);
+  }
+  RequestState(const RequestState&) = delete;
+  ~RequestState() { unlist(); }
+
+  void begin(Invocation invocation, nb::object transfer);
+  void end_with(nb::object value, nb::object error = {});
+
+  // Whether it is done, after a wait that is short enough to need none of Python's services.
+  bool finish_soon();
+  // Advances everything once. None if only the transfer can tell whether it is done.
+  nb::object poll();
+  nb::object transfer();  // None once it has ended.
+  void settle();          // Its transfer, or all of its operations, must be done.
+  nb::object result();
+  nb::object status() const { return match_.status(); }
+  bool is_unfinished() const { return transfer_.is_valid() || !(has_ended_ || has_succeeded()); }
+
+  static int first_done(nb::list requests, bool may_wait);
+  static nb::list with_no_transfer();
+  static int traverse(PyObject* self, visitproc visit, void* arg);
+  static int clear(PyObject* self);
+
+ private:
+  bool is_native() const { return invocation_ && !transfer_.is_valid() && !is_inherited(); }
+  bool is_inherited() const { return fork_depth_ != sys::fork_depth; }
+  bool has_succeeded() const { return is_native() && invocation_->has_succeeded(); }
+  nb::object outcome();
+  void unlist();
+
+  // Shared with the threads that wait for it, since another may end the request meanwhile.
+  std::shared_ptr<Invocation> invocation_;
+  nb::object transfer_, finish_, end_span_, value_, error_;
+  Match match_;
+  bool has_ended_ = false;
+  const int fork_depth_ = sys::fork_depth;
+  unsigned long settler_ = 0;  // The thread that is making the result.
+
+  // Those with operations and no transfer, which the process must see through before it ends.
+  static inline RequestState* first_ = nullptr;
+  RequestState *next_ = nullptr, **link_ = nullptr;
+};
+
+void RequestState::begin(Invocation invocation, nb::object transfer) {
+  invocation_ = std::make_shared<Invocation>(std::move(invocation));
+  transfer_ = std::move(transfer);
+  if (transfer_.is_valid() || has_succeeded()) return;
+  if ((next_ = std::exchange(first_, this))) next_->link_ = &next_;
+  link_ = &first_;
+  for (Operation* operation : invocation_->operations()) {
+    operation->team().process().streams().adopt(*operation);
+  }
+}
+
+void RequestState::unlist() {
+  if (!link_) return;
+  if (next_) next_->link_ = link_;
+  *std::exchange(link_, nullptr) = next_;
+}
+
+void RequestState::end_with(nb::object value, nb::object error) {
+  if (std::exchange(has_ended_, true)) return;
+  value_ = std::move(value);
+  error_ = std::move(error);
+  unlist();
+  const nb::object transfer = std::move(transfer_), finish = std::move(finish_);
+  const std::shared_ptr<Invocation> invocation = std::move(invocation_);
+  if (invocation) match_ = std::move(invocation->match);
+  if (transfer.is_valid()) callback<"forget_transfer">(transfer);
+  if (invocation) invocation->end_span(error_);
+  if (end_span_.is_valid() && !end_span_.is_none()) call_python(end_span_, error_);
+}
+
+bool RequestState::finish_soon() {
+  if (!is_native()) return has_ended_;
+  note_thread();
+  const std::shared_ptr<Invocation> invocation = invocation_;
+  return invocation->finish_soon();
+}
+
+nb::object RequestState::poll() {
+  if (has_ended_ || has_succeeded()) return nb::bool_(true);
+  if (!is_native() || invocation_->plan->has_timeout) return nb::none();
+  const std::shared_ptr<Invocation> invocation = invocation_;
+  note_thread();
+  for (Operation* const& operation : invocation->operations()) {
+    const ReleasedGil released;
+    operation->team().process().wait_any({&operation, 1}, 0, false);
+  }
+  const auto has_failed = [](Operation* each) { return each->done() && each->failure(); };
+  if (std::ranges::any_of(invocation->operations(), has_failed)) return nb::none();
+  return nb::bool_(invocation->has_succeeded());
+}
+
+nb::object RequestState::transfer() {
+  if (!has_ended_ && !transfer_.is_valid()) {
+    const std::shared_ptr<Invocation> invocation = invocation_;
+    nb::object made = invocation->make_transfer();
+    // Making it has let other threads in.
+    if (!has_ended_ && !transfer_.is_valid()) {
+      transfer_ = made;
+      callback<"keep_transfer">(made);
+      unlist();
+    }
+  }
+  return to_python(transfer_);
+}
+
+nb::object RequestState::outcome() {
+  const std::shared_ptr<Invocation> invocation = invocation_;
+  const nb::object transfer = transfer_, finish = finish_;
+  const bool has_operations = invocation && !invocation->operations().empty();
+  if (has_operations && invocation->has_succeeded()) return invocation->deliver({});
+  const nb::object arrival = call_method<"result">(transfer);
+  if (!invocation) return call_python(finish, arrival);
+  return invocation->deliver(has_operations ? nb::handle() : nb::handle(arrival));
+}
+
+void RequestState::settle() {
+  const unsigned long thread = PyThread_get_thread_ident();
+  while (settler_ && settler_ != thread && !is_inherited()) {
+    const ReleasedGil released;
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  if (has_ended_) return;
+  const unsigned long outer = std::exchange(settler_, thread);
+  nb::object value, failure;
+  try {
+    value = outcome();
+  } catch (const std::exception&) {
+    nb::python_error error = current_error();
+    if (!error.matches(PyExc_Exception)) {  // Ctrl-C leaves the result for the next wait.
+      settler_ = outer;
+      throw error;
+    }
+    failure = nb::borrow(error.value());
+  }
+  settler_ = outer;
+  end_with(std::move(value), std::move(failure));
+}
+
+nb::object RequestState::result() {
+  if (!has_ended_) settle();
+  if (!error_.is_valid()) return to_python(value_);
+  PyErr_SetObject(error_.type().ptr(), error_.ptr());
+  throw nb::python_error();
+}
+
+// Negative if none has succeeded yet, or if only their transfers can tell.
+int RequestState::first_done(nb::list requests, bool may_wait) {
+  std::vector<std::shared_ptr<Invocation>> invocations;
+  std::vector<Operation*> operations;
+  for (int index = 0; nb::handle each : requests) {
+    const auto& request = nb::cast<RequestState&>(each);
+    if (request.has_ended_ || request.has_succeeded()) return index;
+    if (!request.is_native()) return -1;
+    invocations.push_back(request.invocation_);
+    for (Operation* operation : request.invocation_->operations()) {
+      if (!operation->has_succeeded()) operations.push_back(operation);
+    }
+    ++index;
+  }
+  if (!may_wait || operations.empty()) return -1;
+  note_thread();
+  {
+    const ReleasedGil released;
+    operations[0]->team().process().wait_any(operations, kFirstWait, true);
+  }
+  return first_done(requests, false);
+}
+
+nb::list RequestState::with_no_transfer() {
+  // Nothing that could start a collection is allocated while the list is walked.
+  std::vector<nb::object> found;
+  for (RequestState* each = first_; each; each = each->next_) {
+    if (each->is_inherited()) continue;
+    if (nb::object request = nb::find(*each); request.is_valid()) found.push_back(request);
+  }
+  nb::list requests;
+  for (const nb::object& request : found | std::views::reverse) requests.append(request);
+  return requests;
+}
+
+int RequestState::traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  const auto& state = *nb::inst_ptr<RequestState>(self);
+  for (const nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
+    Py_VISIT(each->ptr());
+  }
+  return 0;
+}
+
+int RequestState::clear(PyObject* self) {
+  if (!nb::inst_ready(self)) return 0;
+  auto& state = *nb::inst_ptr<RequestState>(self);
+  state.has_ended_ = true;
+  for (nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
+    const nb::object dropped = std::move(*each);
+  }
+  return 0;
+}
+
+void finalize_request(PyObject* self) {
+  if (!nb::inst_ready(self) || !nb::inst_ptr<RequestState>(self)->is_unfinished()) return;
+  const nb::error_scope pending_error;
+  try {
+    call_method<"_orphan">(self);
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(self);
+  }
+}
+
+std::pair<nb::object, RequestState*> new_request() {
+  nb::object request = nb::inst_alloc(from_callbacks<"Request">());
+  auto* state = new (nb::inst_ptr<RequestState>(request)) RequestState;
+  nb::inst_mark_ready(request);
+  return {request, state};
+}
+
+}  // namespace
+
+nb::object make_request(Invocation invocation, nb::object transfer) {
+  const auto [request, state] = new_request();
+  state->begin(std::move(invocation), transfer);
+  if (transfer.is_valid()) callback<"keep_transfer">(transfer);
+  return request;
+}
+
+nb::object finished_request(nb::object value) {
+  const auto [request, state] = new_request();
+  state->end_with(std::move(value));
+  return request;
+}
+
+void bind_request(nb::module_& module) {
+  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(RequestState::traverse)},
+                                {Py_tp_clear, reinterpret_cast<void*>(RequestState::clear)},
+                                {Py_tp_finalize, reinterpret_cast<void*>(finalize_request)},
+                                {}};
+  nb::class_<RequestState>(module, "RequestState", nb::type_slots(slots))
+      .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(),
+           nb::arg() = nb::none())
+      .def("_finish_soon", &RequestState::finish_soon)
+      .def("_poll", &RequestState::poll)
+      .def("_settle", &RequestState::settle)
+      .def("_result", &RequestState::result)
+      .def("_status", &RequestState::status)
+      .def_prop_ro("_transfer", &RequestState::transfer);
+  module.attr("FIRST_WAIT") = kFirstWait * 1e-9;
+  module.def("finished_request", &finished_request, nb::arg().none());
+  module.def("first_done", [](nb::list requests, bool may_wait) {
+    return RequestState::first_done(requests, may_wait);
+  });
+  module.def("requests_with_no_transfer", &RequestState::with_no_transfer);
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,201 @@
+#include "collectives/neighbors.hpp"
+
+namespace rankmesh {
+namespace {
+
+constexpr i64 kMostStreamInAnnex = 2 * kKiB;
+constexpr size_t kMostMisfits = 16;
+constexpr i64 kMostReportedWords = 15;  // Of a description, so that 32 of them fit in a note.
+constexpr u64 kAnyArray = 0;
+
+// Of the dtype and the shape.
+u64 digest_of(const Array& array) {
+  if (!array) return kAnyArray;
+  u64 digest = array.text.empty() ? 0 : std::hash<std::string>{}(array.text);
+  const auto mix = [&](u64 word) {
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
+    digest ^= digest >> 29;
+  };
+  mix(u64(array.dtype) << 8 | array.ndim);
+  for (int axis = 0; axis < array.ndim; ++axis) mix(array.shape[axis]);
+  return digest | 1;
+}
+
+i64 bytes_in_stream(const Array& array) {
+  return array ? round_up(array.bytes(), 8) + 8 * array.description_words() : 0;
+}
+
+// Calls `copy(offset in the piece, offset in the window, bytes)` if the two meet.
+template <class Copy>
+void where_they_meet(i64 offset, i64 bytes, i64 window, i64 window_end, Copy copy) {
+  const i64 begin = std::max(offset, window), end = std::min(offset + bytes, window_end);
+  if (begin < end) copy(begin - offset, begin - window, end - begin);
+}
+
+}  // namespace
+
+// The stream's length, the counts of pieces and of receiving slots, the pieces, the digest that
+// each receiving slot wants, and a short stream.
+class NeighborExchange::Annex {
+ public:
+  static constexpr i64 kPieceWords = 3, kHeadWords = 2;
+  static_assert(8 * (8 + (kPieceWords + 1) * Topology::kMaxSlots) + kMostStreamInAnnex <=
+                Stage::kSlotBytes);
+
+  explicit Annex(const i64* words) : words_(words), pieces_(u16(words[1])) {}
+
+  i64 stream_bytes() const { return words_[0]; }
+  // One piece serves all slots. Its size leaves out the description.
+  Piece piece(int slot) const {
+    const i64* at = words_ + kHeadWords + kPieceWords * (pieces_ == 1 ? 0 : slot);
+    return {u64(at[0]), at[1], at[2]};
+  }
+  i64 end_of_piece(int slot) const {
+    return pieces_ == 1 || slot + 1 == pieces_ ? stream_bytes() : piece(slot + 1).offset;
+  }
+  u64 wanted(int slot) const { return digests()[slot]; }
+  const char* short_stream() const {
+    const auto* start = reinterpret_cast<const char*>(digests() + (words_[1] >> 16));
+    return stream_bytes() <= kMostStreamInAnnex ? start : nullptr;
+  }
+
+ private:
+  const i64* digests() const { return words_ + kHeadWords + kPieceWords * pieces_; }
+
+  const i64* words_;
+  int pieces_;
+};
+
+NeighborExchange::Annex NeighborExchange::annex_of(int rank) const {
+  const char* const after_record = queue_.records[rank].payload();
+  return Annex(rank == rank_ ? annex_.data() : reinterpret_cast<const i64*>(after_record));
+}
+
+i64 NeighborExchange::prepare() {
+  for (const Array& x : sends) stream_bytes_ += bytes_in_stream(x);
+  const i64 stream_words = stream_bytes_ <= kMostStreamInAnnex ? stream_bytes_ / 8 : 0;
+  annex_.resize(Annex::kHeadWords + Annex::kPieceWords * sends.size() + receives.size() +
+                stream_words);
+  i64* next = annex_.data();
+  *next++ = stream_bytes_;
+  *next++ = sends.size() | receives.size() << 16;
+  i64 offset = 0;
+  for (const Array& x : sends) {
+    *next++ = digest_of(x);
+    *next++ = std::exchange(offset, offset + bytes_in_stream(x));
+    *next++ = x.bytes();
+  }
+  for (const Received& each : receives) *next++ = digest_of(each.out);
+  write_stream(0, 8 * stream_words, reinterpret_cast<char*>(next));
+  incoming_.reserve(receives.size());
+  return 0;
+}
+
+void NeighborExchange::write_stream(i64 begin, i64 end, char* to) const {
+  i64 offset = 0;
+  for (const Array& x : sends) {
+    if (!x) continue;
+    where_they_meet(offset, x.bytes(), begin, end,
+                    [&](i64 from, i64 at, i64 bytes) { View(x).read(from, bytes, to + at); });
+    offset += round_up(x.bytes(), 8);
+    const i64 description_bytes = 8 * x.description_words();
+    where_they_meet(offset, description_bytes, begin, end, [&](i64 from, i64 at, i64 bytes) {
+      i64 words[Description::kMaxWords];
+      x.describe(words);
+      std::memcpy(to + at, reinterpret_cast<char*>(words) + from, bytes);
+    });
+    offset += description_bytes;
+  }
+}
+
+Failure NeighborExchange::check_annexes() {
+  for (const Edge& edge : topology_->edges) {
+    const u64 wanted = annex_of(edge.receiver).wanted(edge.receive_slot);
+    if (wanted == kAnyArray || wanted == annex_of(edge.sender).piece(edge.send_slot).digest) {
+      continue;
+    }
+    misfits_.push_back(edge);
+    if (edge.sender == rank_) add_to_note(sent_from(edge.send_slot));
+    if (edge.receiver == rank_) add_to_note(receives[edge.receive_slot].out);
+    if (misfits_.size() == kMostMisfits) break;
+  }
+  return misfits_.empty() ? Failure{} : Failure{Outcome::mismatch};
+}
+
+// A note has an entry of fixed size for each of this rank's ends of a misfit, in their order.
+void NeighborExchange::add_to_note(const Array& array) {
+  i64 words[kMostReportedWords] = {};
+  if (array.description_words() <= kMostReportedWords) array.describe(words);
+  call.note.append(reinterpret_cast<char*>(words), sizeof words);
+}
+
+std::vector<NeighborExchange::Misfit> NeighborExchange::misfits() const {
+  std::vector<Misfit> all;
+  std::vector<size_t> entries_read(size_);
+  const auto next_entry = [&](int rank) {
+    std::vector<i64> words(kMostReportedWords);
+    const size_t bytes = 8 * words.size();
+    testimonies.at(rank).note.copy(reinterpret_cast<char*>(words.data()), bytes,
+                                   bytes * entries_read[rank]++);
+    if (Description(words.data()).dtype() == Dtype::none) words.clear();
+    return words;
+  };
+  for (const Edge& edge : misfits_) {
+    all.push_back({edge, next_entry(edge.sender), next_entry(edge.receiver)});
+  }
+  return all;
+}
+
+i64 NeighborExchange::plan() {
+  const i64 chunk = team().entry().chunk_bytes;
+  for (int rank = 0; rank < size_; ++rank) {
+    const Annex annex = annex_of(rank);
+    if (annex.short_stream()) continue;
+    stage_.note_zones_used();
+    last_step_ = std::max(last_step_, (annex.stream_bytes() - 1) / chunk);
+  }
+  for (const Edge& edge : topology_->edges) {
+    if (edge.receiver != rank_) continue;
+    const Annex annex = annex_of(edge.sender);
+    const Piece piece = annex.piece(edge.send_slot);
+    Received& received = receives[edge.receive_slot];
+    const i64 bytes =
+        received.out ? received.out.bytes() : annex.end_of_piece(edge.send_slot) - piece.offset;
+    if (!received.out && !(received.block = allocate_block(bytes))) return 0;
+    incoming_.push_back(
+        {edge, piece.offset, bytes, round_up(piece.bytes, 8), annex.short_stream()});
+  }
+  return last_step_ + 1;
+}
+
+void NeighborExchange::publish(i64 step, char* to) {
+  const i64 chunk = team().entry().chunk_bytes;
+  if (stream_bytes_ > kMostStreamInAnnex) write_stream(step * chunk, (step + 1) * chunk, to);
+}
+
+void NeighborExchange::consume(i64 step) {
+  const i64 chunk = team().entry().chunk_bytes;
+  for (const Incoming& each : incoming_) {
+    auto& [out, block] = receives[each.edge.receive_slot];
+    const auto store = [&](i64 at, i64 bytes, const char* from) {
+      block ? copy_bytes(block.get() + at, from, bytes) : View(out).write(at, bytes, from);
+    };
+    if (each.in_annex) {
+      if (step == 0 && each.bytes > 0) store(0, each.bytes, each.in_annex + each.offset);
+    } else if (each.edge.sender != rank_) {
+      where_they_meet(each.offset, each.bytes, step * chunk, (step + 1) * chunk,
+                      [&](i64 at, i64 from, i64 bytes) {
+                        store(at, bytes, stage_.input(each.edge.sender) + from);
+                      });
+    } else if (step == 0 && block) {  // A rank cannot read back what it has published.
+      write_stream(each.offset, each.offset + each.bytes, block.get());
+    } else if (step == 0 && each.bytes > 0) {
+      View(out).write(0, each.bytes, View(sent_from(each.edge.send_slot)), Store::cached);
+    }
+    if (step < last_step_ || !block) continue;
+    out.take_form(Description(reinterpret_cast<i64*>(block.get() + each.description_offset)));
+    out.lay_over(block.get());
+  }
+}
+
+}  // namespace rankmesh

@@ -1,0 +1,74 @@
+// A collective along the edges of a topology.
+//
+// Each rank has "slots" that it sends from and slots that it receives into, and an edge joins one
+// of each. A rank's annex gives a digest of every slot's dtype and shape, so all ranks find an edge
+// that does not fit before any `out` is written. Its "stream" is its arrays, each followed by its
+// description. A short stream ends the annex, and a long one is published a chunk per step.
+#pragma once
+
+#include "collectives/collective.hpp"
+
+namespace rankmesh {
+
+struct Edge {
+  int sender, send_slot, receiver, receive_slot;
+};
+
+struct Topology {
+  static constexpr int kMaxSlots = 1024;  // Of each sort, on one rank.
+  std::vector<Edge> edges;
+};
+
+class NeighborExchange final : public Collective {
+ public:
+  NeighborExchange(std::shared_ptr<Team> team, std::shared_ptr<const Topology> topology)
+      : Collective(std::move(team)), topology_(std::move(topology)) {}
+
+  struct Received {
+    Received() {}  // Not zeroed: an array is a kilobyte.
+    Array out;     // If there was none, the exchange lays it over the block.
+    Block block;
+  };
+  // The caller fills these in. No `out` overlaps an array that is sent.
+  std::vector<Array> sends;  // One for each slot, or one for all.
+  std::vector<Received> receives;
+
+  struct Misfit {
+    Edge edge;
+    std::vector<i64> sent, wanted;  // Descriptions; empty if too long to report.
+  };
+  std::vector<Misfit> misfits() const;
+
+ private:
+  // Where an array lies in its sender's stream.
+  struct Piece {
+    u64 digest;
+    i64 offset, bytes;
+  };
+  struct Incoming {
+    Edge edge;
+    i64 offset, bytes, description_offset;
+    const char* in_annex;
+  };
+  class Annex;
+
+  i64 prepare() override;
+  std::span<const i64> annex() const override { return annex_; }
+  Failure check_annexes() override;
+  i64 plan() override;
+  void publish(i64 step, char* to) override;
+  void consume(i64 step) override;
+
+  Annex annex_of(int rank) const;
+  const Array& sent_from(int slot) const { return sends[sends.size() == 1 ? 0 : slot]; }
+  void write_stream(i64 begin, i64 end, char* to) const;
+  void add_to_note(const Array& array);
+
+  const std::shared_ptr<const Topology> topology_;
+  std::vector<i64> annex_;
+  std::vector<Incoming> incoming_;
+  std::vector<Edge> misfits_;
+  i64 stream_bytes_ = 0, last_step_ = 0;
+};
+
+}  // namespace rankmesh

@@ -1,0 +1,47 @@
+#include "python/torch.hpp"
+
+#include "python/callbacks.hpp"
+#include "python/dlpack.hpp"
+
+namespace rankmesh {
+namespace {
+
+// Kept for as long as the process lasts.
+struct Torch {
+  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version;
+} torch;
+
+}  // namespace
+
+void set_torch(nb::handle module) {
+  const auto keep = [](nb::object found) { return found.release(); };
+  const nb::handle tensor = keep(module.attr("Tensor"));
+  torch = {tensor,
+           keep(module.attr("nn").attr("Parameter")),
+           keep(tensor.attr("is_neg")),
+           keep(tensor.attr("is_conj")),
+           keep(tensor.attr("untyped_storage")),
+           keep(module.attr("_C").attr("_increment_version"))};
+}
+
+bool read_torch_tensor(nb::handle object, Array& array) {
+  const nb::handle type = object.type();
+  if (!(type.is(torch.tensor) || type.is(torch.parameter)) || !read_tensor(object, array)) {
+    return false;
+  }
+  const bool is_complex = array.dtype >= Dtype::complex64;
+  return call_python(torch.is_neg, object).is(Py_False) &&
+         !(is_complex && call_python(torch.is_conj, object).is(Py_True));
+}
+
+void note_written(nb::handle tensor) {
+  call_python(torch.increment_version, nb::make_tuple(tensor));
+}
+
+nb::object storage_of(nb::handle tensor) { return call_python(torch.storage, tensor); }
+
+nb::object make_torch_tensor(const Array& array, Block& block) {
+  return torch.tensor.is_valid() ? make_tensor(torch.tensor, array, block) : nb::object();
+}
+
+}  // namespace rankmesh

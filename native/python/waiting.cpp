@@ -1,0 +1,75 @@
+// The part of a call's life that needs no help from Python.
+#include "collectives/instant.hpp"
+#include "python/handles.hpp"
+#include "python/interpreter.hpp"
+
+namespace rankmesh {
+namespace {
+
+// A call this small spins for a few microseconds with the GIL held, which is about what releasing
+// the GIL and finding the user's line would cost it.
+constexpr i64 kSmallBytes = 128 * kKiB;
+constexpr int kSpinsWithGil = 128;
+
+void note_call_ended(Process& process) {
+  process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+}
+
+}  // namespace
+
+std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, Call& call,
+                                            const Array& out) {
+  auto collective = Collective::make(team, call.kind, call.op);
+  collective->call = std::move(call);
+  collective->out = out;
+  return collective;
+}
+
+OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call, const Array& out) {
+  // Holding the GIL keeps other threads from issuing.
+  const Instant instant = run_instantly(*team, call, out);
+  if (instant == Instant::finished) {
+    note_call_ended(team->process());
+    return OperationHandle();
+  }
+  try {
+    auto collective = make_collective(team, call, out);
+    collective->is_open = instant == Instant::opened;
+    OperationHandle handle(std::move(collective));
+    team->process().streams().count_call();
+    handle.start();
+    return handle;
+  } catch (const std::bad_alloc&) {
+    // The peers have seen this rank's first step, and nobody is left to take the others.
+    if (instant == Instant::opened) team->break_with(-1 - team->rank());
+    throw;
+  }
+}
+
+bool finish_soon(Operation& operation, i64 bytes) {
+  Process& process = operation.team().process();
+  if (bytes <= kSmallBytes && !operation.done()) {
+    operation.advance(process.crowded() ? 0 : kSpinsWithGil);
+  }
+  if (!operation.has_succeeded()) {
+    if (!operation.has_site()) {
+      operation.set_site(find_site());
+      operation.expose();
+    }
+    const ReleasedGil released;
+    Operation* const waited[] = {&operation};
+    process.wait_any(waited, kFirstWait, true);
+  }
+  note_call_ended(process);
+  return operation.has_succeeded();
+}
+
+void leave_running(Operation& operation) {
+  if (operation.has_succeeded()) return;
+  if (!operation.has_site()) operation.set_site(find_site());
+  if (operation.done()) return;
+  operation.expose();
+  operation.advance(0);
+}
+
+}  // namespace rankmesh

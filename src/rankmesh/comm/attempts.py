@@ -1,0 +1,20 @@
+"""A communicator's calls for the front ends, which word errors in their own library's way.
+
+Each takes the communicator first, and runs the same plan as its method. If the arguments are not
+acceptable it gives NotImplemented, with nothing started, and the front end takes its long way.
+"""
+
+from rankmesh.comm.collectives import Collectives
+from rankmesh.comm.messages import Messages
+from rankmesh.comm.methods import attempt
+
+all_gather = attempt(Collectives.all_gather)
+all_reduce = attempt(Collectives.all_reduce)
+all_to_all = attempt(Collectives.all_to_all)
+broadcast = attempt(Collectives.broadcast)
+gather = attempt(Collectives.gather)
+reduce = attempt(Collectives.reduce)
+reduce_scatter = attempt(Collectives.reduce_scatter)
+scatter = attempt(Collectives.scatter)
+recv = attempt(Messages.recv)
+send = attempt(Messages.send)

@@ -1,0 +1,69 @@
+"""All that native code calls in Python, apart from the methods of plans and of requests."""
+
+from __future__ import annotations
+
+from enum import Enum
+from pickle import dumps, loads
+from typing import Any
+
+from rankmesh.buffers.buffer import (
+    Buffer,
+    Form,
+    as_input,
+    as_output,
+    describe_array,
+    oversized_pickle,
+    pickle_fully,
+)
+from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
+from rankmesh.buffers.flavors import flavor_of, restore_result
+from rankmesh.buffers.tensors import torch_dtype
+from rankmesh.comm.arguments import ANY, counts_of, listed, tag_of
+from rankmesh.comm.request import Request, Status
+from rankmesh.engines.background import background
+
+__all__ = [
+    "ANY",
+    "Buffer",
+    "Enum",
+    "Request",
+    "Status",
+    "as_input",
+    "as_output",
+    "counts_of",
+    "decode_dtype",
+    "dumps",
+    "encode_dtype",
+    "flavor_of",
+    "listed",
+    "loads",
+    "oversized_pickle",
+    "pickle_fully",
+    "restore_result",
+    "tag_of",
+]
+
+keep_transfer, forget_transfer = background.keep, background.forget
+Fields = tuple[Any, ...]  # Of a Form.
+
+
+def tensor_like(tensor: Any, result: Fields) -> Any:
+    form = Form(*result)
+    return tensor.new_empty(form.shape, dtype=torch_dtype(form.dtype))
+
+
+def wrong_total(counts: list[int], x: Fields, axis: int) -> Exception:
+    form = Form(*x)
+    return ValueError(
+        f"counts {counts} add up to {sum(counts)}, and must add up to "
+        f"{form.shape[axis]}, the length of {form} along axis {axis}"
+    )
+
+
+def wrong_out(out: Fields, result: Fields, free_axis: int) -> Exception:
+    found, wanted = Form(*out), Form(*result)
+    text = describe_array(wanted.dtype, wanted.shape)
+    if free_axis >= 0:
+        text += f" apart from its length along axis {free_axis}"
+    error = ValueError if found.dtype == wanted.dtype else TypeError
+    return error(f"out is {found}, and must be {text}")

@@ -1,0 +1,228 @@
+"""What follows from a call's signature, and how to run it where native code cannot.
+
+Native code copies a plan's attributes once. On shared memory it then needs the methods only for a
+call that is traced, takes long or fails. On other engines they carry every call. `operands` are
+what native code has read and checked for one call.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rankmesh._native import Kind, Op, Operation, Team, write_record
+from rankmesh.buffers.ops import CustomOp
+from rankmesh.comm.request import Status, status_of
+from rankmesh.diagnostics.calls import (
+    JOINED,
+    Call,
+    Purpose,
+    describe_call,
+    describe_message_call,
+)
+from rankmesh.diagnostics.wording import name_error
+from rankmesh.engines.background import background
+from rankmesh.engines.composite import Together
+from rankmesh.engines.contract import WILDCARD, Arrival, Engine, Lane, Transfer
+from rankmesh.engines.waiting import complete, poll
+from rankmesh.errors import PeerError
+
+if TYPE_CHECKING:
+    from rankmesh.buffers.dtypes import DType
+
+NOBODY = -2  # A peer of None.
+Operands = tuple[Any, ...]
+
+
+def refuse(engine: Engine, kind: Kind, purpose: Purpose, error: BaseException) -> None:
+    """Takes the rank's turn in the background, so that its peers hear why and stay in step."""
+    note = name_error(error).encode(errors="replace")
+    background.keep(engine.collective(Call(kind, purpose, refused=True, note=note)))
+
+
+class Plan(ABC):
+    team: Team | None = None  # On which native code runs the call itself.
+
+    def __init__(self, engine: Engine, patience: float) -> None:
+        self.engine = engine
+        self.patience = patience
+        self.is_traced = engine.tracer is not None
+        self.has_timeout = bool(engine.settings.timeout) or patience < float("inf")
+
+    @abstractmethod
+    def _start(self, operands: Operands) -> Transfer[Any]: ...
+
+    @abstractmethod
+    def _describe(self, operands: Operands) -> str: ...
+
+    def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
+        return self.engine.resume(operations[0])
+
+    def start(self, operands: Operands) -> Transfer[Any]:
+        transfer = self._start(operands)
+        transfer.patience = self.patience
+        return transfer
+
+    def resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
+        """The transfer for what native code has started."""
+        transfer = self._resume(operations)
+        transfer.patience = self.patience
+        return transfer
+
+    def wait(self, transfer: Transfer[Any]) -> Any:
+        return complete(transfer)
+
+    def run(self, operands: Operands) -> Any:
+        return self.wait(self.start(operands))
+
+    def begin_span(
+        self, operands: Operands, blocking: bool
+    ) -> Callable[[BaseException | None], None]:
+        assert self.engine.tracer
+        return self.engine.tracer.begin(self._describe(operands), self.engine.label, blocking)
+
+
+class CollectivePlan(Plan):
+    """Its operands are `x`, `out`, the bounds, the expected lengths, `op` and the caller's `x`."""
+
+    # Of a reduction: what the caller gets, what is folded into, and what `x` must first become.
+    result_dtype: DType
+    folded_dtype: DType
+    converted_dtype: DType | None = None
+
+    def __init__(self, engine: Engine, patience: float, call: Call) -> None:
+        """`call` has no arrays."""
+        super().__init__(engine, patience)
+        self.call = call
+        self.team = None if call.op is Op.custom else engine.team
+        kind, is_root = call.kind, engine.rank == call.root
+        self.sends = is_root if kind in (Kind.broadcast, Kind.scatter) else kind is not Kind.barrier
+        self.receives = is_root if kind in (Kind.gather, Kind.reduce) else kind is not Kind.barrier
+        if kind is Kind.exclusive_scan:
+            self.receives = engine.rank > 0
+        self._is_joined = kind in JOINED
+
+    def _call_for(self, operands: Operands) -> Call:
+        x, out, bounds, expected, op, like = operands
+        kind, purpose, _, _, code, root, axis, join_axis, _, _, wants_counts, *_ = self.call
+        if self._is_joined and not x.array.ndim:
+            x = x._replace(array=x.array.reshape(1))
+        call = Call(
+            kind, purpose, x, out, code, root, axis, join_axis, bounds, expected, wants_counts
+        )
+        if code is not Op.custom:
+            return call
+        function = CustomOp(op, x, like)
+        name = function.name.encode(errors="replace")
+        return call._replace(function=function, note=name, op_name=function.digest)
+
+    def _start(self, operands: Operands) -> Transfer[Arrival]:
+        return self._issue(self._call_for(operands))
+
+    def _issue(self, call: Call) -> Transfer[Arrival]:
+        try:
+            return self.engine.collective(call)
+        except Exception as error:  # Memory may run out.
+            refuse(self.engine, call.kind, call.purpose, error)
+            raise
+
+    def run(self, operands: Operands) -> Arrival:
+        call = self._call_for(operands)
+        outcome = self.engine.run_collective(call) or self._issue(call)
+        if isinstance(outcome, Arrival):
+            return outcome
+        outcome.patience = self.patience
+        return complete(outcome)
+
+    def _describe(self, operands: Operands) -> str:
+        call = self._call_for(operands)
+        return describe_call(write_record(call), self.engine.size, call.note)
+
+
+class MessagePlan(Plan):
+    """A send, a receive, a probe, or a send and a receive. Its operands are `x`, `out` and the tag.
+
+    Attributes:
+        dest, source: The engine's ranks, WILDCARD or NOBODY.
+        team_dest, team_source: The same as ranks of the team.
+        source_shift: From the team's rank of a sender to the caller's number for it.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        patience: float,
+        lane: Lane,
+        *,
+        dest: int = NOBODY,
+        source: int = NOBODY,
+        any_tag: bool = False,
+        pickles: bool = False,
+        peeks: bool = False,
+        polls: bool = False,
+        wants_status: bool = False,
+    ) -> None:
+        super().__init__(engine, patience)
+        self.lane, self.dest, self.source = lane, dest, source
+        self.any_tag, self.wants_status = any_tag, wants_status
+        self.pickles, self.peeks, self.polls = pickles, peeks, polls
+        routes = {peer: engine.route_to(peer) for peer in (dest, source) if peer != NOBODY}
+        in_team = {peer: route[1] for peer, route in routes.items() if route}
+        if len(in_team) == len(routes):
+            self.team = next((route[0] for route in routes.values() if route), None)
+        self.team_dest, self.team_source = in_team.get(dest, dest), in_team.get(source, source)
+        self.source_shift = source - self.team_source - engine.first_peer
+
+    def _start(self, operands: Operands) -> Transfer[Any]:
+        engine, (x, out, tag) = self.engine, operands
+        if self.source == NOBODY:
+            return engine.send(x, self.dest, tag, self.lane)
+        receive = engine.receive(
+            out, self.source, tag, self.lane, pickle=self.pickles, peek=self.peeks
+        )
+        if self.dest == NOBODY:
+            return receive
+        parts = [receive, engine.send(x, self.dest, tag, self.lane)]
+        return Together(engine, parts, lambda: self._describe_both(tag))
+
+    def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
+        parts = [self.engine.resume(operation) for operation in operations]
+        if len(parts) == 1:
+            return parts[0]
+        address, site = operations[0].address, operations[0].site
+        assert address
+        return Together(self.engine, parts, lambda: self._describe_both(address[2]), site)
+
+    def wait(self, transfer: Transfer[Any]) -> Any:
+        """None if a probe that must not wait has found nothing."""
+        if not self.polls:
+            return complete(transfer)
+        try:
+            found = poll(transfer) or not transfer.cancel()
+        except BaseException as error:
+            transfer.abandon(error)
+            raise
+        try:
+            return transfer.result() if found and transfer.done() else None
+        except PeerError as error:
+            if error._is_orderly:  # A peer that has simply finished has no more messages.
+                return None
+            raise
+
+    def status_of(self, arrival: Arrival) -> Status:
+        return status_of(arrival, arrival.source - self.engine.first_peer)
+
+    def _describe(self, operands: Operands) -> str:
+        (x, _, tag), shown = operands, self.engine.peer_as_shown
+        if self.source == NOBODY:
+            return describe_message_call("send", shown(self.dest), tag, x.form)
+        if self.dest != NOBODY:
+            return self._describe_both(tag)
+        name = "probe" if self.peeks else "recv_object" if self.pickles else "recv"
+        return describe_message_call(name, shown(self.source), tag, None)
+
+    def _describe_both(self, tag: int) -> str:
+        shown = self.engine.peer_as_shown
+        source = "rankmesh.ANY" if self.source == WILDCARD else shown(self.source)
+        return f"sendrecv(dest={shown(self.dest)}, source={source}, {tag=})"
