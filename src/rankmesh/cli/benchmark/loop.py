@@ -9,9 +9,11 @@ The other libraries' environments load this file by path, so it imports nothing 
 """
 
 import json
+import textwrap
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -19,6 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+Sample = Callable[[int], float]
+"""Takes one sample of so many calls, and gives the seconds per call."""
 
 RESULT_PREFIX = "result: "
 LARGE_BYTES = 32 * 1024
@@ -31,14 +35,22 @@ PERIOD = 1021  # A prime, so that a chunk in the wrong place never looks right.
 # The call is pasted into the loop, as timeit does: a wrapper's frame would cost as much as the
 # differences that are being measured.
 SAMPLE = """
-def sample(comm, x, out, calls):
+def sample({names}, calls):
     turns = repeat(None, calls)
     {barrier}
     start = clock()
     for _ in turns:
-        {call}
+{call}
     return (clock() - start) / calls
 """
+
+
+def sampler(barrier: str, call: str, names: Mapping[str, Any]) -> Sample:
+    """Compile the loop around `call`, which may have several lines. `names` are its locals."""
+    scope: dict[str, Any] = {"repeat": repeat, "clock": time.perf_counter}
+    body = textwrap.indent(call, " " * 8)
+    exec(SAMPLE.format(names=", ".join(names), barrier=barrier, call=body), scope)
+    return partial(scope["sample"], *names.values())
 
 
 @dataclass(frozen=True)
@@ -57,8 +69,8 @@ class Library:
     in_place: Collection[str] = ("broadcast",)
     wrap: Callable[[Any], Any] = np.asarray
 
-    def bind(self, op: str, x: NDArray[Any], out: NDArray[Any]) -> Callable[[int], float]:
-        """A function that takes one sample of so many calls and gives the seconds per call."""
+    def bind(self, op: str, x: NDArray[Any], out: NDArray[Any]) -> Sample:
+        """The loop that makes this operation on these arrays."""
         if op != "ping_pong":
             call = self.calls[op]
         elif self.rank < 2:
@@ -66,10 +78,8 @@ class Library:
             call = "; ".join(self.calls[step] for step in steps).format(peer=1 - self.rank)
         else:
             call = "pass"
-        scope: dict[str, Any] = {"repeat": repeat, "clock": time.perf_counter}
-        exec(SAMPLE.format(barrier=self.calls["barrier"], call=call), scope)
-        sample, arguments = scope["sample"], (self.comm, self.wrap(x), self.wrap(out))
-        return lambda calls: sample(*arguments, calls)
+        names = {"comm": self.comm, "x": self.wrap(x), "out": self.wrap(out)}
+        return sampler(self.calls["barrier"], call, names)
 
 
 class Timer:
@@ -93,9 +103,15 @@ class Timer:
 
     def prepare(self, op: str, nbytes: int, x: Floats, out: Floats) -> Callable[[int], float]:
         """Warm a case up. The result takes at least so many samples and gives the case's time."""
-        sample = self.library.bind(op, x, out)
-        large = nbytes >= LARGE_BYTES
-        if large:
+        time_case = self.warm_up(
+            self.library.bind(op, x, out), x if nbytes >= LARGE_BYTES else None
+        )
+        ways = 2 if op == "ping_pong" else 1  # One way, as is customary.
+        return lambda min_samples: time_case(min_samples) / ways
+
+    def warm_up(self, sample: Sample, large: Floats | None = None) -> Callable[[int], float]:
+        """Like `prepare`, for any loop. `large` is an input to rewrite before every call."""
+        if large is not None:
             calls = 1
             sample(calls)
         else:
@@ -107,11 +123,10 @@ class Timer:
             start = time.perf_counter()
             while not samples or self.largest(time.perf_counter() - start) < CASE_SECONDS:
                 for _ in range(min_samples):
-                    if large:
-                        x.fill(len(samples))
+                    if large is not None:
+                        large.fill(len(samples))
                     samples.append(sample(calls))
-            seconds = self.largest(float(np.median(samples)))
-            return seconds / 2 if op == "ping_pong" else seconds  # One way, as is customary.
+            return self.largest(float(np.median(samples)))
 
         return time_case
 
@@ -121,7 +136,7 @@ class Timer:
         right = self._holds(sample) if op == "barrier" else self._delivers(op, sample, x, out)
         return not self.largest(not right)
 
-    def _holds(self, sample: Callable[[int], float]) -> bool:
+    def _holds(self, sample: Sample) -> bool:
         """Whether this rank stays in a barrier until a late rank has come."""
         if self.library.rank == self.library.size - 1:
             time.sleep(0.005)
@@ -130,7 +145,7 @@ class Timer:
         left = time.monotonic()
         return left >= self.largest(entered)
 
-    def _delivers(self, op: str, sample: Callable[[int], float], x: Floats, out: Floats) -> bool:
+    def _delivers(self, op: str, sample: Sample, x: Floats, out: Floats) -> bool:
         """Whether one more call, on new data, gives this rank what it should."""
         rank, size = self.library.rank, self.library.size
         x[:] = _input(rank, 0, len(x))
@@ -190,14 +205,18 @@ def _input(rank: int, first: int, count: int) -> Floats:
 
 
 def run(library: Library, directory: str) -> None:
+    """Serve the cases of the grid of operations and sizes."""
+    serve(Timer(library).measure, library.rank, directory)
+
+
+def serve(measure: Callable[[str, int], tuple[float, bool]], rank: int, directory: str) -> None:
     """Measure each case, such as "all_reduce:4096", that comes down this rank's pipe there.
 
     Rank 0 prints a line for each.
     """
-    timer = Timer(library)
-    with open(f"{directory}/{library.rank}") as orders:
+    with open(f"{directory}/{rank}") as orders:
         for case in orders:
             op, nbytes = case.split(":")
-            seconds, right = timer.measure(op, int(nbytes))
-            if library.rank == 0:
+            seconds, right = measure(op, int(nbytes))
+            if rank == 0:
                 print(RESULT_PREFIX + json.dumps([seconds, right]), flush=True)
