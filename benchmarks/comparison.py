@@ -1,14 +1,18 @@
-"""The table that sets the libraries' times side by side."""
+"""The tables that set the libraries' times side by side."""
 
 from collections.abc import Sequence
 from itertools import groupby
 from statistics import geometric_mean, median
 
+from everyday_calls import CALLS
 from libraries import LIBRARIES, Mpi
 
 from rankmesh.cli.benchmark.cases import Case
 from rankmesh.cli.benchmark.report import format_time, machine
 from rankmesh.cli.benchmark.rounds import Times
+
+Table = tuple[list[str], list[list[str]]]
+"""A header and rows."""
 
 
 def title(times: Times, ranks: int) -> str:
@@ -19,36 +23,61 @@ def title(times: Times, ranks: int) -> str:
     return f"Median microseconds per call, {ranks} ranks on {machine()}.\n{', '.join(versions)}."
 
 
-def table(times: Times) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows. The speedup is the best MPI's median over rankmesh's."""
-    mpis = [name for name in times if isinstance(LIBRARIES[name], Mpi)]
-    ours = next((name for name in ("rankmesh", "adapter") if name in times), None)
-    header = ["Operation", "Size", *(LIBRARIES[name].title for name in times)]
-    if mpis:
-        header += ["Best MPI", "Speedup"] if ours else ["Best MPI"]
-
-    def row(op: str, size: str, cases: Sequence[Case]) -> list[str]:
-        """The geometric means over these cases, which for a single case are its own figures."""
-        medians = {name: [median(times[name][case]) for case in cases] for name in times}
-        means = {name: geometric_mean(values) for name, values in medians.items()}
-        cells = [op, size, *map(format_time, means.values())]
-        if mpis:
-            best = geometric_mean(min(medians[name][i] for name in mpis) for i in range(len(cases)))
-            cells.append(format_time(best))
-            if ours:
-                cells.append(f"{best / means[ours]:.2f}x")
-        return cells
-
+def table(times: Times) -> Table:
+    """The grid of operations and sizes."""
     everything = list(next(iter(times.values())))
     by_op = {op: list(cases) for op, cases in groupby(everything, lambda case: case.op)}
     rows = []
     for op, cases in by_op.items():
-        rows += [row(op, case.size, [case]) for case in cases]
+        rows += [[op, case.size, *_figures(times, [case]).values()] for case in cases]
         if len(cases) > 1:
-            rows.append(row(op, "geomean", cases))
+            rows.append([op, "geomean", *_figures(times, cases).values()])
+    overall = _figures(times, everything)
     if len(by_op) > 1:
-        rows.append(row("overall", "geomean", everything))
-    return header, rows
+        rows.append(["overall", "geomean", *overall.values()])
+    return ["Operation", "Size", *overall], rows
+
+
+def everyday_table(times: Times) -> Table:
+    """The everyday grid, which ends with its geometric mean and its call of lowest speedup."""
+    cases = list(next(iter(times.values())))
+    rows = [[CALLS[case.op].topic, case.op, *_figures(times, [case]).values()] for case in cases]
+    overall = _figures(times, cases)
+    if len(cases) > 1:
+        rows.append(["overall", f"geomean of {len(cases)}", *overall.values()])
+        if "Speedup" in overall:
+            lowest = min(cases, key=lambda case: _speedup(times, [case]))
+            rows.append(["overall", f"lowest: {lowest}", *_figures(times, [lowest]).values()])
+    return ["Topic", "Call", *overall], rows
+
+
+def _figures(times: Times, cases: Sequence[Case]) -> dict[str, str]:
+    """By column, the geometric means over these cases, which for a single case are its own."""
+    cells = {LIBRARIES[name].title: format_time(_best(times, [name], cases)) for name in times}
+    if _mpis(times):
+        cells["Best MPI"] = format_time(_best(times, _mpis(times), cases))
+        if _ours(times):
+            cells["Speedup"] = f"{_speedup(times, cases):.2f}x"
+    return cells
+
+
+def _speedup(times: Times, cases: Sequence[Case]) -> float:
+    """The best MPI's median over rankmesh's."""
+    return _best(times, _mpis(times), cases) / _best(times, _ours(times), cases)
+
+
+def _best(times: Times, names: Sequence[str], cases: Sequence[Case]) -> float:
+    """The geometric mean of the lowest median that any of these libraries has in each case."""
+    return geometric_mean(min(median(times[name][case]) for name in names) for case in cases)
+
+
+def _mpis(times: Times) -> list[str]:
+    return [name for name in times if isinstance(LIBRARIES[name], Mpi)]
+
+
+def _ours(times: Times) -> list[str]:
+    """The adapter stands in only where rankmesh itself was not timed."""
+    return [name for name in ("rankmesh", "adapter") if name in times][:1]
 
 
 def print_markdown(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
