@@ -12,8 +12,9 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format docs install-check bench bench-variants bench-engines \
-	bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite mistakes soak tsan asan clean
+.PHONY: demo test conformance lint format docs install-check bench bench-calls bench-variants \
+	bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite mistakes soak \
+	tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -50,6 +51,9 @@ install-check:
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-calls: $(VENV)/tools
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 bench-variants: $(VENV)/tools
 	$(BIN)/python benchmarks/variants.py
