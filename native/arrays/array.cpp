@@ -32,9 +32,11 @@ Array& Array::operator=(const Array& other) {
   flavor = other.flavor;
   ndim = other.ndim;
   itemsize = other.itemsize;
-  text = other.text;
-  std::copy_n(other.shape, ndim, shape);
-  std::copy_n(other.strides, ndim, strides);
+  if (!text.empty() || !other.text.empty()) text = other.text;
+  for (int axis = 0; axis < ndim; ++axis) {
+    shape[axis] = other.shape[axis];
+    strides[axis] = other.strides[axis];
+  }
   return *this;
 }
 

@@ -99,6 +99,16 @@ struct Array {
   void lay_over(char* memory);  // In C order.
 };
 
+// Whether they have one dtype and one shape, apart from their lengths along `free_axis`.
+inline bool same_form(const Array& a, const Array& b, int free_axis = -1) {
+  if (a.dtype != b.dtype || a.ndim != b.ndim || (a.dtype == Dtype::opaque && a.text != b.text)) {
+    return false;
+  }
+  for (int axis = 0; axis < a.ndim; ++axis) {
+    if (axis != free_axis && a.shape[axis] != b.shape[axis]) return false;
+  }
+  return true;
+}
 // Whether each axis steps over all that the finer ones reach, so that no two elements meet.
 bool has_nested_strides(const Array& array);
 // Whether their address ranges meet, which is cheap to tell and errs on the safe side.

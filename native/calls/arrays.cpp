@@ -38,12 +38,8 @@ void check_fit(const PlanCache& plans, const Plan& plan, const Call& call, const
   Array wanted;
   expect_result(plans, call, is_reduction(call.kind) ? plan.result : call.x, wanted);
   const int free_axis = is_joined(call.kind) ? call.join_axis : -1;
-  bool fits = out.dtype == wanted.dtype && out.ndim == wanted.ndim &&
-              (out.dtype != Dtype::opaque || out.text == wanted.text);
-  for (int axis = 0; fits && axis < out.ndim; ++axis) {
-    fits = axis == free_axis || out.shape[axis] == wanted.shape[axis];
-  }
-  if (!fits) raise_from_callback<"wrong_out">(form_of(out), form_of(wanted), free_axis);
+  if (!same_form(out, wanted, free_axis))
+    raise_from_callback<"wrong_out">(form_of(out), form_of(wanted), free_axis);
 }
 
 // A reduction's result is made before it starts, so that the peers hear of a lack of memory.
@@ -58,13 +54,20 @@ void make_folded(const PlanCache& plans, Invocation& invocation, const Call& cal
     return invocation.out.read_out(tensor, plans.array_limits, out);
   }
   const bool is_swapped = plan.result.dtype != plan.folded.dtype;
-  if (x.flavor != kNumpy && !is_swapped) {
+  if (x.flavor != kNumpy && !is_swapped && call.op != Op::custom) {
     if (!(block = allocate_block(out.bytes()))) throw std::bad_alloc();
     return out.lay_over(block.get());
   }
   const bool is_like_x = !x.holder.is_valid() && is_ndarray(x.given) && out.dtype == call.x.dtype;
   invocation.made =
       make_ndarray(is_like_x ? dtype_of(x.given) : nb::handle(plan.folded_dtype), out);
+}
+
+void name_function(nb::handle function, Call& call) {
+  const nb::object named = callback<"name_function">(function);
+  const nb::object name = named[0];
+  call.note.assign(PyBytes_AS_STRING(name.ptr()), PyBytes_GET_SIZE(name.ptr()));
+  call.op_name = nb::cast<i64>(named[1]);
 }
 
 void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& invocation, Call& call,
@@ -81,7 +84,6 @@ void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& inv
     invocation.x.read(given_x, limits, call.x);
   }
   invocation.plan = plans.find(arguments, invocation.x, is_served ? out : call.x);
-  invocation.is_async = arguments.is_async();
   const Plan& plan = *invocation.plan;
   plan.fill(call);
   if (plan.sends != bool(call.x)) throw nb::value_error("root changed while it was being read");
@@ -110,8 +112,7 @@ void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& inv
   invocation.bytes = (call.x ? call.x : out).bytes();
 }
 
-// `form` and `block` are those of a result that native code has made.
-nb::object result_of(Invocation& invocation, nb::handle arrival, const Array* form, Block* block) {
+nb::object result_of(Invocation& invocation, nb::handle arrival) {
   Operand& out = invocation.out;
   const Plan& plan = *invocation.plan;
   if (invocation.target.is_valid()) copy_into(invocation.target, invocation.made);
@@ -119,8 +120,8 @@ nb::object result_of(Invocation& invocation, nb::handle arrival, const Array* fo
   if (plan.result.dtype != plan.folded.dtype) {
     invocation.made = copy_as(invocation.made, plan.result_dtype);
   }
-  if (invocation.made.is_valid() || !form) return invocation.fresh_result(out, arrival);
-  return invocation.fresh_result(out, *form, *block);
+  if (invocation.made.is_valid() || arrival) return invocation.fresh_result(out, arrival);
+  return invocation.fresh_result(out, *invocation.result_form, *invocation.result_block);
 }
 
 nb::object filled_prefix(const Operand& out, int axis, i64 length) {
@@ -138,46 +139,53 @@ nb::object filled_prefix(const Operand& out, int axis, i64 length) {
 
 }  // namespace
 
-nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments) {
-  Invocation invocation;
+nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Call call;
-  Array out;
-  Block block;
-  bool has_finished;
+  InstantResult result;
+  const nb::handle op = arguments[Role::op];
+  std::shared_ptr<Team> folding_team;
   try {
-    read_operands(plans, arguments, invocation, call, out, block);
-    const std::shared_ptr<Team>* team = invocation.begin([&] {
-      if (block) invocation.made = wrap_block(out, block, dtype_of(out));
-      Operand made;
-      made.holder = invocation.made;
-      const Operand& target = made.holder.is_valid() ? made : invocation.out;
-      return nb::make_tuple(invocation.x.buffer(call.x), target.buffer(out), call.bounds,
-                            call.expected, nb::handle(arguments[Role::op]),
-                            to_python(invocation.x.given));
-    });
-    has_finished = team && !invocation.start(*team, call, out, block);
+    read_operands(plans, arguments, invocation, call, result.out, result.block);
+    const bool has_function = call.op == Op::custom;
+    if (has_function && !invocation.is_async) name_function(op, call);
+    // A request has nobody here to call the function, so Python's task thread does.
+    const bool needs_python = has_function && invocation.is_async;
+    const std::shared_ptr<Team>* team = invocation.begin(
+        [&] {
+          if (result.block)
+            invocation.made = wrap_block(result.out, result.block, dtype_of(result.out));
+          return invocation.array_operands(call, result.out, op);
+        },
+        needs_python);
+    if (team && has_function) {
+      folding_team = *team;
+    } else if (team) {
+      invocation.start(*team, call, result);
+    }
   } catch (const std::exception&) {
     return invocation.refuse(arguments);
   }
-  if (!has_finished) return invocation.finish();
-  invocation.end_span({});
-  return invocation.plan->receives ? result_of(invocation, {}, &out, &block) : nb::none();
+  if (folding_team) {
+    try {
+      fold_by_function(invocation, folding_team, call, result.out, op);
+    } catch (const std::exception&) {
+      invocation.end_span(current_error().value());
+      throw;
+    }
+    invocation.take_result(result);
+  }
+  return invocation.finish();
 }
 
 nb::object deliver_arrays(Invocation& invocation, nb::handle arrival) {
   const Plan& plan = *invocation.plan;
   if (!plan.receives) return nb::none();
-  auto* const native = arrival ? nullptr : static_cast<Collective*>(invocation.operations()[0]);
-  const auto result = [&] {
-    return native ? result_of(invocation, {}, &native->out, &native->block)
-                  : result_of(invocation, arrival, nullptr, nullptr);
-  };
-  if (!plan.wants_counts) return result();
-  const std::vector<i64> counts = invocation.counts(arrival);
+  if (!plan.wants_counts) return result_of(invocation, arrival);
+  const std::vector<i64>& counts = invocation.counts(arrival);
   const i64 filled = std::reduce(counts.begin(), counts.end());
   return nb::make_tuple(filled < invocation.out_length
                             ? filled_prefix(invocation.out, plan.join_axis, filled)
-                            : result(),
+                            : result_of(invocation, arrival),
                         counts);
 }
 

@@ -8,8 +8,6 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kMostCopiedPickle = 32 * kKiB;
-
 // Null unless Python has a number of that very dtype.
 nb::object make_number(const Array& array) {
   switch (array.dtype) {
@@ -36,6 +34,7 @@ void Invocation::begin_in_python(nb::tuple operands) {
 }
 
 void Invocation::add(OperationHandle handle) {
+  if (count_ == 0) point_to(*handle.operation);
   operations_[count_] = handle.operation.get();
   handles_[count_++].emplace(std::move(handle));
 }
@@ -47,17 +46,16 @@ void Invocation::start(std::unique_ptr<Operation> operation) {
   add(std::move(handle));
 }
 
-bool Invocation::start(const std::shared_ptr<Team>& team, Call& call, const Array& result,
-                       Block& block) {
+void Invocation::start(const std::shared_ptr<Team>& team, Call& call, InstantResult& result) {
   if (is_async) {
-    start(make_collective(team, call, result));
+    start(make_collective(team, call, result.out));
   } else if (OperationHandle handle = start_blocking(team, call, result); handle.operation) {
     add(std::move(handle));
   } else {
-    return false;
+    return take_result(result);
   }
-  if (block) operations_[0]->block = std::move(block);
-  return true;
+  point_to(*static_cast<Collective*>(operations_[0]));
+  if (result.block) *result_block = std::move(result.block);
 }
 
 void Invocation::outlive_call() {
@@ -70,21 +68,39 @@ bool Invocation::has_succeeded() const {
   return std::ranges::all_of(operations(), &Operation::has_succeeded);
 }
 
+bool Invocation::has_failed() const {
+  return std::ranges::any_of(operations(),
+                             [](Operation* each) { return each->done() && each->failure(); });
+}
+
+int Invocation::traverse(visitproc visit, void* arg) const {
+  for (const nb::object* each : {&x.given, &x.holder, &out.given, &out.holder, &python_operands_}) {
+    Py_VISIT(each->ptr());
+  }
+  for (const Operand& slot : slots) {
+    Py_VISIT(slot.given.ptr());
+    Py_VISIT(slot.holder.ptr());
+  }
+  return 0;
+}
+
 bool Invocation::finish_soon() const {
   return std::ranges::all_of(
       operations(), [&](Operation* operation) { return rankmesh::finish_soon(*operation, bytes); });
 }
 
 nb::object Invocation::make_transfer() {
-  if (!shared_.is_valid()) {
-    nb::list arrays, handles;
-    for (const nb::object& each : {x.given, x.holder, out.given, out.holder, made, target}) {
-      if (each.is_valid()) arrays.append(each);
-    }
-    for (const Operand& slot : slots)
-      arrays.append(nb::make_tuple(to_python(slot.given), to_python(slot.holder)));
+  nb::list arrays, handles;
+  for (const nb::object& each : {x.given, x.holder, out.given, out.holder, made, target}) {
+    if (each.is_valid()) arrays.append(each);
+  }
+  for (const Operand& slot : slots) {
+    arrays.append(nb::make_tuple(to_python(slot.given), to_python(slot.holder)));
+  }
+  const Site site = find_site();
+  if (!shared_.is_valid()) {  // Nothing in here lets another thread in.
     for (int index = 0; index < count_; ++index) {
-      if (!operations_[index]->has_site()) operations_[index]->set_site(find_site());
+      if (!operations_[index]->has_site()) operations_[index]->set_site(site);
       handles_[index]->arrays = arrays;
       handles.append(nb::cast(std::move(*handles_[index])));
     }
@@ -106,19 +122,24 @@ nb::object Invocation::deliver(nb::handle arrival) {
   }
 }
 
-void Invocation::end_span(nb::handle error) {
-  if (span_.is_valid()) call_python(std::exchange(span_, {}), error);
-}
-
 nb::object Invocation::refuse(const Arguments& arguments) {
   nb::python_error error = current_error();
   end_span(error.value());
   if (!error.matches(PyExc_Exception)) throw error;
   if (arguments.method.declines && count_ == 0) return nb::borrow(Py_NotImplemented);
-  if (arguments.method.has(Role::kind)) {
+  const auto tell_peers = [&](nb::handle reason) {
+    if (!arguments.method.has(Role::kind)) return;
     call_method<"_refuse">(arguments.raw[0], nb::handle(arguments[Role::kind]),
-                           nb::handle(arguments[Role::purpose]), error.value());
-  }
+                           nb::handle(arguments[Role::purpose]), reason);
+  };
+  if (!plan && !arguments.has_called_body) try {
+      // `x` is read first, but a freed communicator or a bad root is the thing to report.
+      arguments.call_body();
+    } catch (nb::python_error& earlier) {
+      tell_peers(earlier.value());
+      throw;
+    }
+  tell_peers(error.value());
   throw error;
 }
 
@@ -126,9 +147,8 @@ nb::object Invocation::finish() {
   try {
     if (!is_async) return wait_and_deliver();
     for (Operation* operation : operations()) leave_running(*operation);
-    nb::object transfer;
-    if (count_ == 0) transfer = call_method<"start">(plan->python, python_operands_);
-    return make_request(std::move(*this), std::move(transfer));
+    const bool is_in_python = count_ == 0 && !has_finished_;
+    return is_in_python ? call_method<"start">(plan->python, python_operands_) : nb::object();
   } catch (const std::exception&) {
     nb::python_error error = current_error();
     // A traceback may keep an operation alive, but the arrays are the user's again.
@@ -140,7 +160,7 @@ nb::object Invocation::finish() {
 
 nb::object Invocation::wait_and_deliver() {
   nb::object arrival;
-  if (count_ == 0) {
+  if (count_ == 0 && !has_finished_) {
     arrival = call_method<"run">(plan->python, python_operands_);
   } else if (!(plan->polls ? has_succeeded() : finish_soon())) {
     // Only a probe that finds nothing gives None.
@@ -188,20 +208,25 @@ nb::object Invocation::as_flavor(nb::object array, int ndim, int flavor) const {
   return callback<"restore_result">(array, flavor, is_like ? x.given : nb::object());
 }
 
-nb::object Invocation::pickled_result(nb::handle arrival) {
-  if (arrival) {
-    made = attribute<"array">(arrival);
-  } else if (!made.is_valid()) {
-    const Array& form = operations_[0]->out;
-    if (form.bytes() <= kMostCopiedPickle) return nb::bytes(form.data, form.bytes());
-    made = wrap_block(form, operations_[0]->block, dtype_of(form));
-  }
-  return own(PyMemoryView_FromObject(made.ptr()));
+std::string_view Invocation::pickled_result(nb::handle arrival) const {
+  if (!arrival) return {result_form->data, size_t(result_form->bytes())};
+  Array array;  // The arrival keeps it alive.
+  read_array(attribute<"array">(arrival), array);
+  return {array.data, size_t(array.bytes())};
 }
 
-std::vector<i64> Invocation::counts(nb::handle arrival) const {
-  if (arrival) return nb::cast<std::vector<i64>>(attribute<"counts">(arrival));
-  return static_cast<Collective*>(operations_[0])->counts;
+const std::vector<i64>& Invocation::counts(nb::handle arrival) {
+  if (!arrival) return *result_counts_;
+  return arrived_counts_ = nb::cast<std::vector<i64>>(attribute<"counts">(arrival));
+}
+
+nb::tuple Invocation::array_operands(const Call& call, const Array& result, nb::handle op) const {
+  Operand own_array;  // Where the result goes if not straight to `out`.
+  own_array.given = nb::none();
+  own_array.holder = made;
+  const Operand& target = made.is_valid() || !out.given.is_valid() ? own_array : out;
+  return nb::make_tuple(x.buffer(call.x), target.buffer(result), call.bounds, call.expected, op,
+                        to_python(x.given));
 }
 
 }  // namespace rankmesh

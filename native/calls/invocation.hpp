@@ -24,40 +24,52 @@ struct Match {
 
 class Invocation {
  public:
+  explicit Invocation(bool is_async) : is_async(is_async) {}
+
   // Opens the span of a traced call. Gives the team on which to start operations, or null if the
   // call is left to Python. `operands` gives what the plan's Python side takes, if that is needed.
   template <class Operands>
-  const std::shared_ptr<Team>* begin(Operands operands) {
-    if (plan->is_traced || !plan->native_team()) begin_in_python(operands());
-    return plan->native_team();
+  const std::shared_ptr<Team>* begin(Operands operands, bool needs_python = false) {
+    if (plan->is_traced || needs_python || !plan->native_team()) begin_in_python(operands());
+    return needs_python ? nullptr : plan->native_team();
   }
   void start(std::unique_ptr<Operation> operation);
-  // False if the collective has finished on the spot. Otherwise it takes over `result`'s block.
-  bool start(const std::shared_ptr<Team>& team, Call& call, const Array& result, Block& block);
+  // `result` has the `out`, and must last until `finish` has returned.
+  void start(const std::shared_ptr<Team>& team, Call& call, InstantResult& result);
+  // The call has been carried out already, and `result` holds what it gives.
+  void take_result(InstantResult& result) {
+    point_to(result);
+    has_finished_ = true;
+  }
+  void skip() { has_finished_ = true; }  // It has no peer.
+  nb::tuple array_operands(const Call& call, const Array& result, nb::handle op) const;
   void outlive_call();
   // For an error that is being handled, before the call has started. A collective takes its turn
   // all the same, so that the peers hear why. It raises the error again, unless the method
   // declines.
   nb::object refuse(const Arguments& arguments);
-  // Waits and gives the result, or gives the request.
+  // Waits and gives the result. An asynchronous call gives its transfer, or null if it needs none.
   nb::object finish();
 
   // The rest is for `finish` and for requests.
   std::span<Operation* const> operations() const { return {operations_, size_t(count_)}; }
   bool has_succeeded() const;
+  bool has_failed() const;
   bool finish_soon() const;
+  int traverse(visitproc visit, void* arg) const;  // For the collector of cycles.
   nb::object make_transfer();
   // It may be called again after an interruption. `arrival` is null for native operations.
   nb::object deliver(nb::handle arrival);
-  void end_span(nb::handle error);
+  void end_span(nb::handle error) {
+    if (span_.is_valid()) call_python(std::exchange(span_, {}), error);
+  }
 
   // The caller's kind of array, of a result that lies in `block` or in `target`'s holder.
   nb::object fresh_result(Operand& target, const Array& form, Block& block) const;
   // The same for what an engine that is written in Python has made.
   nb::object fresh_result(Operand& target, nb::handle arrival) const;
-  // Bytes that can be sliced.
-  nb::object pickled_result(nb::handle arrival);
-  std::vector<i64> counts(nb::handle arrival) const;
+  std::string_view pickled_result(nb::handle arrival) const;
+  const std::vector<i64>& counts(nb::handle arrival);
 
   std::shared_ptr<const Plan> plan;
   Operand x, out;
@@ -66,16 +78,27 @@ class Invocation {
   nb::object made;    // An array that the call has made for its result.
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.
   i64 out_length = 0, bytes = 0;
-  bool is_async = false;
+  const bool is_async;
   Match match;
+  // Where native code has put the result.
+  Array* result_form = nullptr;
+  Block* result_block = nullptr;
 
  private:
+  void point_to(auto& result) {
+    result_form = &result.out;
+    result_block = &result.block;
+    if constexpr (requires { result.counts; }) result_counts_ = &result.counts;
+  }
   void add(OperationHandle handle);
   void begin_in_python(nb::tuple operands);
   nb::object wait_and_deliver();
   nb::object as_flavor(nb::object array, int ndim, int flavor) const;
 
   nb::object python_operands_, span_;
+  const std::vector<i64>* result_counts_ = nullptr;
+  std::vector<i64> arrived_counts_;
+  bool has_finished_ = false;
   // Last, so that an unfinished operation is stopped before its arrays go.
   int count_ = 0;
   Operation* operations_[2] = {};
@@ -83,13 +106,22 @@ class Invocation {
   std::optional<OperationHandle> handles_[2];
 };
 
+// Each takes a call from its arguments to what `finish` gives.
+nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+void fold_by_function(Invocation& invocation, const std::shared_ptr<Team>& team, const Call& call,
+                      const Array& out, nb::handle function);
+
 // Each family's `deliver`.
 nb::object deliver_arrays(Invocation& invocation, nb::handle arrival);
 nb::object deliver_objects(Invocation& invocation, nb::handle arrival);
 nb::object deliver_message(Invocation& invocation, nb::handle arrival);
 nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrival);
 
-nb::object make_request(Invocation invocation, nb::object transfer);
-nb::object finished_request(nb::object value);
+nb::object make_request(std::shared_ptr<Invocation> invocation, nb::object transfer);
+// Of a rankmesh.Request: its result if it is done soon, and otherwise null.
+nb::object wait_briefly(nb::handle request);
 
 }  // namespace rankmesh

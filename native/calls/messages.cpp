@@ -18,7 +18,6 @@ std::optional<i64> read_operands(PlanCache& plans, const Arguments& arguments,
   const nb::handle given_x = arguments[Role::x], given_out = arguments[Role::out];
   const bool sends = arguments[Role::dest] != Py_None;
   invocation.plan = plans.find(arguments, invocation.x, x);
-  invocation.is_async = arguments.is_async();
   const Plan& plan = *invocation.plan;
   const bool receives = plan.source != kNobody;
   if (!sends && !receives) return std::nullopt;
@@ -35,15 +34,6 @@ std::optional<i64> read_operands(PlanCache& plans, const Arguments& arguments,
   if (invocation.is_async) invocation.outlive_call();
   invocation.bytes = std::max(x.bytes(), out.bytes());
   return tag;
-}
-
-template <class Derived>
-std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, i64 tag, u8 lane) {
-  auto transfer = std::make_unique<Derived>(team);
-  transfer->peer = peer;
-  transfer->tag = tag;
-  transfer->lane = lane;
-  return transfer;
 }
 
 // Whether a probe that must not wait has found nothing, and has been withdrawn.
@@ -83,23 +73,19 @@ nb::object received_value(Invocation& invocation, nb::handle arrival) {
   if (invocation.plan->pickles) return unpickle(invocation.pickled_result(arrival), {});
   if (out.given.is_valid()) return out.write_back(), out.given;
   if (arrival) return invocation.fresh_result(out, arrival);
-  Operation& receive = *invocation.operations()[0];
-  return invocation.fresh_result(out, receive.out, receive.block);
+  return invocation.fresh_result(out, *invocation.result_form, *invocation.result_block);
 }
 
 }  // namespace
 
-nb::object call_message(PlanCache& plans, const Arguments& arguments) {
-  Invocation invocation;
+nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Array x, out;
   try {
     const std::optional<i64> tag = read_operands(plans, arguments, invocation, x, out);
     const Plan& plan = *invocation.plan;
     if (!tag) {
-      const bool gives_pair = plan.wants_status && !plan.peeks;
-      nb::object nothing =
-          gives_pair ? nb::object(nb::make_tuple(nb::none(), nb::none())) : nb::none();
-      return invocation.is_async ? finished_request(nothing) : nothing;
+      invocation.skip();
+      return invocation.finish();
     }
     const std::shared_ptr<Team>* team = invocation.begin(
         [&] { return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out), *tag); });
@@ -125,7 +111,10 @@ nb::object call_message(PlanCache& plans, const Arguments& arguments) {
 
 nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
   const Plan& plan = *invocation.plan;
-  if (plan.source == kNobody) return nb::none();
+  if (plan.source == kNobody) {
+    const bool gives_pair = plan.wants_status && !plan.peeks;
+    return gives_pair ? nb::object(nb::make_tuple(nb::none(), nb::none())) : nb::none();
+  }
   // A `sendrecv` has a list, with the receive first.
   const bool is_list = outcome && PyList_Check(outcome.ptr());
   const nb::handle arrival = is_list ? PyList_GET_ITEM(outcome.ptr(), 0) : outcome;

@@ -5,6 +5,7 @@
 
 #include <system_error>
 
+#include "calls/invocation.hpp"
 #include "python/callbacks.hpp"
 
 namespace rankmesh {
@@ -40,32 +41,69 @@ bool bind_arguments(Arguments& arguments) {
   return (method.required & ~passed) == 0;
 }
 
-PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyObject* keywords) {
+// Straight from the communicator's slot, which is quicker than looking the attribute up.
+nb::object plans_of(PyObject* communicator) {
   static PyObject* const cache_type = nb::type<PlanCache>().ptr();
-  Arguments arguments{*reinterpret_cast<Method*>(self), raw, flagged_count, keywords, 0, {}};
+  auto* const slot = reinterpret_cast<PyMemberDescrObject*>(from_callbacks<"PLANS_SLOT">().ptr());
+  PyObject* cache = nullptr;
+  if (PyObject_TypeCheck(communicator, PyDescr_TYPE(slot))) {
+    cache = read_as<PyObject*>(reinterpret_cast<char*>(communicator) + slot->d_member->offset);
+  }
+  if (!cache || !nb::handle(cache).type().is(cache_type)) {
+    throw nb::type_error("expected a communicator");
+  }
+  return nb::borrow(cache);
+}
+
+nb::object invoke(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
+  switch (arguments.method.family) {
+    case Family::arrays:
+      return call_on_arrays(plans, arguments, invocation);
+    case Family::objects:
+      return call_on_objects(plans, arguments, invocation);
+    case Family::messages:
+      return call_message(plans, arguments, invocation);
+    default:
+      return call_on_neighbors(plans, arguments, invocation);
+  }
+}
+
+PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyObject* keywords) {
+  Arguments arguments(*reinterpret_cast<Method*>(self), raw, flagged_count, keywords);
   try {
     if (!bind_arguments(arguments)) {
-      arguments.validate();  // For Python's own wording.
+      arguments.call_body();  // For Python's own wording.
       throw nb::type_error("the communicator must be passed by position");
     }
-    const nb::object cache = attribute<"_plans">(raw[0]);
-    if (!cache.type().is(cache_type)) throw nb::type_error("expected a communicator");
+    const nb::object cache = plans_of(raw[0]);
     PlanCache& plans = *nb::inst_ptr<PlanCache>(cache);
     note_thread();
-    switch (arguments.method.family) {
-      case Family::arrays:
-        return call_on_arrays(plans, arguments).release().ptr();
-      case Family::objects:
-        return call_on_objects(plans, arguments).release().ptr();
-      case Family::messages:
-        return call_message(plans, arguments).release().ptr();
-      case Family::neighbors:
-        return call_on_neighbors(plans, arguments).release().ptr();
+    if (!arguments.is_async()) {
+      Invocation invocation(false);
+      return invoke(plans, arguments, invocation).release().ptr();
     }
+    auto invocation = std::make_shared<Invocation>(true);
+    nb::object transfer = invoke(plans, arguments, *invocation);
+    if (transfer.is(Py_NotImplemented)) return transfer.release().ptr();
+    return make_request(std::move(invocation), std::move(transfer)).release().ptr();
   } catch (const std::exception&) {
     current_error().restore();
+    return nullptr;
   }
-  return nullptr;
+}
+
+// A plain `Request.wait()`. Its Python body takes over if that is not soon done.
+PyObject* enter_wait(PyObject* self, PyObject* const* raw, size_t flagged_count,
+                     PyObject* keywords) {
+  const Arguments arguments(*reinterpret_cast<Method*>(self), raw, flagged_count, keywords);
+  try {
+    nb::object result;
+    if (PyVectorcall_NARGS(flagged_count) == 1 && !keywords) result = wait_briefly(raw[0]);
+    return (result.is_valid() ? result : arguments.call_body()).release().ptr();
+  } catch (const std::exception&) {
+    current_error().restore();
+    return nullptr;
+  }
 }
 
 PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject*) {
@@ -76,12 +114,20 @@ PyTypeObject* method_type() {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, entry), READONLY, nullptr},
       {"__dictoffset__", T_PYSSIZET, offsetof(Method, attributes), READONLY, nullptr},
+      {"__weaklistoffset__", T_PYSSIZET, offsetof(Method, weak_references), READONLY, nullptr},
+      {}};
+  // Like a function, it is pickled and copied by its name.
+  static PyMethodDef methods[] = {
+      {"__reduce__",
+       [](PyObject* self, PyObject*) { return PyObject_GetAttrString(self, "__qualname__"); },
+       METH_NOARGS, nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                                 {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
                                 {Py_tp_members, members},
+                                {Py_tp_methods, methods},
                                 {Py_tp_getset, properties},
                                 {}};
   static PyType_Spec spec{"rankmesh._native.Method", sizeof(Method), 0,
@@ -105,7 +151,7 @@ nb::object make_method(nb::callable validator, Family family, nb::tuple names, i
   const nb::object made = own(PyType_GenericAlloc(method_type(), 0));
   Method& method = *reinterpret_cast<Method*>(made.ptr());
   method.entry = enter;
-  method.validator = validator.release().ptr();
+  method.body = validator.release().ptr();
   method.family = family;
   method.declines = declines;
   method.positional = positional;
@@ -141,9 +187,10 @@ bool Arguments::is_async() const {
   return truth;
 }
 
-nb::object Arguments::validate() const {
+nb::object Arguments::call_body() const {
+  has_called_body = true;
   return own(guard_shutdown(
-      [&] { return PyObject_Vectorcall(method.validator, raw, flagged_count, keywords); }));
+      [&] { return PyObject_Vectorcall(method.body, raw, flagged_count, keywords); }));
 }
 
 nb::python_error current_error() {
@@ -171,6 +218,13 @@ void bind_methods(nb::module_& module) {
       .value("messages", Family::messages)
       .value("neighbors", Family::neighbors);
   module.def("make_method", &make_method);
+  module.def("make_wait_method", [](nb::callable body) {
+    nb::object made = own(PyType_GenericAlloc(method_type(), 0));
+    Method& method = *reinterpret_cast<Method*>(made.ptr());
+    method.entry = enter_wait;
+    method.body = body.release().ptr();
+    return made;
+  });
 }
 
 }  // namespace rankmesh

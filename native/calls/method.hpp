@@ -30,7 +30,7 @@ struct Method {
   bool has(Role role) const { return place_of[int(role)] != kMostParameters; }
 
   PyObject_HEAD vectorcallfunc entry;
-  PyObject *validator, *attributes;
+  PyObject *body, *attributes, *weak_references;
   Family family;
   bool is_from_root;
   bool declines;  // It gives NotImplemented in place of an error in its arguments.
@@ -42,27 +42,25 @@ struct Method {
 };
 
 struct Arguments {
+  Arguments(const Method& method, PyObject* const* raw, size_t flagged_count, PyObject* keywords)
+      : method(method), raw(raw), flagged_count(flagged_count), keywords(keywords) {}
+
   // None if the method has no such argument.
   PyObject* operator[](Role role) const {
     const int place = method.place_of[int(role)];
     return (passed >> place & 1 ? values : method.defaults)[place];
   }
   bool is_async() const;
-  nb::object validate() const;
+  nb::object call_body() const;
 
   const Method& method;
   PyObject* const* raw;  // As Python passed them, the communicator first.
   size_t flagged_count;
   PyObject* keywords;
-  u32 passed;  // A bit for each parameter.
+  mutable bool has_called_body = false;
+  u32 passed = 0;  // A bit for each parameter.
   PyObject* values[kMostParameters];
 };
-
-// Each takes a call from its arguments to its result or its request.
-nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments);
-nb::object call_on_objects(PlanCache& plans, const Arguments& arguments);
-nb::object call_message(PlanCache& plans, const Arguments& arguments);
-nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments);
 
 // The exception that is being handled, as Python's.
 nb::python_error current_error();

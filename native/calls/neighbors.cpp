@@ -50,12 +50,10 @@ nb::tuple buffers_of(const Invocation& invocation, const Slots& slots) {
 
 }  // namespace
 
-nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments) {
-  Invocation invocation;
+nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Slots slots;
   try {
     invocation.plan = plans.find(arguments, invocation.x, Array());
-    invocation.is_async = arguments.is_async();
     read_slots(plans, arguments, invocation, slots);
     if (const auto* team = invocation.begin([&] { return buffers_of(invocation, slots); })) {
       auto exchange = std::make_unique<NeighborExchange>(*team, invocation.plan->topology);

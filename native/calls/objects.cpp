@@ -28,13 +28,11 @@ nb::object pickle_each(const PlanCache& plans, nb::handle objects, nb::handle pi
 
 }  // namespace
 
-nb::object call_on_objects(PlanCache& plans, const Arguments& arguments) {
-  Invocation invocation;
+nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Call call;
-  const Array no_out;
+  InstantResult result;
   try {
     invocation.plan = plans.find(arguments, invocation.x, call.x);
-    invocation.is_async = arguments.is_async();
     invocation.plan->fill(call);
     const nb::handle content = arguments[Role::x], pickler = arguments[Role::pickler];
     invocation.pickler = nb::borrow(pickler);
@@ -49,8 +47,7 @@ nb::object call_on_objects(PlanCache& plans, const Arguments& arguments) {
       return nb::make_tuple(invocation.x.buffer(call.x), nb::none(), call.bounds, nb::tuple(),
                             nb::none(), nb::none());
     });
-    // With no `out`, it never finishes on the spot.
-    if (Block no_block; team) invocation.start(*team, call, no_out, no_block);
+    if (team) invocation.start(*team, call, result);
   } catch (const std::exception&) {
     return invocation.refuse(arguments);
   }
@@ -59,13 +56,12 @@ nb::object call_on_objects(PlanCache& plans, const Arguments& arguments) {
 
 nb::object deliver_objects(Invocation& invocation, nb::handle arrival) {
   if (!invocation.plan->receives) return nb::none();
-  const nb::object data = invocation.pickled_result(arrival);
+  const std::string_view data = invocation.pickled_result(arrival);
   if (!is_joined(invocation.plan->kind)) return unpickle(data, invocation.pickler);
   nb::list objects;
   i64 start = 0;
   for (const i64 length : invocation.counts(arrival)) {
-    objects.append(
-        unpickle(own(PySequence_GetSlice(data.ptr(), start, start + length)), invocation.pickler));
+    objects.append(unpickle(data.substr(start, length), invocation.pickler));
     start += length;
   }
   return objects;

@@ -78,6 +78,7 @@ void Operand::take_buffer(nb::object buffer, Array& array) {
 
 void Operand::read(nb::handle object, Limits limits, Array& array) {
   given = nb::borrow(object);
+  is_read_ = true;
   const int found = read_ndarray(object, array)        ? kNumpy
                     : read_number(object, array)       ? kNumber
                     : read_torch_tensor(object, array) ? kTorch
@@ -93,6 +94,7 @@ void Operand::read(nb::handle object, Limits limits, Array& array) {
 
 void Operand::read_out(nb::handle object, Limits limits, Array& array) {
   given = nb::borrow(object);
+  is_read_ = true;
   const int found = read_ndarray(object, array) && is_writable_whole(object) ? kNumpy
                     : read_torch_tensor(object, array)                       ? kTorch
                                                                              : -1;
@@ -132,7 +134,7 @@ void Operand::copy(Array& array, nb::handle dtype) {
 }
 
 void Operand::outlive_call() {
-  if (flavor == kTorch && !holder.is_valid()) holder = storage_of(given);
+  if (flavor == kTorch && is_read_ && !holder.is_valid()) holder = storage_of(given);
 }
 
 bool Operand::decides_kind() const {

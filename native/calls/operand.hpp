@@ -60,7 +60,7 @@ class Operand {
   bool read_number(nb::handle object, Array& array);
   void take_buffer(nb::object buffer, Array& array);
 
-  bool holds_buffer_ = false;
+  bool holds_buffer_ = false, is_read_ = false;
 };
 
 // Of anything with `__index__` but a bool. False if it is not that, or does not fit.

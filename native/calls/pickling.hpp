@@ -10,6 +10,6 @@ namespace rankmesh {
 namespace nb = nanobind;
 
 nb::object pickle_object(nb::handle object, i64 max_bytes, nb::handle pickler);  // Gives bytes.
-nb::object unpickle(nb::handle data, nb::handle pickler);
+nb::object unpickle(std::string_view data, nb::handle pickler);
 
 }  // namespace rankmesh

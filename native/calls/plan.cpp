@@ -25,23 +25,30 @@ void read_dtype(nb::object dtype, nb::object& kept, Array& array) {
   array.data = nullptr;
 }
 
-// With its type, a word that tells this value from every other. Not all values have one.
-std::optional<u64> word_for(PyObject* value) {
-  if (i64 number; read_integer(value, number)) return number;
-  if (PyUnicode_Check(value)) {
-    const Py_ssize_t length = PyUnicode_GET_LENGTH(value);
-    if (!PyUnicode_IS_ASCII(value) || length > 7) return std::nullopt;
+// What tells an argument's value from every other. All spellings of an integer are one value.
+struct Value {
+  enum Sort : u64 { integer, text, singleton, function } sort;
+  u64 word;
+};
+
+std::optional<Value> value_of(PyObject* argument) {
+  if (i64 number; read_integer(argument, number)) return Value{Value::integer, u64(number)};
+  if (PyUnicode_Check(argument)) {
+    const Py_ssize_t length = PyUnicode_GET_LENGTH(argument);
+    if (!PyUnicode_IS_ASCII(argument) || length > 7) return std::nullopt;
     u64 word = length;
-    for (Py_ssize_t at = 0; at < length; ++at) word = word << 8 | PyUnicode_1BYTE_DATA(value)[at];
-    return word;
+    for (Py_ssize_t at = 0; at < length; ++at)
+      word = word << 8 | PyUnicode_1BYTE_DATA(argument)[at];
+    return Value{Value::text, word};
   }
   auto* const enum_type = reinterpret_cast<PyTypeObject*>(from_callbacks<"Enum">().ptr());
-  if (value == Py_None || PyBool_Check(value) || is_numpy_bool(value) ||
-      PyObject_TypeCheck(value, enum_type)) {
-    return std::uintptr_t(value);  // Each of these exists once, for as long as its type does.
+  if (argument == Py_None || PyBool_Check(argument) || is_numpy_bool(argument) ||
+      PyObject_TypeCheck(argument, enum_type)) {
+    return Value{Value::singleton, std::uintptr_t(argument)};
   }
   // A function is an operand: one plan serves all, and keeps none alive.
-  return PyCallable_Check(value) ? std::optional<u64>(0) : std::nullopt;
+  if (PyCallable_Check(argument)) return Value{Value::function, 0};
+  return std::nullopt;
 }
 
 }  // namespace
@@ -100,30 +107,28 @@ size_t PlanCache::Hash::operator()(const Key& key) const noexcept {
 std::shared_ptr<const Plan> PlanCache::find(const Arguments& arguments, const Operand& x,
                                             const Array& array) {
   const Method& method = arguments.method;
-  PyObject* const like = arguments[Role::x];
   Key key;
   key.add(std::uintptr_t(&method));
-  key.add(std::uintptr_t(x.given.is_valid() ? Py_TYPE(like) : nullptr));
   key.add(u64(x.flavor) << 16 | u64(array.dtype) << 8 | (array ? array.ndim : 0));
   if (array.dtype == Dtype::opaque) key.add(std::hash<std::string>{}(array.text));
   bool has_key = true;
+  u32 singletons = 0;
   for (u32 left = arguments.passed & method.by_value; left != 0; left &= left - 1) {
-    const u64 index = std::countr_zero(left);
-    PyObject* const value = arguments.values[index];
-    const std::optional<u64> word = word_for(value);
-    has_key &= word.has_value();
-    key.add(index << 56 | std::uintptr_t(Py_TYPE(value)));
-    key.add(word.value_or(0));
+    const int index = std::countr_zero(left);
+    const std::optional<Value> value = value_of(arguments.values[index]);
+    if (!(has_key = value.has_value())) break;
+    key.words[1] |= (value->sort | 4) << (24 + 3 * index);
+    key.add(value->word);
+    singletons |= u32(value->sort == Value::singleton) << index;
   }
   if (const auto found = plans_.find(key); has_key && found != plans_.end()) return found->second;
 
   const u64 clearings = clearings_;
-  auto plan = std::make_shared<Plan>(arguments.validate(), method.family);
+  auto plan = std::make_shared<Plan>(arguments.call_body(), method.family);
   // Another thread may have freed the communicator meanwhile.
   if (!has_key || clearings != clearings_) return plan;
-  for (u32 left = arguments.passed; left != 0; left &= left - 1) {
-    const nb::handle value = arguments.values[std::countr_zero(left)];
-    plan->key_types.push_back(nb::borrow(value.type()));
+  for (; singletons != 0; singletons &= singletons - 1) {
+    plan->singletons.push_back(nb::borrow(arguments.values[std::countr_zero(singletons)]));
   }
   if (plans_.size() >= kMostPlans) clear();
   plans_.try_emplace(key, plan);

@@ -2,7 +2,7 @@
 // communicator keeps it under a key that is quick to read from the arguments.
 //
 // The signature is the method, the arguments that count by value (such as `op`, `root` and `axis`),
-// and the type, dtype and number of axes of `x`. Extents, addresses, counts, tags and `out` are
+// and the kind, dtype and number of axes of `x`. Extents, addresses, counts, tags and `out` are
 // read on every call. rankmesh/comm/plans.py explains the fields.
 #pragma once
 
@@ -63,7 +63,7 @@ struct Plan {
   std::vector<bool> destinations, sources;
   bool sends_one = false;
 
-  std::vector<nb::object> key_types;  // Their addresses are in its key.
+  std::vector<nb::object> singletons;  // Their addresses are in its key.
 };
 
 class PlanCache {
@@ -89,10 +89,14 @@ class PlanCache {
   struct Key {
     void add(u64 word) { words[length++] = word; }
     bool operator==(const Key& other) const {
-      return length == other.length && std::equal(words, words + length, other.words);
+      if (length != other.length) return false;
+      for (int at = 0; at < length; ++at) {
+        if (words[at] != other.words[at]) return false;
+      }
+      return true;
     }
     int length = 0;
-    u64 words[20];
+    u64 words[11];
   };
   struct Hash {
     size_t operator()(const Key& key) const noexcept;

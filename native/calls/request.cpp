@@ -21,7 +21,7 @@ class RequestState {
   RequestState(const RequestState&) = delete;
   ~RequestState() { unlist(); }
 
-  void begin(Invocation invocation, nb::object transfer);
+  void begin(std::shared_ptr<Invocation> invocation, nb::object transfer);
   void end_with(nb::object value, nb::object error = {});
 
   // Whether it is done, after a wait that is short enough to need none of Python's services.
@@ -59,10 +59,14 @@ class RequestState {
   RequestState *next_ = nullptr, **link_ = nullptr;
 };
 
-void RequestState::begin(Invocation invocation, nb::object transfer) {
-  invocation_ = std::make_shared<Invocation>(std::move(invocation));
+void RequestState::begin(std::shared_ptr<Invocation> invocation, nb::object transfer) {
+  invocation_ = std::move(invocation);
   transfer_ = std::move(transfer);
-  if (transfer_.is_valid() || has_succeeded()) return;
+  if (transfer_.is_valid()) return;
+  // A small send is done already, and its memory is best reused at once.
+  const bool gives_nothing =
+      invocation_->plan->family == Family::messages && invocation_->plan->source == kNobody;
+  if (has_succeeded()) return gives_nothing ? settle() : void();
   if ((next_ = std::exchange(first_, this))) next_->link_ = &next_;
   link_ = &first_;
   for (Operation* operation : invocation_->operations()) {
@@ -90,8 +94,8 @@ void RequestState::end_with(nb::object value, nb::object error) {
 }
 
 bool RequestState::finish_soon() {
+  note_thread();  // First, since it may let other threads in.
   if (!is_native()) return has_ended_;
-  note_thread();
   const std::shared_ptr<Invocation> invocation = invocation_;
   return invocation->finish_soon();
 }
@@ -105,8 +109,7 @@ nb::object RequestState::poll() {
     const ReleasedGil released;
     operation->team().process().wait_any({&operation, 1}, 0, false);
   }
-  const auto has_failed = [](Operation* each) { return each->done() && each->failure(); };
-  if (std::ranges::any_of(invocation->operations(), has_failed)) return nb::none();
+  if (invocation->has_failed()) return nb::none();
   return nb::bool_(invocation->has_succeeded());
 }
 
@@ -128,7 +131,10 @@ nb::object RequestState::outcome() {
   const std::shared_ptr<Invocation> invocation = invocation_;
   const nb::object transfer = transfer_, finish = finish_;
   const bool has_operations = invocation && !invocation->operations().empty();
-  if (has_operations && invocation->has_succeeded()) return invocation->deliver({});
+  if (!transfer.is_valid() || (has_operations && invocation->has_succeeded())) {
+    if (!invocation->has_succeeded()) throw nb::value_error("the request is not done");
+    return invocation->deliver({});
+  }
   const nb::object arrival = call_method<"result">(transfer);
   if (!invocation) return call_python(finish, arrival);
   return invocation->deliver(has_operations ? nb::handle() : nb::handle(arrival));
@@ -166,25 +172,33 @@ nb::object RequestState::result() {
 
 // Negative if none has succeeded yet, or if only their transfers can tell.
 int RequestState::first_done(nb::list requests, bool may_wait) {
+  const auto state_of = [](nb::handle each) { return nb::inst_ptr<RequestState>(each); };
+  const auto find = [&] {
+    for (int index = 0; nb::handle each : requests) {
+      if (state_of(each)->has_ended_ || state_of(each)->has_succeeded()) return index;
+      if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
+      ++index;
+    }
+    return -1;
+  };
+  if (const int index = find(); index >= 0 || !may_wait) return index;
   std::vector<std::shared_ptr<Invocation>> invocations;
   std::vector<Operation*> operations;
-  for (int index = 0; nb::handle each : requests) {
-    const auto& request = nb::cast<RequestState&>(each);
-    if (request.has_ended_ || request.has_succeeded()) return index;
-    if (!request.is_native()) return -1;
-    invocations.push_back(request.invocation_);
-    for (Operation* operation : request.invocation_->operations()) {
+  invocations.reserve(requests.size());
+  operations.reserve(requests.size());
+  for (nb::handle each : requests) {
+    if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
+    for (Operation* operation :
+         invocations.emplace_back(state_of(each)->invocation_)->operations()) {
       if (!operation->has_succeeded()) operations.push_back(operation);
     }
-    ++index;
   }
-  if (!may_wait || operations.empty()) return -1;
-  note_thread();
-  {
+  if (!operations.empty()) {
+    note_thread();
     const ReleasedGil released;
     operations[0]->team().process().wait_any(operations, kFirstWait, true);
   }
-  return first_done(requests, false);
+  return find();
 }
 
 nb::list RequestState::with_no_transfer() {
@@ -206,13 +220,15 @@ int RequestState::traverse(PyObject* self, visitproc visit, void* arg) {
   for (const nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
     Py_VISIT(each->ptr());
   }
-  return 0;
+  return state.invocation_.use_count() == 1 ? state.invocation_->traverse(visit, arg) : 0;
 }
 
 int RequestState::clear(PyObject* self) {
   if (!nb::inst_ready(self)) return 0;
   auto& state = *nb::inst_ptr<RequestState>(self);
   state.has_ended_ = true;
+  state.unlist();
+  const std::shared_ptr<Invocation> invocation = std::move(state.invocation_);
   for (nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
     const nb::object dropped = std::move(*each);
   }
@@ -236,19 +252,49 @@ std::pair<nb::object, RequestState*> new_request() {
   return {request, state};
 }
 
-}  // namespace
-
-nb::object make_request(Invocation invocation, nb::object transfer) {
-  const auto [request, state] = new_request();
-  state->begin(std::move(invocation), transfer);
-  if (transfer.is_valid()) callback<"keep_transfer">(transfer);
-  return request;
+bool is_request(nb::handle object) {
+  return object.type().is(from_callbacks<"Request">()) && nb::inst_ready(object);
 }
 
 nb::object finished_request(nb::object value) {
   const auto [request, state] = new_request();
   state->end_with(std::move(value));
   return request;
+}
+
+// A list of its own, if all of them are requests.
+nb::list read_requests(nb::handle requests) {
+  const auto listed = nb::steal<nb::list>(own(PySequence_List(requests.ptr())).release());
+  for (nb::handle each : listed) {
+    if (!is_request(each)) raise_from_callback<"not_a_request">(each);
+  }
+  return listed;
+}
+
+nb::list wait_for_each(nb::handle requests) {
+  nb::list results = read_requests(requests);
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(results.ptr()); ++index) {
+    const nb::handle request = PyList_GET_ITEM(results.ptr(), index);
+    nb::object result = wait_briefly(request);
+    if (!result.is_valid()) result = call_method<"wait">(request);
+    PyList_SetItem(results.ptr(), index, result.release().ptr());
+  }
+  return results;
+}
+
+}  // namespace
+
+nb::object make_request(std::shared_ptr<Invocation> invocation, nb::object transfer) {
+  const auto [request, state] = new_request();
+  state->begin(std::move(invocation), transfer);
+  if (transfer.is_valid()) callback<"keep_transfer">(transfer);
+  return request;
+}
+
+nb::object wait_briefly(nb::handle request) {
+  if (!is_request(request)) return {};
+  RequestState& state = *nb::inst_ptr<RequestState>(request);
+  return state.finish_soon() ? state.result() : nb::object();
 }
 
 void bind_request(nb::module_& module) {
@@ -267,8 +313,10 @@ void bind_request(nb::module_& module) {
       .def_prop_ro("_transfer", &RequestState::transfer);
   module.attr("FIRST_WAIT") = kFirstWait * 1e-9;
   module.def("finished_request", &finished_request, nb::arg().none());
-  module.def("first_done", [](nb::list requests, bool may_wait) {
-    return RequestState::first_done(requests, may_wait);
+  module.def("read_requests", &read_requests);
+  module.def("wait_for_each", &wait_for_each);
+  module.def("first_done", [](nb::handle requests, bool may_wait) {
+    return RequestState::first_done(read_requests(requests), may_wait);
   });
   module.def("requests_with_no_transfer", &RequestState::with_no_transfer);
 }

@@ -64,8 +64,9 @@ Failure check_joins(Records records) {
   const i64 common = same_for_all ? total_length(records, 0) : 0;
   for (int rank = 0; rank < size; ++rank) {
     const Record& record = records[rank];
+    const i64 even_length = even && record.expected ? first.piece_length(rank) : 0;
     for (int sender = 0; record.expected && sender < size; ++sender) {
-      if (record.expected[sender] != joined_length(records[sender], rank)) {
+      if (record.expected[sender] != (even ? even_length : joined_length(records[sender], rank))) {
         return {Outcome::mismatch};
       }
     }

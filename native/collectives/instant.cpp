@@ -19,135 +19,250 @@ struct Flat {
       bytes *= array.shape[axis];
     }
   }
-  bool overlaps(const Flat& other) const {
-    return data < other.data + other.bytes && other.data < data + bytes;
-  }
 
   char* data;
   i64 bytes;
   bool contiguous = true;
 };
 
-bool suits(Team& team, const Call& call, const Flat& x, const Flat& out) {
-  const int size = team.size();
-  if (call.kind == Kind::barrier) return true;
-  if (!x.contiguous || !out.contiguous || out.bytes == 0 || !call.bounds.empty() ||
-      call.axis != 0 || call.join_axis != 0 || call.wants_counts || call.op == Op::custom ||
-      (is_reduction(call.kind) && folded_dtype(call.x.dtype, call.op) != call.x.dtype) ||
-      std::max(x.bytes, out.bytes) > std::min(kMostInstantBytes, team.entry().chunk_bytes / 2)) {
+// One rank's part in the step.
+class Step {
+ public:
+  Step(Team& team, const Call& call, InstantResult& result)
+      : team_(team), call_(call), result_(result) {}
+
+  Instant run();
+
+ private:
+  bool suits() const;
+  bool open(i64 published_bytes, auto publish);
+  Instant finish();
+  Instant reduce();
+  Instant move();
+  bool find_same_records();
+  View piece_of_x(int rank) const;
+  const char* published_by(int rank) const {
+    const Record& record = queue_.records[rank];
+    return record.has(Record::kPayload) ? record.payload() : stage_.input(rank);
+  }
+
+  Team& team_;
+  const Call& call_;
+  InstantResult& result_;
+  CollectiveQueue& queue_ = team_.collectives();
+  Stage& stage_ = queue_.stage;
+  const Kind kind_ = call_.kind;
+  const int rank_ = team_.rank(), size_ = team_.size();
+  const i64 most_bytes_ = std::min(kMostInstantBytes, team_.entry().chunk_bytes / 2);
+  const i64 most_words_ = Record::most_words(call_, result_.out);
+  const Flat x_{call_.x}, out_{result_.out};
+  bool uses_zones_ = false;
+  i64 record_words_ = 0;
+  i64 words_[Collective::kInlineWords];
+};
+
+bool Step::suits() const {
+  if (!queue_.is_idle() || team_.broken() || most_words_ > Collective::kInlineWords ||
+      call_.op == Op::custom || std::max(x_.bytes, out_.bytes) > most_bytes_) {
     return false;
   }
-  const bool apart = !x.overlaps(out), in_place = x.data == out.data;
-  switch (call.kind) {
-    case Kind::broadcast:
-      return apart || in_place;
-    case Kind::all_reduce:
-      return (apart || in_place) && !Reduction::is_worth_slicing(team, call.kind, x.bytes);
-    case Kind::all_gather:
-      return apart && out.bytes == size * x.bytes;
-    case Kind::all_to_all:
-      return apart && out.bytes == x.bytes && call.x.shape[0] % size == 0 &&
-             std::ranges::all_of(call.expected, [&](i64 n) { return n * size == call.x.shape[0]; });
-    case Kind::reduce_scatter:
-      return apart && x.bytes == size * out.bytes &&
-             team.entry().chunk_bytes >= size * (kLine + out.bytes);
-    default:
-      return false;
+  if (x_.bytes == 0 || out_.bytes == 0) return true;
+  if (!x_.contiguous || !out_.contiguous) return !may_overlap(call_.x, result_.out);
+  const bool is_apart = x_.data >= out_.data + out_.bytes || out_.data >= x_.data + x_.bytes;
+  const bool is_in_place = x_.data == out_.data && x_.bytes == out_.bytes;
+  return is_apart || (is_in_place && !is_cut(kind_) && !is_joined(kind_));
+}
+
+View Step::piece_of_x(int rank) const {
+  const i64 start = call_.bound(rank, size_);
+  return View(call_.x, call_.axis, start, call_.bound(rank + 1, size_) - start);
+}
+
+// Whether all ranks have arrived soon, or one has vouched for the step.
+bool Step::open(i64 published_bytes, auto publish) {
+  record_words_ = Record::write(words_, call_, result_.out, Pool::kOutside) - words_;
+  const bool rides = Collective::rides_with_record(published_bytes, most_words_);
+  if (rides) Record::announce_payload(words_);
+  uses_zones_ = !rides && (call_.x || result_.out);
+  stage_.begin_step();
+  if (published_bytes > 0) {
+    publish(rides ? reinterpret_cast<char*>(words_ + record_words_) : stage_.input(rank_));
   }
-}
-
-// Where a sender's piece for a receiver lies in what it publishes; see Move and Reduction.
-i64 place_of(Kind kind, int sender, int receiver, int size, i64 piece) {
-  const int turn = kind == Kind::all_to_all ? sender + receiver : receiver - sender - 1 + size;
-  return (turn < size ? turn : turn - size) * piece;
-}
-
-bool await_all(Stage& stage, bool crowded) {
-  if (!crowded) return stage.all_arrived(kInstantSpins);
-  for (int yields = 0; stage.voucher_rank() < 0 && !stage.all_arrived(0); ++yields) {
+  std::memcpy(stage_.slot(rank_), words_, 8 * record_words_ + (rides ? published_bytes : 0));
+  stage_.stamp();
+  if (!team_.process().crowded()) return stage_.all_arrived(kInstantSpins);
+  for (int yields = 0; stage_.voucher_rank() < 0 && !stage_.all_arrived(0); ++yields) {
     if (yields == kInstantYields) return false;
     sys::yield();
   }
   return true;
 }
 
-}  // namespace
+Instant Step::finish() {
+  if (uses_zones_) stage_.note_zones_used();
+  stage_.wake_sleepers();
+  queue_.count_turn();
+  return Instant::finished;
+}
 
-Instant run_instantly(Team& team, const Call& call, const Array& result) {
-  CollectiveQueue& queue = team.collectives();
-  const Flat x(call.x), out(result);
-  const i64 most_words = Record::most_words(call, result);
-  if (!queue.is_idle() || team.broken() || most_words > Collective::kInlineWords ||
-      !suits(team, call, x, out)) {
+// The ranks of a reduction make the very same call. This also finds what each has published.
+bool Step::find_same_records() {
+  i64 payload_flag = 0;
+  Record::announce_payload(&payload_flag);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    const i64* const theirs = stage_.slot(peer);
+    if ((theirs[0] | payload_flag) != (words_[0] | payload_flag)) return false;
+    for (i64 word = 1; word < record_words_; ++word) {
+      if (theirs[word] != words_[word]) return false;
+    }
+    const bool rides = theirs[0] & payload_flag;
+    uses_zones_ |= !rides && call_.x;
+    queue_.sources[peer] =
+        rides ? reinterpret_cast<const char*>(theirs + record_words_) : stage_.input(peer);
+  }
+  return true;
+}
+
+// Also the barrier. The layout is that of Reduction.
+Instant Step::reduce() {
+  const bool is_sliced = kind_ == Kind::reduce_scatter;
+  const bool is_scan = kind_ == Kind::scan || kind_ == Kind::exclusive_scan;
+  if (!out_.contiguous) return Instant::unsuited;
+  i64 window = x_.bytes;
+  const auto place = [&](int sender, int owner) {
+    return (owner - sender - 1 + (owner <= sender) * size_) * window;
+  };
+  const i64 row_bytes = is_sliced && x_.bytes > 0 ? x_.bytes / call_.x.shape[call_.axis] : 0;
+  const auto slice_bytes = [&](int owner) {
+    return (call_.bound(owner + 1, size_) - call_.bound(owner, size_)) * row_bytes;
+  };
+  if (is_sliced) {
+    window = slice_bytes(0);  // An even cut has its longest pieces first.
+    for (int owner = 1; !call_.bounds.empty() && owner < size_; ++owner) {
+      window = std::max(window, slice_bytes(owner));
+    }
+  }
+  // A mean of integers is wider than they are, and the ranks must all choose alike.
+  const i64 widening = call_.op == Op::mean && call_.x.dtype <= Dtype::uint64 ? 8 : 1;
+  const int windows = is_sliced ? std::max(size_ - 1, 1) : 1;
+  if (window * windows * widening > team_.entry().chunk_bytes ||
+      (!is_sliced && !is_scan && Reduction::is_worth_slicing(team_, kind_, x_.bytes))) {
     return Instant::unsuited;
   }
-  const Kind kind = call.kind;
-  const int rank = team.rank(), size = team.size();
-  const bool cut = is_cut(kind);
-  const i64 piece = kind == Kind::all_to_all ? x.bytes / size : cut ? out.bytes : x.bytes;
-  const i64 published = size == 1 ? 0 : kind == Kind::reduce_scatter ? x.bytes - piece : x.bytes;
-  const bool rides = Collective::rides_with_record(published, most_words);
+  const bool is_read =
+      is_scan ? rank_ < size_ - 1 : size_ > 1 && !(kind_ == Kind::reduce && rank_ == call_.root);
 
-  i64 words[Collective::kInlineWords];
-  const i64 record_words = Record::write(words, call, result, Pool::kOutside) - words;
-  const i64 plain_head = words[0];
-  Record::announce_payload(words);
-  const i64 loaded_head = words[0];
-  if (!rides) words[0] = plain_head;
-
-  Stage& stage = queue.stage;
-  stage.begin_step();
-  char* const to = rides ? reinterpret_cast<char*>(words + record_words) : stage.input(rank);
-  if (!cut && published > 0) copy_bytes(to, x.data, published);
-  for (int peer = 0; cut && peer < size; ++peer) {
-    if (peer == rank) continue;
-    copy_bytes(to + place_of(kind, rank, peer, size, piece), x.data + peer * piece, piece);
+  alignas(kLine) char packed[kMostInstantBytes];
+  const char* own = x_.data;
+  if (is_sliced || !x_.contiguous) {
+    const View view = is_sliced ? piece_of_x(rank_) : View(call_.x);
+    own = view.contiguous() ? view.data() : packed;
+    if (!view.contiguous()) view.read(0, is_sliced ? slice_bytes(rank_) : x_.bytes, packed);
   }
-  std::memcpy(stage.slot(rank), words, 8 * record_words + (rides ? published : 0));
-  stage.stamp();
-  if (!await_all(stage, team.process().crowded())) return Instant::opened;
-
-  bool uses_zones = kind != Kind::barrier && !rides;
-  const auto finish = [&] {
-    if (uses_zones) stage.note_zones_used();
-    stage.wake_sleepers();
-    queue.count_turn();
-    return Instant::finished;
-  };
-  if (const int voucher = stage.voucher_rank(); voucher >= 0) {
-    if (out.bytes > 0) copy_bytes(out.data, stage.result(voucher), out.bytes);
+  const bool has_all = open(is_read ? windows * window : 0, [&](char* to) {
+    if (!is_sliced) return copy_bytes(to, own, x_.bytes);
+    for (int owner = 0; owner < size_; ++owner) {
+      if (owner != rank_) piece_of_x(owner).read(0, slice_bytes(owner), to + place(rank_, owner));
+    }
+  });
+  if (!has_all) return Instant::opened;
+  if (const int voucher = stage_.voucher_rank(); voucher >= 0) {
+    if (out_.bytes > 0) copy_bytes(out_.data, stage_.result(voucher), out_.bytes);
     return finish();
   }
-
-  const char** const sources = queue.sources.data();
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer == rank) continue;
-    const i64* const theirs = stage.slot(peer);
-    const bool loaded = theirs[0] == loaded_head;
-    if (!(loaded || theirs[0] == plain_head)) return Instant::opened;
-    for (i64 word = 1; word < record_words; ++word) {
-      if (theirs[word] != words[word]) return Instant::opened;
+  if (!find_same_records()) return Instant::opened;
+  if (out_.bytes > 0) {
+    const char** const sources = queue_.sources.data();
+    for (int peer = 0; is_sliced && peer < size_; ++peer) {
+      if (peer != rank_) sources[peer] += place(peer, rank_);
     }
-    uses_zones |= kind != Kind::barrier && !loaded;
-    sources[peer] =
-        loaded ? reinterpret_cast<const char*>(theirs + record_words) : stage.input(peer);
-    if (cut) sources[peer] += place_of(kind, peer, rank, size, piece);
+    sources[rank_] = own;
+    const int folded = !is_scan ? size_ : rank_ + (kind_ == Kind::scan);
+    kernels.find_fold(call_.x.dtype, call_.op)(out_.data, sources, folded, 0, result_.out.count());
   }
-  sources[rank] = cut ? x.data + rank * piece : x.data;
-
-  if (is_reduction(kind)) {
-    kernels.find_fold(call.x.dtype, call.op)(out.data, sources, size, 0, result.count());
-  } else if (kind == Kind::broadcast) {
-    if (sources[call.root] != out.data) copy_bytes(out.data, sources[call.root], out.bytes);
-  } else if (kind != Kind::barrier) {
-    for (int peer = 0; peer < size; ++peer)
-      copy_bytes(out.data + peer * piece, sources[peer], piece);
-  }
-  if (stage.takes_vouchers() && (kind == Kind::barrier || kind == Kind::all_reduce)) {
-    if (out.bytes > 0) copy_bytes(stage.result(rank), out.data, out.bytes);
-    stage.vouch();
+  if (stage_.takes_vouchers() && (kind_ == Kind::barrier || kind_ == Kind::all_reduce)) {
+    if (out_.bytes > 0) copy_bytes(stage_.result(rank_), out_.data, out_.bytes);
+    stage_.vouch();
   }
   return finish();
+}
+
+// The layout is that of Move.
+Instant Step::move() {
+  const bool cut = is_cut(kind_), joined = is_joined(kind_);
+  const auto first_piece = [&](int sender) { return sender == 0 ? 0 : size_ - sender; };
+  const bool publishes = size_ > 1 && !(kind_ == Kind::gather && rank_ == call_.root);
+  const bool has_all = open(publishes ? x_.bytes : 0, [&](char* to) {
+    if (!cut && x_.contiguous) return copy_bytes(to, x_.data, x_.bytes);
+    if (!cut) return View(call_.x).read(0, x_.bytes, to);
+    const i64 row_bytes = x_.bytes / call_.x.shape[call_.axis];
+    for (int turn = 0, peer = first_piece(rank_); turn < size_; ++turn, ++peer) {
+      if (peer == size_) peer = 0;
+      const i64 bytes = (call_.bound(peer + 1, size_) - call_.bound(peer, size_)) * row_bytes;
+      if (peer != rank_) piece_of_x(peer).read(0, bytes, to);
+      to += bytes;
+    }
+  });
+  if (!has_all) return Instant::opened;
+  std::vector<Record>& records = queue_.records;
+  for (int rank = 0; rank < size_; ++rank) {
+    const Record& record = records[rank] =
+        Record(rank == rank_ ? words_ : stage_.slot(rank), size_);
+    if (!record.has_array()) continue;
+    if (record.has(Record::kDirect) || record.array.bytes() > most_bytes_) return Instant::opened;
+    uses_zones_ |= !record.has(Record::kPayload);
+  }
+  if (agree(records)) return Instant::opened;
+
+  Array& out = result_.out;
+  const bool has_out = bool(out);
+  if ((!has_out || call_.wants_counts) && !find_result_form(records, rank_, out)) return finish();
+  if (!has_out) {
+    if (!(result_.block = allocate_block(out.bytes()))) {
+      out.dtype = Dtype::none;
+      return Instant::opened;
+    }
+    out.lay_over(result_.block.get());
+  }
+  // Pieces that lie one after another need no views, which are a tenth of a small call.
+  const bool is_flat = out_.contiguous && out.is_outermost(call_.join_axis);
+  char* next = out.data;
+  for (i64 sender = joined ? 0 : call_.root, start = 0; sender < (joined ? size_ : call_.root + 1);
+       ++sender) {
+    const Record& record = records[sender];
+    i64 offset = 0, bytes = record.array.bytes();
+    if (cut) {
+      const i64 row_bytes = record.array.bytes(record.head.axis), first = first_piece(sender);
+      offset = (record.bound(rank_) - record.bound(first)) * row_bytes + (rank_ < first) * bytes;
+      bytes = record.piece_length(rank_) * row_bytes;
+    }
+    const i64 length = joined ? joined_length(record, rank_) : 0;
+    if (call_.wants_counts) result_.counts.push_back(length);
+    const bool is_own = sender == rank_;
+    if (bytes > 0 && is_flat && (!is_own || (!cut && x_.contiguous))) {
+      const char* const from = is_own ? x_.data : published_by(sender) + offset;
+      if (from != next) copy_bytes(next, from, bytes);
+    } else if (bytes > 0) {
+      const View to(out, joined ? call_.join_axis : -1, start, length);
+      is_own ? to.write(0, bytes, cut ? piece_of_x(rank_) : View(call_.x), Store::cached)
+             : to.write(0, bytes, published_by(sender) + offset);
+    }
+    start += length;
+    next += bytes;
+  }
+  return finish();
+}
+
+Instant Step::run() {
+  if (!suits()) return Instant::unsuited;
+  return kind_ == Kind::barrier || is_reduction(kind_) ? reduce() : move();
+}
+
+}  // namespace
+
+Instant run_instantly(Team& team, const Call& call, InstantResult& result) {
+  return Step(team, call, result).run();
 }
 
 }  // namespace rankmesh

@@ -1,8 +1,8 @@
-// A small collective on contiguous arrays, run on the spot with no operation, queue or lock.
+// A small collective, run on the spot with no operation, queue or lock.
 //
 // It puts in shared memory exactly what a Collective's first step would, so each rank may take
-// either way. It finishes only if all ranks arrive soon with the very same record. Otherwise a
-// Collective takes over from the step that it has opened.
+// either way. It finishes only if all ranks arrive soon, agree, and have little to send. Otherwise
+// a Collective takes over from the step that it has opened.
 #pragma once
 
 #include "collectives/record.hpp"
@@ -12,7 +12,14 @@ namespace rankmesh {
 
 enum class Instant { unsuited, opened, finished };
 
+// What a Collective has as members of the same names.
+struct InstantResult {
+  Array out;
+  Block block;
+  std::vector<i64> counts;  // If they are wanted, the caller has made room for them.
+};
+
 // No other thread may issue a collective on the team meanwhile.
-Instant run_instantly(Team& team, const Call& call, const Array& out);
+Instant run_instantly(Team& team, const Call& call, InstantResult& result);
 
 }  // namespace rankmesh

@@ -5,7 +5,7 @@ namespace {
 
 constexpr i64 kMostStreamInAnnex = 2 * kKiB;
 constexpr size_t kMostMisfits = 16;
-constexpr i64 kMostReportedWords = 15;  // Of a description, so that 32 of them fit in a note.
+constexpr size_t kMostNoteBytes = 4 * kKiB;
 constexpr u64 kAnyArray = 0;
 
 // Of the dtype and the shape.
@@ -122,22 +122,25 @@ Failure NeighborExchange::check_annexes() {
   return misfits_.empty() ? Failure{} : Failure{Outcome::mismatch};
 }
 
-// A note has an entry of fixed size for each of this rank's ends of a misfit, in their order.
+// A note describes this rank's ends of the misfits, in their order, as far as they fit.
 void NeighborExchange::add_to_note(const Array& array) {
-  i64 words[kMostReportedWords] = {};
-  if (array.description_words() <= kMostReportedWords) array.describe(words);
-  call.note.append(reinterpret_cast<char*>(words), sizeof words);
+  std::vector<i64> words(array.description_words());
+  array.describe(words.data());
+  if (call.note.size() + 8 * words.size() > kMostNoteBytes) words.assign(1, 0);
+  call.note.append(reinterpret_cast<char*>(words.data()), 8 * words.size());
 }
 
 std::vector<NeighborExchange::Misfit> NeighborExchange::misfits() const {
   std::vector<Misfit> all;
-  std::vector<size_t> entries_read(size_);
+  std::vector<size_t> bytes_read(size_);
   const auto next_entry = [&](int rank) {
-    std::vector<i64> words(kMostReportedWords);
-    const size_t bytes = 8 * words.size();
-    testimonies.at(rank).note.copy(reinterpret_cast<char*>(words.data()), bytes,
-                                   bytes * entries_read[rank]++);
-    if (Description(words.data()).dtype() == Dtype::none) words.clear();
+    const std::string& note = testimonies.at(rank).note;
+    std::vector<i64> words(kMostNoteBytes / 8);
+    note.copy(reinterpret_cast<char*>(words.data()), kMostNoteBytes,
+              std::min(bytes_read[rank], note.size()));
+    const Description description(words.data());
+    bytes_read[rank] += description.words().size_bytes();
+    if (description.dtype() == Dtype::none) words.clear();
     return words;
   };
   for (const Edge& edge : misfits_) {

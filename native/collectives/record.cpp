@@ -11,19 +11,26 @@ i64* Record::write(i64* words, const Call& call, const Array& out, i64 pool_offs
   Head head{call.kind, call.purpose, call.op, 0, u16(call.root), i8(call.axis), i8(call.join_axis)};
   if (call.refused) head.flags |= kRefused;
   i64* next = (call.x ? call.x : out).describe(words + 1);
-  const auto add = [&](Flag flag, std::span<const i64> values) {
-    if (values.empty()) return;
-    head.flags |= flag;
-    next = std::ranges::copy(values, next).out;
-  };
   if (out && is_joined(call.kind)) {
-    add(kOutLength, {&out.shape[call.join_axis], 1});
-    if (call.wants_counts) head.flags |= kLooseOut;
+    head.flags |= call.wants_counts ? kOutLength | kLooseOut : kOutLength;
+    *next++ = out.shape[call.join_axis];
   }
-  if (pool_offset >= 0) add(kDirect, {&pool_offset, 1});
-  add(kBounds, call.bounds);
-  add(kExpected, call.expected);
-  if (call.op == Op::custom) add(kOpName, {&call.op_name, 1});
+  if (pool_offset >= 0) {
+    head.flags |= kDirect;
+    *next++ = pool_offset;
+  }
+  if (!call.bounds.empty()) {
+    head.flags |= kBounds;
+    next = std::ranges::copy(call.bounds, next).out;
+  }
+  if (!call.expected.empty()) {
+    head.flags |= kExpected;
+    next = std::ranges::copy(call.expected, next).out;
+  }
+  if (call.op == Op::custom) {
+    head.flags |= kOpName;
+    *next++ = call.op_name;
+  }
   std::memcpy(words, &head, sizeof head);
   return next;
 }

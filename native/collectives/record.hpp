@@ -34,6 +34,7 @@ constexpr bool is_cut(Kind kind) {
 
 // Where piece `index` of `parts` starts, as np.array_split cuts.
 constexpr i64 split_point(i64 length, int parts, int index) {
+  if (index == 0 || index == parts) return index == 0 ? 0 : length;  // Dividing is slow.
   return index * (length / parts) + std::min<i64>(index, length % parts);
 }
 

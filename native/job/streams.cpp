@@ -6,6 +6,9 @@ namespace rankmesh {
 namespace {
 
 constexpr i64 kNap = 250 * kMicrosecond;
+// A caller that makes this many calls during a nap advances its requests by itself.
+constexpr u32 kCallsOfBusyCaller = 32;
+constexpr i64 kNapBesideBusyCaller = kMillisecond;
 constexpr i64 kStreamSpinTime = 30 * kMicrosecond;
 constexpr i64 kLongSleep = 60'000 * kMillisecond;
 
@@ -16,11 +19,12 @@ void Streams::adopt(Operation& operation) {
   ++adopted_;
   if (!operation.mark_background()) return withdraw();
   count_call();
-  {
+  if (const int wanted = std::min(useful_threads(), process_.options().streams);
+      started_ < wanted) {
     std::lock_guard lock(threads_lock_);
-    const int index = int(threads_.size());
-    if (!stopping_ && index < std::min(useful_threads(), process_.options().streams)) {
+    if (const int index = started_; !stopping_ && index < wanted) {
       threads_.push_back(sys::start_thread("rankmesh-stream", [this, index] { run(index); }));
+      ++started_;
     }
   }
   unpark();
@@ -46,10 +50,11 @@ int Streams::useful_threads() const {
 void Streams::run(int index) {
   u32 calls = calls_;
   while (!stopping_) try {
-      if (needed(index)) drive(index);
+      const bool is_caller_busy = calls_ - calls >= kCallsOfBusyCaller;
+      if (needed(index) && !is_caller_busy) drive(index);
       if (const u32 latest = calls_; latest != calls) {
         calls = latest;
-        sys::futex_wait(gate_, gate_, kNap);
+        sys::futex_wait(gate_, gate_, is_caller_busy ? kNapBesideBusyCaller : kNap);
       } else if (needed(index)) {
         process_.sleep(kLongSleep, [&] { return needed(index) && calls_ == calls; });
       } else {

@@ -49,7 +49,7 @@ class Streams {
 
   Process& process_;
   const int cpus_ = sys::usable_cpus();
-  std::atomic<int> adopted_ = 0, visitors_ = 0;
+  std::atomic<int> adopted_ = 0, visitors_ = 0, started_ = 0;
   std::atomic<u32> calls_ = 0, gate_ = 0;
   std::atomic<bool> parked_ = false, stopping_ = false;
   std::mutex threads_lock_;

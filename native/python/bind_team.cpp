@@ -28,24 +28,20 @@ OperationHandle start_collective(TeamHandle& self, nb::handle call) {
 // None if it has succeeded soon, and otherwise the operation. It must have an `out`.
 nb::object run_collective(TeamHandle& self, nb::handle source) {
   Call call;
-  Array out;
-  read_call(source, call, out);
+  InstantResult result;
+  read_call(source, call, result.out);
   note_thread();
-  OperationHandle handle = start_blocking(self.get(), call, out);
-  if (!handle.operation || finish_soon(*handle.operation, out.bytes())) return nb::none();
+  OperationHandle handle = start_blocking(self.get(), call, result);
+  if (!handle.operation || finish_soon(*handle.operation, result.out.bytes())) return nb::none();
   handle.arrays = nb::borrow(source);
   return nb::cast(std::move(handle));
 }
 
 template <class Derived>
 std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 lane) {
-  auto transfer = std::make_unique<Derived>(self.get());
   const int least = std::is_same_v<Derived, Receive> ? kAnyRank : 0;
-  if (peer < least || peer >= self.team->size()) throw nb::value_error("no such rank");
-  transfer->peer = peer;
-  transfer->tag = tag;
-  transfer->lane = lane;
-  return transfer;
+  if (peer < least || peer >= self.get()->size()) throw nb::value_error("no such rank");
+  return addressed<Derived>(self.team, peer, tag, lane);
 }
 
 OperationHandle start_send(TeamHandle& self, nb::handle x, int dest, i64 tag, u8 lane) {

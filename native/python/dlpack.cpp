@@ -80,7 +80,9 @@ bool read_tensor(nb::handle object, Array& array) {
   array.data = tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : &nothing;
   array.itemsize = kItemsize[int(array.dtype)];
   array.ndim = tensor.ndim;
-  for (int axis = 0; axis < array.ndim; ++axis) {
+  for (i64 axis = 0, bytes = array.itemsize; axis < array.ndim; ++axis) {
+    // An expanded tensor may be of any size.
+    if (__builtin_mul_overflow(bytes, std::max<i64>(tensor.shape[axis], 1), &bytes)) return false;
     array.shape[axis] = tensor.shape[axis];
     array.strides[axis] = tensor.strides[axis] * array.itemsize;
   }

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "collectives/collective.hpp"
+#include "collectives/instant.hpp"
 #include "job/process.hpp"
 #include "messages/transfers.hpp"
 
@@ -58,6 +59,15 @@ struct OperationHandle {
   bool started = false;
 };
 
+template <class Derived>
+std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, i64 tag, u8 lane) {
+  auto transfer = std::make_unique<Derived>(team);
+  transfer->peer = peer;
+  transfer->tag = tag;
+  transfer->lane = lane;
+  return transfer;
+}
+
 constexpr i64 kFirstWait = 10 * kMillisecond;
 // Waits as long as a call may without Python's help. True if the operation has succeeded.
 bool finish_soon(Operation& operation, i64 bytes);
@@ -66,7 +76,8 @@ void leave_running(Operation& operation);
 std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, Call& call,
                                             const Array& out);
 // Starts a blocking collective. Gives no operation if it has finished on the spot.
-OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call, const Array& out);
+OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call,
+                               InstantResult& result);
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 

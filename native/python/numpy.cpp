@@ -134,6 +134,10 @@ bool read_ndarray(nb::handle object, Array& array) {
   return true;
 }
 
+void read_array(nb::handle ndarray, Array& array) {
+  if (!read_ndarray(ndarray, array)) throw nb::type_error("expected a NumPy array of data");
+}
+
 bool read_numpy_scalar(nb::handle object, Array& array) {
   if (!is_numpy_scalar(object)) return false;
   const nb::object dtype = own(PyArray_DescrFromScalar(object.ptr()));

@@ -26,6 +26,7 @@ bool read_ndarray(nb::handle object, Array& array);
 bool read_numpy_scalar(nb::handle object, Array& array);
 bool read_plain(nb::handle object, Array& array);  // Of a dtype that the kernels know.
 bool read_plain_out(nb::handle object, Array& array);
+void read_array(nb::handle ndarray, Array& array);  // Throws where `read_ndarray` is false.
 // From a rankmesh.buffers.Buffer, which Python has checked, or from None.
 void read_buffer(nb::handle buffer, Array& array);
 bool is_writable_whole(nb::handle ndarray);  // And surely not a view of only some fields.

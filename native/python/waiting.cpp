@@ -25,15 +25,17 @@ std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, C
   return collective;
 }
 
-OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call, const Array& out) {
+OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call,
+                               InstantResult& result) {
+  if (call.wants_counts) result.counts.reserve(team->size());
   // Holding the GIL keeps other threads from issuing.
-  const Instant instant = run_instantly(*team, call, out);
+  const Instant instant = run_instantly(*team, call, result);
   if (instant == Instant::finished) {
     note_call_ended(team->process());
     return OperationHandle();
   }
   try {
-    auto collective = make_collective(team, call, out);
+    auto collective = make_collective(team, call, result.out);
     collective->is_open = instant == Instant::opened;
     OperationHandle handle(std::move(collective));
     team->process().streams().count_call();

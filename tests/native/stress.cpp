@@ -136,8 +136,10 @@ class Worker {
       if (kind != Kind::broadcast || rank_ == root) lay(operation->call.x, x_, in);
       lay(operation->out, result, out);
     }
+    InstantResult at_once;
+    at_once.out = operation->out;
     const Instant instant =
-        own_() % 2 ? run_instantly(*team_, operation->call, operation->out) : Instant::unsuited;
+        own_() % 2 ? run_instantly(*team_, operation->call, at_once) : Instant::unsuited;
     if (instant != Instant::finished) {
       operation->is_open = instant == Instant::opened;
       start(*operation);

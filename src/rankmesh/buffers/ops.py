@@ -41,6 +41,14 @@ def folded_dtype(x: Buffer, op: Op) -> DType:
     raise TypeError(f"op {op.name.rstrip('_')!r} takes {takes}, and x has dtype {x.array.dtype}")
 
 
+def name_function(function: object) -> tuple[bytes, int]:
+    """Its name for reports, and a digest by which the ranks compare their functions."""
+    name = getattr(function, "__name__", None) or type(function).__name__
+    note = name.encode(errors="replace")
+    code = getattr(getattr(function, "__code__", None), "co_code", b"")  # Tells lambdas apart.
+    return note, zlib.crc32(note + code)
+
+
 class CustomOp:
     """A user's function as a function of NumPy arrays. It sees arrays of the caller's own kind."""
 
@@ -48,14 +56,17 @@ class CustomOp:
         self._function = function
         self._flavor = x.flavor
         self._like = like
-        self.name: str = getattr(function, "__name__", type(function).__name__)
-        code = getattr(getattr(function, "__code__", None), "co_code", b"")  # Tells lambdas apart.
-        self.digest = zlib.crc32(self.name.encode(errors="replace") + code)
+        self.note, self.digest = name_function(function)
+        self.name = self.note.decode()
         is_short = x.code in (Dtype.float16, Dtype.bfloat16)
         self.carry: DType = np.dtype(np.float32) if is_short else x.array.dtype
 
     def __call__(self, left: Array, right: Array) -> Array:
         value = self._function(*(restore(each, self._flavor, self._like) for each in (left, right)))
+        return self.check(value, left)
+
+    def check(self, value: object, left: Array) -> Array:
+        """What the function has returned, as an array like `left`."""
         result = view_of(value, flavor_of(value), f"the result of op {self.name}")
         if result.shape != left.shape:
             raise ValueError(

@@ -39,6 +39,8 @@ class Base:
     attrs: A dict for the program's own data.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_plans")  # Native code reads the last by its offset.
+
     def __init__(self, engine: Engine, identity: bytes) -> None:
         self.rank: int = engine.rank
         self.size: int = engine.size

@@ -17,8 +17,10 @@ from rankmesh.buffers.buffer import (
 )
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.flavors import flavor_of, restore_result
+from rankmesh.buffers.ops import name_function
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.comm.arguments import ANY, counts_of, listed, tag_of
+from rankmesh.comm.base import Base
 from rankmesh.comm.request import Request, Status
 from rankmesh.engines.background import background
 
@@ -37,12 +39,14 @@ __all__ = [
     "flavor_of",
     "listed",
     "loads",
+    "name_function",
     "oversized_pickle",
     "pickle_fully",
     "restore_result",
     "tag_of",
 ]
 
+PLANS_SLOT = vars(Base)["_plans"]
 keep_transfer, forget_transfer = background.keep, background.forget
 Fields = tuple[Any, ...]  # Of a Form.
 
@@ -67,3 +71,10 @@ def wrong_out(out: Fields, result: Fields, free_axis: int) -> Exception:
         text += f" apart from its length along axis {free_axis}"
     error = ValueError if found.dtype == wanted.dtype else TypeError
     return error(f"out is {found}, and must be {text}")
+
+
+def not_a_request(item: object) -> Exception:
+    return TypeError(
+        f"requests must hold Request objects, not {type(item).__name__}; "
+        "a call returns one with async_op=True"
+    )

@@ -89,7 +89,7 @@ class Messages(Base):
 
     @planned(Family.messages)
     def _recv_in(self, lane: Lane, source: Source, tag: int) -> Plan:
-        return self._plan_message(lane, source=source)
+        return self._plan_message(lane, source=source, any_tag=True)
 
     def _plan_message(
         self, lane: Lane | None = None, *, dest: object = None, source: object = None, **flags: bool

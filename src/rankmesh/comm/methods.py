@@ -5,7 +5,7 @@ only the first time that it meets a signature, keeps the plan, and runs that on 
 
 The names of the parameters say how native code treats them. `x` (or `obj`, `objects`, `xs`), `out`,
 `counts`, `recv_counts`, `tag`, `async_op` and `pickler` are read on every call, so a plan must not
-depend on them, apart from the type, dtype and number of axes of `x`. The values of all others are
+depend on them, apart from the kind, dtype and number of axes of `x`. The values of all others are
 part of the signature.
 """
 
@@ -33,6 +33,7 @@ def planned(family: Family, **constants: object) -> Callable[[Callable[P, Plan]]
         positional = names[: code.co_argcount - 1]
         defaults = dict(zip(positional[::-1], (validator.__defaults__ or ())[::-1], strict=False))
         defaults |= validator.__kwdefaults__ or {}
+        validator.__annotations__["return"] = Any  # As its callers see it.
         declaration = validator, family, names, len(positional), defaults, constants
         method = functools.update_wrapper(_native.make_method(*declaration, False), validator)
         _declarations[method] = declaration

@@ -23,7 +23,7 @@ from rankmesh.diagnostics.calls import (
 )
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.background import background
-from rankmesh.engines.composite import Together
+from rankmesh.engines.composite import Steps, Task, Together
 from rankmesh.engines.contract import WILDCARD, Arrival, Engine, Lane, Transfer
 from rankmesh.engines.waiting import complete, poll
 from rankmesh.errors import PeerError
@@ -95,7 +95,7 @@ class CollectivePlan(Plan):
         """`call` has no arrays."""
         super().__init__(engine, patience)
         self.call = call
-        self.team = None if call.op is Op.custom else engine.team
+        self.team = engine.team
         kind, is_root = call.kind, engine.rank == call.root
         self.sends = is_root if kind in (Kind.broadcast, Kind.scatter) else kind is not Kind.barrier
         self.receives = is_root if kind in (Kind.gather, Kind.reduce) else kind is not Kind.barrier
@@ -114,8 +114,7 @@ class CollectivePlan(Plan):
         if code is not Op.custom:
             return call
         function = CustomOp(op, x, like)
-        name = function.name.encode(errors="replace")
-        return call._replace(function=function, note=name, op_name=function.digest)
+        return call._replace(function=function, note=function.note, op_name=function.digest)
 
     def _start(self, operands: Operands) -> Transfer[Arrival]:
         return self._issue(self._call_for(operands))
@@ -139,13 +138,32 @@ class CollectivePlan(Plan):
         call = self._call_for(operands)
         return describe_call(write_record(call), self.engine.size, call.note)
 
+    # The next three serve native code while it folds by a user's function.
+
+    def custom_op(self, operands: Operands) -> CustomOp:
+        x, _, _, _, op, like = operands
+        return CustomOp(op, x, like)
+
+    def wait_for_step(self, operation: Operation, operands: Operands) -> None:
+        def steps() -> Steps[None]:
+            yield self.engine.resume(operation)
+
+        description = self._describe(operands)
+        task = Task(self.engine, steps(), lambda: description)
+        task.patience = self.patience
+        complete(task)
+
+    def break_engine(self, reason: BaseException) -> None:
+        self.engine.poison(reason)
+
 
 class MessagePlan(Plan):
     """A send, a receive, a probe, or a send and a receive. Its operands are `x`, `out` and the tag.
 
     Attributes:
         dest, source: The engine's ranks, WILDCARD or NOBODY.
-        team_dest, team_source: The same as ranks of the team.
+        any_tag: It receives and nothing else, so its tag may be ANY.
+        team_dest, team_source: The two peers as ranks of the team.
         source_shift: From the team's rank of a sender to the caller's number for it.
     """
 
@@ -181,14 +199,14 @@ class MessagePlan(Plan):
         receive = engine.receive(
             out, self.source, tag, self.lane, pickle=self.pickles, peek=self.peeks
         )
-        if self.dest == NOBODY:
+        if self.any_tag:
             return receive
-        parts = [receive, engine.send(x, self.dest, tag, self.lane)]
+        parts = [receive, engine.send(x, self.dest, tag, self.lane)] if x else [receive]
         return Together(engine, parts, lambda: self._describe_both(tag))
 
     def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
         parts = [self.engine.resume(operation) for operation in operations]
-        if len(parts) == 1:
+        if self.source == NOBODY or self.any_tag:
             return parts[0]
         address, site = operations[0].address, operations[0].site
         assert address
@@ -217,7 +235,7 @@ class MessagePlan(Plan):
         (x, _, tag), shown = operands, self.engine.peer_as_shown
         if self.source == NOBODY:
             return describe_message_call("send", shown(self.dest), tag, x.form)
-        if self.dest != NOBODY:
+        if not self.any_tag:
             return self._describe_both(tag)
         name = "probe" if self.peeks else "recv_object" if self.pickles else "recv"
         return describe_message_call(name, shown(self.source), tag, None)
@@ -225,4 +243,5 @@ class MessagePlan(Plan):
     def _describe_both(self, tag: int) -> str:
         shown = self.engine.peer_as_shown
         source = "rankmesh.ANY" if self.source == WILDCARD else shown(self.source)
-        return f"sendrecv(dest={shown(self.dest)}, source={source}, {tag=})"
+        dest = None if self.dest == NOBODY else shown(self.dest)
+        return f"sendrecv({dest=}, source={source}, {tag=})"

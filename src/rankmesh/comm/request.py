@@ -1,13 +1,15 @@
 """The handle of an asynchronous call."""
 
+import functools
 import time
 from collections.abc import Callable, Generator, Iterable
 from numbers import Real
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from rankmesh._native import FIRST_WAIT, Dtype, RequestState, finished_request, first_done
+from rankmesh import _native
+from rankmesh._native import FIRST_WAIT, Dtype, RequestState, first_done, read_requests
 from rankmesh.buffers.dtypes import DType
 from rankmesh.engines.background import background
 from rankmesh.engines.composite import Together
@@ -15,6 +17,7 @@ from rankmesh.engines.contract import Arrival, engine_to_wait_on
 from rankmesh.engines.waiting import poll, wait_for_any
 
 T = TypeVar("T", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Status(NamedTuple):
@@ -33,6 +36,12 @@ def status_of(arrival: Arrival, source: int) -> Status:
     return Status(source, arrival.tag, arrival.form.shape, arrival.form.dtype)
 
 
+def _with_native_entry(wait: F) -> F:
+    """A plain `wait()` that is soon done never gets to the function."""
+    method: Any = functools.update_wrapper(_native.make_wait_method(wait), wait)
+    return cast(F, method)
+
+
 class Request(RequestState, Generic[T]):
     """A call under way. It advances while the caller computes, and even if it is dropped.
 
@@ -42,22 +51,19 @@ class Request(RequestState, Generic[T]):
     __module__ = "rankmesh"
     _background = background  # The module's own name is gone when the interpreter ends.
 
+    @_with_native_entry
     def wait(self, timeout: float | None = None) -> T:
         """Gives the result, or raises the call's error.
 
         If `timeout` seconds pass first, raises TimeoutError and leaves the request pending.
         """
-        if timeout is not None or not self._finish_soon():
-            self._wait_long(timeout)
-        return self._result()  # type: ignore[no-any-return]
-
-    def _wait_long(self, timeout: float | None) -> None:
         _check_timeout(timeout)
         began = time.monotonic()
-        if timeout is not None and timeout >= FIRST_WAIT and self._finish_soon():
-            return
-        if (transfer := self._transfer) and not transfer.done():
+        is_done = (timeout is None or timeout >= FIRST_WAIT) and self._finish_soon()
+        if not is_done and (transfer := self._transfer) and not transfer.done():
             wait_for_any([transfer], timeout, began)
+        value: T = self._result()
+        return value
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -119,43 +125,35 @@ def merge_requests(
 
     if not parts:
         then()
-        finished: Request[None] = finished_request(None)
+        finished: Request[None] = _native.finished_request(None)
         return finished
     return Request(Together(engine_to_wait_on(parts), parts, lambda: call), finish)
 
 
 def _check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
+    if timeout is not None and not (
+        isinstance(timeout, float | int | Real) and float(timeout) >= 0
+    ):
         raise ValueError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
-
-
-def _listed(requests: Iterable[Request[T]]) -> list[Request[T]]:
-    listed = list(requests)
-    for request in listed:
-        if not isinstance(request, Request):
-            raise TypeError(
-                f"requests must hold Request objects, not {type(request).__name__}; "
-                "a call returns one with async_op=True"
-            )
-    return listed
 
 
 def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> list[T]:
     """The results, in order. Raises the first error, which leaves the later requests pending."""
-    _check_timeout(timeout)
     if timeout is None:
-        return [request.wait() for request in _listed(requests)]
+        return _native.wait_for_each(requests)
+    _check_timeout(timeout)
     deadline = time.monotonic() + timeout
-    return [request.wait(max(deadline - time.monotonic(), 0)) for request in _listed(requests)]
+    return [each.wait(max(deadline - time.monotonic(), 0)) for each in read_requests(requests)]
 
 
 def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tuple[int, T]:
     """The index and the result of a request that is done. Remove it before calling again."""
-    _check_timeout(timeout)
-    listed = _listed(requests)
-    if not listed:
-        raise ValueError("requests is empty, and wait_any needs at least one")
-    index = await_first(listed, timeout)
+    listed: list[Request[T]] = read_requests(requests)
+    if timeout is not None or (index := first_done(listed, True)) < 0:
+        _check_timeout(timeout)
+        if not listed:
+            raise ValueError("requests is empty, and wait_any needs at least one")
+        index = await_first(listed, timeout)
     return index, listed[index].wait()
 
 
