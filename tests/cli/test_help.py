@@ -7,13 +7,13 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from rankmesh.cli import main
+from rankmesh.cli.commands import commands
 
-COMMANDS = main.list_commands(click.Context(main))
+COMMANDS = commands.list_commands(click.Context(commands))
 
 
 def help_of(*command):
-    result = CliRunner().invoke(main, [*command, "--help"], prog_name="rankmesh")
+    result = CliRunner().invoke(commands, [*command, "--help"], prog_name="rankmesh")
     assert result.exit_code == 0, result.output
     return result.output
 
@@ -24,7 +24,7 @@ def test_help_has_an_example_that_parses(command):
     assert examples and "Example" in help_of(*command)
     for name, *arguments in map(shlex.split, examples):
         assert command in ([], [name])
-        main.get_command(click.Context(main), name).make_context(name, arguments)
+        commands.get_command(click.Context(commands), name).make_context(name, arguments)
 
 
 def test_help_lists_every_command():

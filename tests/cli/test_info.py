@@ -12,7 +12,7 @@ import jobs
 import pytest
 from click.testing import CliRunner
 
-from rankmesh.cli import main
+from rankmesh.cli.commands import commands
 from rankmesh.cli.survey import direct_reads, engines, launchers, probe
 
 # The start of what the real programs print for --version.
@@ -44,8 +44,8 @@ def write_program(path, banner="", code=0):
 
 
 def test_help_has_an_example():
-    assert "Example: rankmesh info" in CliRunner().invoke(main, ["info", "--help"]).output
-    assert "\n  info " in CliRunner().invoke(main, ["--help"]).output
+    assert "Example: rankmesh info" in CliRunner().invoke(commands, ["info", "--help"]).output
+    assert "\n  info " in CliRunner().invoke(commands, ["--help"]).output
 
 
 def test_this_environment(tmp_path):

@@ -11,7 +11,8 @@ import click
 
 import rankmesh as rm
 import rankmesh.array as ra
-from rankmesh import cli, settings
+from rankmesh import settings
+from rankmesh.cli.commands import commands as group
 
 PACKAGES = ["rankmesh", "rankmesh.array", "rankmesh.gradients", "rankmesh.torch", "rankmesh.MPI"]
 # Only rankmesh makes these, so their constructors are not public.
@@ -92,9 +93,9 @@ def describe(package):
 
 
 def commands():
-    context = click.Context(cli.main)
-    for name in cli.main.list_commands(context):
-        for parameter in cli.main.get_command(context, name).params:
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        for parameter in group.get_command(context, name).params:
             yield f"rankmesh {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
 
 

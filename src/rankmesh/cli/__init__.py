@@ -1,26 +1,13 @@
 """The `rankmesh` command."""
 
-from importlib import import_module
+import sys
 
-import click
-
-_COMMANDS = ["run", "status", "layout", "bench", "info"]
+from rankmesh.cli import plain_run
 
 
-class _Commands(click.Group):
-    """Imports only the command that is run, which keeps a job's start short."""
+def main(prog_name: str | None = None) -> None:
+    if order := plain_run.read(sys.argv[1:]):
+        sys.exit(order.run())
+    from rankmesh.cli.commands import commands
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
-        return command
-
-
-@click.group(cls=_Commands, epilog="Example: rankmesh run -n 4 train.py")
-@click.version_option(package_name="rankmesh")
-def main() -> None:
-    """Run and inspect programs made of many cooperating processes."""
+    commands(prog_name=prog_name)

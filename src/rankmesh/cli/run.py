@@ -7,12 +7,9 @@ from typing import Any
 import click
 
 from rankmesh import settings
+from rankmesh.cli.order import Order
 from rankmesh.runtime.crew import MAX_RANKS
-from rankmesh.runtime.launcher import run_job
 from rankmesh.settings import GRACE_SECONDS
-
-# By path, since importing the adapter would join a job.
-_STAND_IN = os.path.join(os.path.dirname(os.path.abspath(settings.__file__)), "MPI", "stand_in")
 
 
 class _RunCommand(click.Command):
@@ -95,9 +92,5 @@ def run(
         environment = settings.as_environment({k: v for k, v in flags.items() if v is not None})
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    if mpi4py:
-        environment["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [_STAND_IN, os.environ.get("PYTHONPATH")])
-        )
-    target = ["module" if is_module else "script", script, *arguments]
-    sys.exit(run_job(target, ranks, environment, label=label, bind=bind, grace=grace))
+    order = Order(ranks, script, arguments, environment, is_module, label, mpi4py, bind, grace)
+    sys.exit(order.run())

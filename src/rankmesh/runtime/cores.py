@@ -2,25 +2,28 @@
 
 import math
 import os
-from pathlib import Path
+from itertools import accumulate
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
+    """Paths are strings here, since importing pathlib would add 4 ms to every job's start."""
     try:
-        return path.read_text()
+        with open(path) as file:
+            return file.read()
     except OSError:
         return ""
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
+def cpu_quota(root: str | os.PathLike[str] = "/") -> float:
     """How many cores' worth of time the tightest enclosing cgroup allows."""
-    cgroups = root / "sys/fs/cgroup"
+    cgroups = os.path.join(root, "sys/fs/cgroup")
     # Version 1 keeps the quota and the period in two files, and containers mount their own.
-    limits = [" ".join(_read(cgroups / f"cpu/cpu.cfs_{x}_us") for x in ("quota", "period"))]
-    own = Path(_read(root / "proc/self/cgroup").partition("0::/")[2].strip())
-    limits += [_read(cgroups / group / "cpu.max") for group in (own, *own.parents)]
+    limits = [" ".join(_read(f"{cgroups}/cpu/cpu.cfs_{x}_us") for x in ("quota", "period"))]
+    own = _read(os.path.join(root, "proc/self/cgroup")).partition("0::/")[2].strip()
+    groups = accumulate(filter(None, own.split("/")), os.path.join, initial=cgroups)
+    limits += [_read(f"{group}/cpu.max") for group in groups]
     pairs = [limit.split() for limit in limits]
     return min(
         (int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()),
@@ -36,7 +39,7 @@ def divide_cpus(cpus: set[int], ranks: int) -> list[set[int]]:
     """An equal run for each rank, keeping the hardware threads of a core together."""
 
     def first_sibling(cpu: int) -> tuple[int, int]:
-        listed = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        listed = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         return int(listed.replace("-", ",").split(",")[0] or cpu), cpu
 
     ordered, each = sorted(cpus, key=first_sibling), len(cpus) // ranks

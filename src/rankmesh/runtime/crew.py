@@ -14,7 +14,6 @@ from typing import IO, Any, TypedDict
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores
-from rankmesh.runtime.ending import FINISHED
 from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.ticket import VARIABLE, Ticket
 
@@ -73,7 +72,7 @@ def _allow_descriptors(ranks: int) -> None:
 def _describe_exit(status: os.waitid_result) -> notes.Ending:
     number = status.si_status
     if status.si_code == os.CLD_EXITED:
-        cause = f"exited with code {number}" if number else FINISHED
+        cause = f"exited with code {number}" if number else notes.FINISHED
         return {"cause": cause, "code": number}
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     return {"cause": f"was killed by {name}", "code": 128 + number}

@@ -9,8 +9,6 @@ from rankmesh import errors
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.shm.notes import Ending
 
-FINISHED = "has finished"  # The cause of an ending that is no failure.
-
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 _MOST_CAUSE = 1000
 
@@ -49,11 +47,6 @@ def ending_for(error: BaseException) -> Ending:
         "traceback": format_error(error),
         "secondary": follows,
     }
-
-
-def describe_failure(seat: int, ending: Ending) -> str:
-    text = ending.get("traceback")
-    return f"rank {seat} " + (f"failed:\n{text}" if text else ending["cause"])
 
 
 def is_interactive() -> bool:

@@ -7,9 +7,8 @@ from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import Job
 from rankmesh.runtime.crew import Crew
-from rankmesh.runtime.ending import describe_failure
 from rankmesh.runtime.leaving import after_leaving
-from rankmesh.runtime.supervisor import Supervisor
+from rankmesh.runtime.supervisor import Supervisor, describe_failure
 
 
 class Keeper(ServiceThread):

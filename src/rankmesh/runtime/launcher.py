@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from rankmesh.runtime.crew import Crew, rank_command
-from rankmesh.runtime.ending import describe_failure
-from rankmesh.runtime.supervisor import Supervisor
+from rankmesh.runtime.supervisor import Supervisor, describe_failure
 from rankmesh.settings import GRACE_SECONDS
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

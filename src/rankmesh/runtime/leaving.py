@@ -13,9 +13,9 @@ from rankmesh._native import SeatState
 from rankmesh.engines.background import background
 from rankmesh.engines.network import couriers
 from rankmesh.engines.shm.job import Job, joined
-from rankmesh.engines.shm.notes import VANISHED, Ending, read_ending
+from rankmesh.engines.shm.notes import FINISHED, VANISHED, Ending, read_ending
 from rankmesh.runtime import rank
-from rankmesh.runtime.ending import FINISHED, ending_for, is_interactive, is_success
+from rankmesh.runtime.ending import ending_for, is_interactive, is_success
 
 after_leaving: list[Callable[[bool], None]] = []  # Each is told whether this process has failed.
 

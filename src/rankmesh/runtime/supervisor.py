@@ -15,6 +15,11 @@ from rankmesh.settings import GRACE_SECONDS
 _MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
+def describe_failure(seat: int, ending: notes.Ending) -> str:
+    text = ending.get("traceback")
+    return f"rank {seat} " + (f"failed:\n{text}" if text else ending["cause"])
+
+
 class Supervisor:
     def __init__(
         self,

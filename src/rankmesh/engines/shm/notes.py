@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 from rankmesh._native import SeatState, Segment
 from rankmesh.diagnostics.deadlock import Board
 
+FINISHED = "has finished"  # The cause of an ending that is no failure.
 VANISHED = "exited or was killed"  # All that is known of a process that nobody has spoken for.
 _BOARD_BYTES = 2**30  # Of a sparse file.
 
