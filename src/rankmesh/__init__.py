@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from rankmesh.errors import UnsupportedError as UnsupportedError
     from rankmesh.geometry import Group as Group
     from rankmesh.geometry import Layout as Layout
-    from rankmesh.geometry import Placement as Placement
     from rankmesh.geometry import Relation as Relation
     from rankmesh.geometry import balanced_dims as balanced_dims
     from rankmesh.geometry import partition as partition
+    from rankmesh.geometry.placement import Placement as Placement
     from rankmesh.runtime.adoption import from_mpi4py as from_mpi4py
     from rankmesh.runtime.adoption import from_torch as from_torch
     from rankmesh.runtime.connect import connect as connect
@@ -55,7 +55,8 @@ else:
         "comm.intercomm": "Intercommunicator",
         "buffers.packing": "pack pack_into pack_size unpack_into",
         "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
-        "geometry": "Group Layout Placement Relation balanced_dims partition",
+        "geometry": "Group Layout Relation balanced_dims partition",
+        "geometry.placement": "Placement",
         "runtime.adoption": "from_mpi4py from_torch",
         "runtime.connect": "connect",
         "runtime.launch": "launch",

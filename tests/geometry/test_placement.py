@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from rankmesh.geometry import Placement
+from rankmesh.geometry.placement import Placement
 
 pytestmark = pytest.mark.filterwarnings("error")
 

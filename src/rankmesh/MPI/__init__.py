@@ -22,10 +22,27 @@ from .topologies import *  # noqa: F403
 from .topology_making import *  # noqa: F403
 from .unsupported import *  # noqa: F403
 
-# A type checker would take a computed list for an empty one. With none, it follows the imports.
-if not _typing.TYPE_CHECKING:
-    __all__ = sorted(
+if _typing.TYPE_CHECKING:
+    from .byte_buffer import buffer as buffer
+
+    memory = buffer
+else:
+    _DEFERRED = ("buffer", "memory")  # Two names of a class that needs NumPy.
+    # A type checker would take a computed list for an empty one. With none, it follows the imports.
+    __all__ = [
         name
         for name, value in globals().items()
         if not (name.startswith("_") or isinstance(value, _types.ModuleType))
-    )
+    ]
+    __all__ = sorted([*__all__, *_DEFERRED])
+
+    def __getattr__(name):
+        if name not in _DEFERRED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .byte_buffer import buffer
+
+        globals().update(dict.fromkeys(_DEFERRED, buffer))
+        return buffer
+
+    def __dir__():
+        return list({*globals(), *_DEFERRED})

@@ -6,7 +6,6 @@ import itertools
 import operator
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import constants as c
@@ -17,15 +16,19 @@ Callback = Callable[[Any, int, Any], Any]
 _PREDEFINED = {c.TAG_UB, c.IO, c.WTIME_IS_GLOBAL, c.UNIVERSE_SIZE, c.APPNUM, c.LASTUSEDCODE}
 
 
-@dataclass(eq=False)
 class _Key:
     """What a keyval stands for. Attributes refer to it, so its callbacks outlive `Free_keyval`."""
 
-    keyval: int
-    family: type
-    copy: Callback | bool | None
-    delete: Callback | None
-    integers_only: bool
+    def __init__(
+        self,
+        keyval: int,
+        family: type,
+        copy: Callback | bool | None,
+        delete: Callback | None,
+        integers_only: bool,
+    ) -> None:
+        self.keyval, self.family, self.integers_only = keyval, family, integers_only
+        self.copy, self.delete = copy, delete
 
     def call(self, callback: Callback, handle: object, value: object) -> Any:
         try:

@@ -1,11 +1,12 @@
 """The planners of the collectives that only move data."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from rankmesh.buffers.dtypes import DType
+from rankmesh.deferred import np
 
 from . import collective_edges as edges
 from . import constants as c
@@ -17,18 +18,17 @@ from .regions import Region
 from .request_activity import Activity
 from .specs import blocks, mixed, region, vector
 
-_BYTE = np.dtype(np.uint8)
-
 
 def _dtype_of(data: Region) -> DType:
     """No items of one type match no items of any other."""
-    return data.dtype if data.nbytes else _BYTE
+    return data.dtype if data.nbytes else np.dtype(np.uint8)
 
 
 def _common_dtype(own: Region, whole: Region, n: int) -> DType:
     """Of a rank's own block, once that is known to be like each of the n that make up `whole`."""
     is_same_size = own.nbytes * n == whole.nbytes
-    if is_same_size and (not own.nbytes or len({own.dtype, whole.dtype} - {_BYTE}) < 2):
+    is_same_type = own.dtype == whole.dtype or np.dtype(np.uint8) in (own.dtype, whole.dtype)
+    if is_same_size and (not own.nbytes or is_same_type):
         return _dtype_of(own)
     raise MPIException(
         c.ERR_TYPE if is_same_size else c.ERR_COUNT,

@@ -1,13 +1,14 @@
 """The planners of reductions. An operation that the kernels lack works on packed bytes."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rankmesh.comm.exchange import exchange
+from rankmesh.deferred import np
 
 from .collective_edges import is_in_place
 from .comm_context import Context
@@ -16,8 +17,6 @@ from .ops import SUM, Op
 from .regions import Region
 from .request_activity import Activity
 from .specs import blocks, region
-
-_BYTE = np.dtype(np.uint8)
 
 
 def _check_alike(source: Region, target: Region) -> None:
@@ -46,7 +45,7 @@ def _within(
     counts: Sequence[int] | None = None,
 ) -> Plan:
     how = op._for(source)
-    dtype = source.dtype if isinstance(how, str) else _BYTE
+    dtype = source.dtype if isinstance(how, str) else np.dtype(np.uint8)
     if counts is not None:
         per_item = source.nbytes // (source.count or 1) // dtype.itemsize
         call = partial(call, counts=[count * per_item for count in counts])
@@ -76,9 +75,11 @@ def _across(
     def plan(activity: Activity, later: bool) -> Any:
         parts = []
         if like and target:
-            parts = [np.empty(like.nbytes, _BYTE) for _ in context.peers]
+            parts = [np.empty(like.nbytes, np.uint8) for _ in context.peers]
             activity.finishers.append(
-                lambda: target.write(kept._fold(like, parts).view(_BYTE)[start:][: target.nbytes])
+                lambda: target.write(
+                    kept._fold(like, parts).view(np.uint8)[start:][: target.nbytes]
+                )
             )
         sends = [(peer, source.read()) for peer in receivers if source]
         receives = [

@@ -1,16 +1,16 @@
 """What MPI says of itself and of the process. Importing the adapter has joined the job already."""
 
 import functools
-import socket
 import threading
 import time
-from importlib import metadata
+from _socket import gethostname  # `socket`, which only passes it on, takes 3 ms to import.
 from typing import Any
 
+import rankmesh
 from rankmesh.runtime.spawn import parent
 
 from . import constants as c
-from .addresses import BUFFER_AUTOMATIC, buffer
+from .addresses import BUFFER_AUTOMATIC
 from .comm_context import Context
 from .exceptions import MPIException
 from .request_activity import Activity
@@ -46,7 +46,7 @@ class _Process:
 
 process = _Process()
 Wtime = time.monotonic
-Get_processor_name = socket.gethostname
+Get_processor_name = gethostname
 
 
 def Wtick() -> float:
@@ -58,11 +58,11 @@ def Get_version() -> tuple[int, int]:
 
 
 def get_vendor() -> tuple[str, tuple[int, ...]]:
-    return "rankmesh", tuple(map(int, metadata.version("rankmesh").split(".")[:3]))
+    return "rankmesh", tuple(map(int, rankmesh.__version__.split(".")[:3]))
 
 
 def Get_library_version() -> str:
-    return f"rankmesh {metadata.version('rankmesh')}"
+    return f"rankmesh {rankmesh.__version__}"
 
 
 def Query_thread() -> int:
@@ -121,6 +121,8 @@ def forget_parent(context: Context) -> None:
 
 def attached(current: Any, buf: Any) -> Any:
     """A buffered send keeps a copy of its own, so the buffer is only held and given back."""
+    from .byte_buffer import buffer
+
     if current is not None:
         raise MPIException(c.ERR_BUFFER, "a buffer is attached already")
     if buf is None or buf is BUFFER_AUTOMATIC:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from rankmesh.deferred import np
 
-_NATIVE = "<" if np.little_endian else ">"
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_NATIVE = "<" if sys.byteorder == "little" else ">"
 
 
 class Export(NamedTuple):
@@ -155,42 +157,14 @@ def _from_cuda_interface(obj: Any) -> Export:
     return Export(memory, "B" if code[0] == "V" else code)
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("kind", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-class _VersionedTensor(ctypes.Structure):
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("manager", ctypes.c_void_p * 2),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
-    )
-
-
 _DLPACK_CPU = 1
-_DLPACK_READ_ONLY = 1
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _DLPACK_BFLOAT = 4
-_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def _from_dlpack(obj: Any) -> Export:
+    from .dlpack import open_capsule  # It needs ctypes.
+
     # Not `np.from_dlpack`, which makes tensors of the unversioned protocol read-only and knows
     # only NumPy's dtypes. The capsule stays unconsumed, so it frees the tensor when it is dropped.
     device, _ = map(operator.index, obj.__dlpack_device__())
@@ -199,15 +173,7 @@ def _from_dlpack(obj: Any) -> Export:
         capsule = obj.__dlpack__(max_version=(1, 0), **stream)
     except TypeError:
         capsule = obj.__dlpack__(**stream)
-    if _capsule_is(capsule, b"dltensor_versioned"):
-        managed = _VersionedTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
-        if managed.version[0] != 1:
-            raise BufferError(f"DLPack {managed.version[0]} is not known")
-        tensor, readonly = managed.tensor, bool(managed.flags & _DLPACK_READ_ONLY)
-    elif _capsule_is(capsule, b"dltensor"):
-        tensor, readonly = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), False
-    else:
-        raise BufferError(f"{type(obj).__name__}.__dlpack__ returned no unused DLPack capsule")
+    tensor, readonly = open_capsule(capsule, obj)
     ndim = tensor.ndim
     if ndim < 0 or (ndim and not tensor.shape):
         raise BufferError("a DLPack tensor has no valid shape")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NoReturn, Self
 
 import rankmesh
@@ -27,9 +26,9 @@ COMPARISONS = {
 Ranges = Sequence[tuple[int, int, int]]
 
 
-@dataclass(eq=False)
 class _Members:
-    ids: geometry.Group
+    def __init__(self, ids: geometry.Group) -> None:
+        self.ids = ids
 
 
 _NOBODY = _Members(geometry.Group())

@@ -1,12 +1,12 @@
 """Matched probes. The probe receives the message, and its handle holds it until it is asked for."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from __future__ import annotations
 
-import numpy as np
+from typing import Any, Self
 
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array
+from rankmesh.deferred import np
 
 from . import constants as c
 from . import message_steps as steps
@@ -20,13 +20,16 @@ from .status import Status
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
 
 
-@dataclass(eq=False)
 class _Held:
-    data: Array
-    found: Found
+    def __init__(self, data: Array | None, found: Found) -> None:
+        self._data, self.found = data, found
+
+    @property
+    def data(self) -> Array:
+        return np.empty(0, np.uint8) if self._data is None else self._data
 
 
-_NO_MESSAGE = _Held(np.empty(0, np.uint8), FROM_NOBODY)
+_NO_MESSAGE = _Held(None, FROM_NOBODY)
 
 
 class Message(Handle[_Held]):
@@ -72,7 +75,8 @@ class Message(Handle[_Held]):
         data = self._live().data
         if data.size:
             target = region(buf, writable=True)
-            if data.nbytes > target.nbytes or len({data.dtype, target.dtype} - {_BYTE}) > 1:
+            dtypes = {data.dtype, target.dtype} - {np.dtype(np.uint8)}
+            if data.nbytes > target.nbytes or len(dtypes) > 1:
                 room = describe_array(target.dtype, (target.nbytes // target.dtype.itemsize,))
                 message = describe_array(data.dtype, data.shape)
                 raise Misfit(c.ERR_TRUNCATE, f"the message is {message}, and buf is {room}")
@@ -98,6 +102,5 @@ def _start(comm: HasContext, source: int, tag: int) -> Activity:
     return activity
 
 
-_BYTE = np.dtype(np.uint8)
 MESSAGE_NULL = Message._predefined("MESSAGE_NULL", None)
 MESSAGE_NO_PROC = Message._predefined("MESSAGE_NO_PROC", _NO_MESSAGE)

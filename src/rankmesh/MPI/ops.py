@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-import numpy as np
+from rankmesh.deferred import np
 
 from . import specs
-from .addresses import buffer
 from .constants import ERR_OP
 from .datatypes.datatype import Datatype
-from .datatypes.layout import BYTES, Array
+from .datatypes.layout import Array
 from .datatypes.signature import Element, Kind
 from .datatypes.state import TypeState
 from .exceptions import MPIException
@@ -25,24 +23,29 @@ Combine: TypeAlias = Callable[[Array, Array], Array]
 UserFunction: TypeAlias = Callable[[Any, Any, Any], Any]
 
 _NO_KIND = Kind(0)
-_NO_KERNELS = (np.dtype(np.longdouble), np.dtype(np.clongdouble))
+_NO_KERNELS = "gG"  # The type codes of long doubles.
 # A lower bound beyond this is an address, in a type that is meant for BOTTOM.
 _LARGEST_OFFSET = 1 << 32
 
 
-@dataclass(eq=False)
 class OpState:
-    name: str
-    on_objects: Callable[[Any, Any], Any]
-    on_arrays: Callable[[Array, Array], Any] | None = None
-    kinds: Kind = _NO_KIND
-    """The predefined types that a predefined operation takes."""
-    core_name: str | None = None
-    """rankmesh's name for the same operation."""
-    core_name_on_bools: str | None = None
-    commutes: bool = True
-    function: UserFunction | None = None
-    """The program's own function, as given to `Create`."""
+    def __init__(
+        self,
+        name: str,
+        on_objects: Callable[[Any, Any], Any],
+        on_arrays: Callable[[Array, Array], Any] | None = None,
+        kinds: Kind = _NO_KIND,
+        core_name: str | None = None,
+        core_name_on_bools: str | None = None,
+        commutes: bool = True,
+        function: UserFunction | None = None,
+    ) -> None:
+        self.name, self.commutes = name, commutes
+        self.on_objects, self.on_arrays = on_objects, on_arrays
+        self.kinds = kinds  # The predefined types that a predefined operation takes.
+        # rankmesh's names for the same operation.
+        self.core_name, self.core_name_on_bools = core_name, core_name_on_bools
+        self.function = function  # The program's own, as given to `Create`.
 
 
 @functools.cache
@@ -50,7 +53,7 @@ def _predefined_for(op: OpState, element: Element | None, dtype: np.dtype[Any]) 
     if element is None or element.kind not in op.kinds:
         subject = f"MPI.{element.name}" if element else "a mixture of predefined types"
         raise MPIException(ERR_OP, f"MPI.{op.name} is not defined on {subject}")
-    if dtype == element.dtype and dtype not in _NO_KERNELS:
+    if dtype == element.dtype and dtype.char not in _NO_KERNELS:
         name = op.core_name_on_bools if dtype.kind == "b" else op.core_name
         if name:
             return name
@@ -62,7 +65,7 @@ def _elementwise(op: OpState, element: Element) -> Combine:
         assert op.on_arrays
         with np.errstate(all="ignore"):
             result: Array = op.on_arrays(left.view(element.dtype), right.view(element.dtype))
-        return result.astype(element.dtype, copy=False).view(BYTES)
+        return result.astype(element.dtype, copy=False).view(np.uint8)
 
     combine.__name__ = combine.__qualname__ = f"{op.name} on {element.name}"
     return combine
@@ -70,6 +73,8 @@ def _elementwise(op: OpState, element: Element) -> Combine:
 
 def _user_defined(op: OpState, state: TypeState) -> Combine:
     """The program's function, which expects both operands laid out as the datatype says."""
+    from .byte_buffer import buffer
+
     typemap = state.typemap
     size, element = typemap.signature.size, state.element
 
@@ -85,7 +90,9 @@ def _user_defined(op: OpState, state: TypeState) -> Combine:
             return result
         low, high = layout.bounds()
         origin = -low if low < 0 or low > _LARGEST_OFFSET else 0
-        operands = [np.zeros(max(origin + high, count * typemap.extent), BYTES) for _ in range(2)]
+        operands = [
+            np.zeros(max(origin + high, count * typemap.extent), np.uint8) for _ in range(2)
+        ]
         for memory, packed in zip(operands, (left, right), strict=True):
             layout.scatter(memory, origin, packed)
         first, second = (buffer._over(memory[max(origin, 0) :]) for memory in operands)
@@ -177,6 +184,10 @@ def _located(name: str, beats: Callable[[Any, Any], Any]) -> Op:
     return _define(name, on_objects, on_arrays, Kind.PAIR)
 
 
+def _ufunc(name: str) -> Combine:
+    return lambda x, y: getattr(np, name)(x, y)
+
+
 def _define(name: str, *definition: Any, **options: Any) -> Op:
     return Op._predefined(name, OpState(name, *definition, **options))
 
@@ -187,16 +198,18 @@ _TRUTHS = Kind.INTEGER | Kind.LOGICAL
 _BITS = Kind.INTEGER | Kind.BYTE
 
 OP_NULL = Op._predefined("OP_NULL", None)
-MAX = _define("MAX", max, np.maximum, _ORDERED, "max")
-MIN = _define("MIN", min, np.minimum, _ORDERED, "min")
-SUM = _define("SUM", operator.add, np.add, _NUMBERS, "sum")
-PROD = _define("PROD", operator.mul, np.multiply, _NUMBERS, "prod")
-BAND = _define("BAND", operator.and_, np.bitwise_and, _BITS, "and")
-BOR = _define("BOR", operator.or_, np.bitwise_or, _BITS, "or")
-BXOR = _define("BXOR", operator.xor, np.bitwise_xor, _BITS, "xor")
-LAND = _define("LAND", lambda x, y: bool(x) and bool(y), np.logical_and, _TRUTHS, None, "and")
-LOR = _define("LOR", lambda x, y: bool(x) or bool(y), np.logical_or, _TRUTHS, None, "or")
-LXOR = _define("LXOR", lambda x, y: bool(x) != bool(y), np.logical_xor, _TRUTHS, None, "xor")
+MAX = _define("MAX", max, _ufunc("maximum"), _ORDERED, "max")
+MIN = _define("MIN", min, _ufunc("minimum"), _ORDERED, "min")
+SUM = _define("SUM", operator.add, _ufunc("add"), _NUMBERS, "sum")
+PROD = _define("PROD", operator.mul, _ufunc("multiply"), _NUMBERS, "prod")
+BAND = _define("BAND", operator.and_, _ufunc("bitwise_and"), _BITS, "and")
+BOR = _define("BOR", operator.or_, _ufunc("bitwise_or"), _BITS, "or")
+BXOR = _define("BXOR", operator.xor, _ufunc("bitwise_xor"), _BITS, "xor")
+LAND = _define(
+    "LAND", lambda x, y: bool(x) and bool(y), _ufunc("logical_and"), _TRUTHS, None, "and"
+)
+LOR = _define("LOR", lambda x, y: bool(x) or bool(y), _ufunc("logical_or"), _TRUTHS, None, "or")
+LXOR = _define("LXOR", lambda x, y: bool(x) != bool(y), _ufunc("logical_xor"), _TRUTHS, None, "xor")
 MAXLOC = _located("MAXLOC", operator.gt)
 MINLOC = _located("MINLOC", operator.lt)
 # These two are for one-sided windows, and take no datatype in a reduction.

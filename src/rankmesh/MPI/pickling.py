@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import pickle as standard
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .addresses import buffer
+if TYPE_CHECKING:
+    from .byte_buffer import buffer
 
 __all__ = ["Pickle", "pickle"]
 
@@ -56,6 +57,8 @@ class Pickle:
         return self._loads(data)
 
     def dumps_oob(self, obj: Any) -> tuple[bytes, list[buffer]]:
+        from .byte_buffer import buffer
+
         protocol = -1 if self._protocol is None else self._protocol
         large: list[buffer] = []
 

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
+from rankmesh.deferred import np
 
 from .constants import ERR_BUFFER, ERR_COUNT, ERR_TRUNCATE
 from .datatypes.datatype import Datatype, require_committed
-from .datatypes.layout import BYTES, Array
-from .datatypes.state import NAMED, TypeState
+from .datatypes.layout import Array
+from .datatypes.state import TypeState
 from .exceptions import MPIException
 from .exports import is_host_memory, memory_at, require_inside
-
-PLAIN = {
-    state: state.typemap.signature.dtype
-    for state in NAMED.values()
-    if state.typemap.signature.elements == 1
-}
-"""The predefined types of one element, which take shortcuts, and their dtypes."""
 
 
 class Region:
@@ -66,7 +59,7 @@ class Region:
 
     def packed(self) -> Array:
         """The data as contiguous bytes, which are the program's own if they lie so."""
-        return np.ascontiguousarray(self.read()).reshape(-1).view(BYTES)
+        return np.ascontiguousarray(self.read()).reshape(-1).view(np.uint8)
 
     def write(self, data: Array) -> None:
         """Store the bytes of a C-contiguous array, which may be too few to fill the region."""
@@ -74,9 +67,9 @@ class Region:
             raise MPIException(
                 ERR_TRUNCATE, f"{data.nbytes} bytes do not fit in a buffer for {self.nbytes}"
             )
-        packed, view = data.reshape(-1).view(BYTES), self.view
+        packed, view = data.reshape(-1).view(np.uint8), self.view
         if view is not None and view.flags.c_contiguous:
-            view.reshape(-1).view(BYTES)[: len(packed)] = packed
+            view.reshape(-1).view(np.uint8)[: len(packed)] = packed
         else:
             self._type.typemap.items(self.count).scatter(self._memory, self._origin, packed)
 
@@ -101,9 +94,10 @@ def items_at(
     memory: Array | None, origin: int, count: int, state: TypeState, writable: bool
 ) -> Region:
     """`Region(...)`, but quicker for a plain type."""
-    if state in PLAIN and memory is not None:
-        dtype = PLAIN[state]
-        if 0 <= origin <= memory.nbytes - count * dtype.itemsize:
+    dtype = state.plain_dtype
+    if dtype is not None and memory is not None:
+        nbytes = count * dtype.itemsize
+        if 0 <= origin <= memory.nbytes - nbytes:
             return whole(np.ndarray(count, dtype, memory, origin), state, writable)
     return Region(memory, origin, count, state, writable)
 

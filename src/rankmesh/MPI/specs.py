@@ -7,11 +7,12 @@ defaults to the buffer's own, and the count to all that the buffer holds.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from operator import index
 from typing import Any
 
-import numpy as np
+from rankmesh.deferred import np
 
 from .addresses import BOTTOM, IN_PLACE
 from .constants import ERR_BUFFER, ERR_COUNT
@@ -20,13 +21,10 @@ from .datatypes.layout import Array
 from .datatypes.state import BY_CODE, NAMED, TypeState
 from .exceptions import MPIException
 from .exports import export, memory_at
-from .regions import PLAIN, Region, items_at, whole
+from .regions import Region, items_at, whole
 
-_NO_MEMORY = memory_at(0, 0)
 _SEQUENCES = (list, tuple)
 _BYTE = NAMED["BYTE"]
-# By the class of a dtype, which is quicker to hash and tells "l" from "q".
-_BY_DTYPE = {type(np.dtype(code)): BY_CODE[code] for code in "?bhilqBHILQefdgFDG"}
 
 
 def region(spec: Any, *, writable: bool) -> Region:
@@ -83,7 +81,7 @@ def _plain(spec: Any, writable: bool) -> Region | None:
     kind = type(spec)
     if kind is np.ndarray:
         array = spec
-        state = _BY_DTYPE.get(type(array.dtype))
+        state = BY_CODE.get(array.dtype.char)
     elif (kind is list or kind is tuple) and len(spec) == 2:
         array, datatype = spec
         if type(array) is not np.ndarray or type(datatype) is not Datatype:
@@ -91,7 +89,7 @@ def _plain(spec: Any, writable: bool) -> Region | None:
         state = datatype._object
     else:
         return None
-    if state not in PLAIN or array.dtype != PLAIN[state]:
+    if state is None or (dtype := state.plain_dtype) is None or array.dtype != dtype:
         return None
     flags = array.flags
     if not flags.c_contiguous or (writable and not flags.writeable):
@@ -209,11 +207,16 @@ def _displacements(displacements: Any, sizes: list[int]) -> list[int]:
     return [index(start) for start in _one_each(displacements, len(sizes), "displacements")]
 
 
+@functools.cache
+def _no_memory() -> Array:
+    return memory_at(0, 0)
+
+
 def _region(
     buf: Any, memory: Array | None, origin: int, count: int, state: TypeState | None, writable: bool
 ) -> Region:
     if count == 0:
-        return items_at(_NO_MEMORY, 0, 0, state or _BYTE, writable)
+        return items_at(_no_memory(), 0, 0, state or _BYTE, writable)
     if buf is None:
         raise ValueError(f"the buffer is None, so the count must be 0, not {count}")
     return items_at(memory, origin, count, state or Datatype()._live(), writable)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from rankmesh.geometry import PRESETS, Layout, Placement
+from rankmesh.geometry import PRESETS, Layout
+from rankmesh.geometry.placement import Placement
 
 # Past this, a table is no longer read, and takes rich seconds to lay out.
 _MAX_ROWS = 1024

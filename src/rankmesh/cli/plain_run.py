@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rankmesh import settings
 from rankmesh.cli.order import Order
-from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.runtime.recipes import MAX_RANKS
 
 _SWITCHES = ("-m", "--label", "--mpi4py", "--no-bind")
 

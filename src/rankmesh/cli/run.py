@@ -8,7 +8,7 @@ import click
 
 from rankmesh import settings
 from rankmesh.cli.order import Order
-from rankmesh.runtime.crew import MAX_RANKS
+from rankmesh.runtime.recipes import MAX_RANKS
 from rankmesh.settings import GRACE_SECONDS
 
 

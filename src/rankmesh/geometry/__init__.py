@@ -1,4 +1,7 @@
-"""Rank and index arithmetic. Nothing here needs a running job or more than the standard library."""
+"""Rank and index arithmetic. Nothing here needs a running job or more than the standard library.
+
+Every rank imports this package, so what few need is left in `placement` and `picture`.
+"""
 
 from ._checks import integer
 from ._presets import PRESETS
@@ -7,7 +10,6 @@ from .graph import Graph
 from .grid import Grid
 from .group import Group, Relation
 from .layout import Layout, axis_names, fit_layout
-from .placement import Placement
 
 __all__ = [
     "PRESETS",
@@ -15,7 +17,6 @@ __all__ = [
     "Grid",
     "Group",
     "Layout",
-    "Placement",
     "Relation",
     "axis_names",
     "balanced_dims",

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import SupportsIndex
 
 from . import _checks
+from ._value import Value
 
 
-@dataclass(frozen=True, init=False)
-class Graph:
+class Graph(Value):
     """An undirected graph, from one list of neighbours per node. An immutable value.
 
     Edges may be repeated or join a node to itself. Both ends must list an edge equally often, or
@@ -41,7 +40,7 @@ class Graph:
                     f"neighbors[{node}] lists {peer} {_times(count)} and neighbors[{peer}] lists "
                     f"{node} {_times(edges[peer, node])}; both ends must list it equally often"
                 )
-        object.__setattr__(self, "neighbors", lists)
+        self._set(neighbors=lists)
 
     @property
     def num_nodes(self) -> int:

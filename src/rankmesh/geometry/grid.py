@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import SupportsIndex
 
 from . import _checks, _strides
+from ._value import Value
 
 
-@dataclass(frozen=True, init=False)
-class Grid:
+class Grid(Value):
     """Ranks in a row-major grid of extents `dims`. An immutable value.
 
     `periodic` says whether the axes wrap around: one bool for all, or one for each.
@@ -36,8 +35,7 @@ class Grid:
             raise ValueError(
                 f"periodic must be a bool or one bool per axis of dims {extents}, got {flags}"
             )
-        object.__setattr__(self, "dims", extents)
-        object.__setattr__(self, "periodic", tuple(map(bool, flags)))
+        self._set(dims=extents, periodic=tuple(map(bool, flags)))
 
     @property
     def size(self) -> int:

@@ -23,7 +23,7 @@ from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.runtime import cores
-from rankmesh.runtime.crew import MAX_RANKS, check_rank_count
+from rankmesh.runtime.recipes import MAX_RANKS, check_rank_count
 from rankmesh.runtime.seating import check_engine, on_named_engine, take_seat
 from rankmesh.runtime.stores import DirectoryStore, Store, look_up
 from rankmesh.settings import Settings, resolve

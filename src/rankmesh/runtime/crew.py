@@ -7,43 +7,16 @@ import resource
 import selectors
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, TypedDict
+from typing import IO, Any
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores
 from rankmesh.runtime.output import PAUSE, Relay, Screen
+from rankmesh.runtime.recipes import Recipe
+from rankmesh.runtime.recipes import check_rank_count as check_rank_count
 from rankmesh.runtime.ticket import VARIABLE, Ticket
-
-MAX_RANKS = 256
-
-
-class Recipe(TypedDict):
-    """How to start a spawned world."""
-
-    parents: list[int]
-    identity: str  # Of the intercommunicator, in hexadecimal.
-    commands: list[list[str]]  # One for each process.
-    directory: str
-    environment: dict[str, str]
-    function: int  # The offset of a note.
-
-
-def rank_command(*target: str) -> list[str]:
-    """Python, set to run `target` as runtime/rank.py describes."""
-    start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
-    return [sys.executable, "-P", "-c", start, *target]
-
-
-def check_rank_count(n: object, name: str = "n") -> int:
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"{name} must be a whole number of ranks, not {n!r}")
-    count: int = n.__index__()
-    if not 1 <= count <= MAX_RANKS:
-        raise ValueError(f"{name} must be from 1 to {MAX_RANKS} ranks, not {count}")
-    return count
 
 
 def _tether(reader: int, group: int) -> None:

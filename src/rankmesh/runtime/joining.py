@@ -19,7 +19,7 @@ from rankmesh.engines.network.link import Link
 from rankmesh.engines.network.network import Network
 from rankmesh.engines.shm.job import Job
 from rankmesh.engines.two_level.engine import SpanningEngine
-from rankmesh.geometry import Placement
+from rankmesh.geometry.placement import Placement
 from rankmesh.runtime import leaving
 from rankmesh.runtime.connect import connect_on_host, whereabouts
 from rankmesh.runtime.launchers import Launch

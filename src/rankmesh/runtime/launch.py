@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from rankmesh import errors
 from rankmesh.engines.shm import notes
 from rankmesh.runtime import pickling, worker
-from rankmesh.runtime.crew import Crew, check_rank_count, rank_command
+from rankmesh.runtime.crew import Crew
+from rankmesh.runtime.recipes import check_rank_count, rank_command
 from rankmesh.runtime.seating import check_engine
 from rankmesh.runtime.supervisor import Supervisor
 from rankmesh.settings import as_environment, resolve

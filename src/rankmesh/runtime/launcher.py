@@ -9,7 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-from rankmesh.runtime.crew import Crew, rank_command
+from rankmesh.runtime.crew import Crew
+from rankmesh.runtime.recipes import rank_command
 from rankmesh.runtime.supervisor import Supervisor, describe_failure
 from rankmesh.settings import GRACE_SECONDS
 

@@ -24,6 +24,8 @@ def take_seat(
     fd: int, seat: int, seats: Sequence[int], settings: Settings, *, supervised: bool = False
 ) -> ShmEngine:
     """The engine among `seats`. `fd` stays the caller's."""
+    if settings.timeout is not None:
+        import numpy  # noqa: F401  Now, so that no call times out while a peer imports it.
     job = Job(fd, seat, settings, supervised=supervised)
     leave_when_exiting()
     return ShmEngine(job, seats, digest("world", seats[0]))

@@ -2,12 +2,12 @@
 
 The parents' rank 0 adds seats and leaves a recipe at the first of them. The launcher, which looks
 for recipes as it watches its ranks, starts the processes. With no launcher, a keeper does.
+
+The mpi4py adapter always imports this, so each function imports the heavy modules that it needs.
 """
 
 import functools
 import os
-import pickle
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -21,9 +21,7 @@ from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import Job
 from rankmesh.errors import UnsupportedError
-from rankmesh.runtime import pickling, worker
-from rankmesh.runtime.crew import Recipe, check_rank_count, rank_command
-from rankmesh.runtime.keeper import Keeper
+from rankmesh.runtime.recipes import Recipe, check_rank_count, rank_command
 from rankmesh.runtime.world import world
 from rankmesh.settings import as_environment
 
@@ -38,6 +36,8 @@ def spawn(
     A function is called there as `fn(world, *args)`. A list is a command, to which `args` are
     added. Rank 0's are the ones used. In the new processes, `parent()` gives the other end.
     """
+    from rankmesh.runtime import worker
+
     comm = world() if comm is None else comm
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm must be a Communicator, not {comm!r}")
@@ -78,6 +78,8 @@ def start_processes(
         )
         job.segment.seat(first).recipe = notes.write_note(job.segment, recipe)
         if not job.supervised:
+            from rankmesh.runtime.keeper import Keeper
+
             Keeper(job, first).start()
     return _between(job, parents, range(first, first + n), identity, f"{comm.name}/spawned")
 
@@ -105,6 +107,10 @@ def engine_among(members: Sequence[int], identity: bytes) -> Engine:
 
 def run_function() -> None:
     """What a spawned process does when it was given a function."""
+    import pickle
+
+    from rankmesh.runtime import worker
+
     own = world()
     sys.path[:], payload = notes.read_note(_job_of(own).segment, _recipe_of(own)["function"])
     with worker.loading():
@@ -115,6 +121,8 @@ def run_function() -> None:
 def _prepare(program: object, args: tuple[Any, ...]) -> tuple[list[str], bytes]:
     """The command, and the pickled function if there is one."""
     if callable(program):
+        from rankmesh.runtime import pickling
+
         return rank_command("spawned", sys.argv[0]), pickling.dumps((program, args))
     if not isinstance(program, list | tuple) or not program:
         raise TypeError(
@@ -125,6 +133,8 @@ def _prepare(program: object, args: tuple[Any, ...]) -> tuple[list[str], bytes]:
 
 
 def checked_command(words: Sequence[object]) -> list[str]:
+    import shutil
+
     command = [os.fsdecode(w) if isinstance(w, bytes | os.PathLike) else str(w) for w in words]
     if not shutil.which(command[0]):
         raise ValueError(

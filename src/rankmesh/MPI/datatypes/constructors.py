@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
+from rankmesh.deferred import np
 
 from .. import constants as c
 from ..attributes import Attributed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any, Self
 
-import numpy as np
+from rankmesh.deferred import np
 
 from .. import constants as c
 from ..exceptions import MPIException

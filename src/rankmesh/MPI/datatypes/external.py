@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
+from rankmesh.deferred import np
 
 from ..constants import ERR_UNSUPPORTED_DATAREP
 from ..exceptions import MPIException
-from .layout import BYTES, Array
+from .layout import Array
 from .signature import Element, Kind, Signature
-
-# x87's long double has the sign and exponent of IEEE's 128-bit format, which external32 uses, but
-# 64 bits of mantissa with the leading one spelled out.
-_IS_X87 = np.finfo(np.longdouble).nmant == 63
 
 
 def external_size(datarep: str, signature: Signature) -> int:
@@ -31,7 +27,7 @@ def convert(signature: Signature, data: Array, *, outward: bool) -> Array:
     if not len(data):
         return data
     if signature.element and not signature.parts:
-        return _convert_elements(signature.element, data, outward).view(BYTES)
+        return _convert_elements(signature.element, data, outward).view(np.uint8)
     rows = data.reshape(-1, signature.size if outward else _size(signature))
     columns, start = [], 0
     for part, count in signature.parts:
@@ -47,7 +43,9 @@ def _convert_elements(element: Element, data: Array, outward: bool) -> Array:
     if element.kind is Kind.COMPLEX:
         width = external_width = width // 2
     if width == 16:
-        if _IS_X87:
+        # x87's long double has the sign and exponent of IEEE's 128-bit format, which external32
+        # uses, but 64 bits of mantissa with the leading one spelled out.
+        if np.finfo(np.longdouble).nmant == 63:
             return _x87_to_quad(data) if outward else _quad_to_x87(data)
         return data.reshape(-1, 16)[:, :: -1 if np.little_endian else 1].flatten()
     letter = "i" if element.dtype.kind == "i" else "u"

@@ -10,15 +10,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+from rankmesh.deferred import np
 
-Array: TypeAlias = NDArray[Any]
-Offsets: TypeAlias = NDArray[np.int64]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-BYTES = np.dtype(np.uint8)
+Array: TypeAlias = "NDArray[Any]"
+Offsets: TypeAlias = "NDArray[np.int64]"
 
 # A NumPy call costs about as much as moving this many bytes through an index.
 _BYTES_WORTH_A_CALL = 512
@@ -162,7 +162,7 @@ class Layout(NamedTuple):
 
     def gather(self, memory: Array, origin: int) -> Array:
         """A copy of the covered bytes, in order."""
-        packed = np.empty(self.size, BYTES)
+        packed = np.empty(self.size, np.uint8)
         for cells, index, piece in self._pieces(memory, origin, packed):
             piece[...] = cells[..., index]
         return packed
@@ -193,7 +193,10 @@ class Layout(NamedTuple):
             word, index = runs.words
             cells = self._cells(memory, origin, word, runs.span)
             return [(cells, index, packed.view(word).reshape(shape))]
-        cells, rows = self._cells(memory, origin, BYTES, runs.span), packed.reshape(shape)
+        cells, rows = (
+            self._cells(memory, origin, np.dtype(np.uint8), runs.span),
+            packed.reshape(shape),
+        )
         spans = np.stack([runs.starts, runs.lengths, np.cumsum(runs.lengths)], axis=1).tolist()
         return [
             (cells, slice(start, start + length), rows[..., end - length : end])

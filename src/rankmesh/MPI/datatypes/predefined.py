@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import ml_dtypes
-import numpy as np
+from rankmesh.buffers.dtypes import dtype_named
+from rankmesh.deferred import np
 
 from .datatype import Datatype
-from .layout import BYTES, Layout
+from .layout import Layout
 from .signature import Element, Kind, Signature
-from .state import BY_CODE, NAMED, TypeState
+from .state import BY_CODE, NAMED, NamedState
 from .typemap import Typemap
 
 _KINDS = {"b": Kind.LOGICAL, "f": Kind.FLOATING, "c": Kind.COMPLEX}
 _OLDER_NAMES = {"LONG_LONG": "LONG_LONG_INT", "C_FLOAT_COMPLEX": "C_COMPLEX", "INT_INT": "2INT"}
 
 
-def _named(name: str, typemap: Typemap) -> Datatype:
-    NAMED[name] = TypeState(typemap, committed=True, name=f"MPI_{_OLDER_NAMES.get(name, name)}")
+def _named(name: str, make_typemap: Callable[[], Typemap]) -> Datatype:
+    NAMED[name] = NamedState(f"MPI_{_OLDER_NAMES.get(name, name)}", make_typemap)
     return Datatype._predefined(name, NAMED[name])
 
 
 def _basic(
-    name: str, code: str | None, kind: Kind | None = None, dtype: Any = None, external_size: int = 0
+    name: str, code: str | None, kind: Kind | None = None, dtype: str = "", external_size: int = 0
 ) -> Datatype:
-    # By kind and size, because "l" and "q" are one dtype to a peer and two to NumPy.
-    dtype = np.dtype(dtype or np.dtype(code).str)
-    size = dtype.itemsize
-    kind = kind or _KINDS.get(dtype.kind, Kind.INTEGER)
-    element = Element(name, kind, dtype, code, external_size or size)
-    signature = Signature(size, 1, BYTES if code == "c" else dtype, element)
-    return _named(name, Typemap(signature, Layout(0, size), 0, size, dtype.alignment))
+    def make_typemap() -> Typemap:
+        # By kind and size, because "l" and "q" are one dtype to a peer and two to NumPy.
+        own = dtype_named(dtype or np.dtype(code).str)
+        size, own_kind = own.itemsize, kind or _KINDS.get(own.kind, Kind.INTEGER)
+        element = Element(name, own_kind, own, code, external_size or size)
+        signature = Signature(size, 1, np.dtype(np.uint8) if code == "c" else own, element)
+        return Typemap(signature, Layout(0, size), 0, size, own.alignment)
+
+    return _named(name, make_typemap)
 
 
 def _pair(name: str, value: Datatype) -> Datatype:
     """A C struct of a value and an int, for MINLOC and MAXLOC."""
-    first, second = value._typemap, INT._typemap
-    offset = max(first.extent, second.alignment)
-    typemap = Typemap.joined([first, second.shifted(offset)], padded=True)
-    fields = np.dtype([("value", first.signature.dtype), ("index", second.signature.dtype)])
-    element = Element(name, Kind.PAIR, fields, None, 0)
-    return _named(name, typemap._replace(signature=typemap.signature._replace(element=element)))
+
+    def make_typemap() -> Typemap:
+        first, second = value._typemap, INT._typemap
+        offset = max(first.extent, second.alignment)
+        typemap = Typemap.joined([first, second.shifted(offset)], padded=True)
+        fields = np.dtype([("value", first.signature.dtype), ("index", second.signature.dtype)])
+        element = Element(name, Kind.PAIR, fields, None, 0)
+        return typemap._replace(signature=typemap.signature._replace(element=element))
+
+    return _named(name, make_typemap)
 
 
 DATATYPE_NULL = Datatype._predefined("DATATYPE_NULL", None)
@@ -76,7 +83,7 @@ UINT16_T = _basic("UINT16_T", "u2")
 UINT32_T = _basic("UINT32_T", "u4")
 UINT64_T = _basic("UINT64_T", "u8")
 FLOAT16_T = _basic("FLOAT16_T", "e")
-BFLOAT16_T = _basic("BFLOAT16_T", None, Kind.FLOATING, dtype=ml_dtypes.bfloat16)
+BFLOAT16_T = _basic("BFLOAT16_T", None, Kind.FLOATING, dtype="bfloat16")
 C_FLOAT_COMPLEX = C_COMPLEX = _basic("C_FLOAT_COMPLEX", "F")
 C_DOUBLE_COMPLEX = _basic("C_DOUBLE_COMPLEX", "D")
 C_LONG_DOUBLE_COMPLEX = _basic("C_LONG_DOUBLE_COMPLEX", "G")
@@ -117,34 +124,30 @@ FLOAT_INT = _pair("FLOAT_INT", FLOAT)
 DOUBLE_INT = _pair("DOUBLE_INT", DOUBLE)
 LONG_DOUBLE_INT = _pair("LONG_DOUBLE_INT", LONG_DOUBLE)
 
-
-def _by_code(*datatypes: Datatype) -> dict[str, Datatype]:
-    return {datatype.tocode(): datatype for datatype in datatypes}
-
-
-def _by_typestr(*datatypes: Datatype) -> dict[str, Datatype]:
-    return {datatype.typestr: datatype for datatype in datatypes}
-
-
-_FLOATS = FLOAT, DOUBLE, LONG_DOUBLE, C_COMPLEX, C_DOUBLE_COMPLEX, C_LONG_DOUBLE_COMPLEX
+# A long double has 16 bytes on both x86-64 and aarch64.
 _typedict_c = {
     "?": C_BOOL,
-    **_by_code(SIGNED_CHAR, SHORT, INT, LONG, LONG_LONG, *_FLOATS),
-    **_by_code(UNSIGNED_CHAR, UNSIGNED_SHORT, UNSIGNED, UNSIGNED_LONG, UNSIGNED_LONG_LONG),
-    **_by_typestr(INT8_T, INT16_T, INT32_T, INT64_T, UINT8_T, UINT16_T, UINT32_T, UINT64_T),
-    **_by_typestr(C_BOOL, FLOAT16_T, *_FLOATS),
+    **{"b": SIGNED_CHAR, "h": SHORT, "i": INT, "l": LONG, "q": LONG_LONG},
+    **{"f": FLOAT, "d": DOUBLE, "g": LONG_DOUBLE},
+    **{"F": C_COMPLEX, "D": C_DOUBLE_COMPLEX, "G": C_LONG_DOUBLE_COMPLEX},
+    **{"B": UNSIGNED_CHAR, "H": UNSIGNED_SHORT, "I": UNSIGNED},
+    **{"L": UNSIGNED_LONG, "Q": UNSIGNED_LONG_LONG},
+    **{"i1": INT8_T, "i2": INT16_T, "i4": INT32_T, "i8": INT64_T},
+    **{"u1": UINT8_T, "u2": UINT16_T, "u4": UINT32_T, "u8": UINT64_T},
+    **{"b1": C_BOOL, "f2": FLOAT16_T, "f4": FLOAT, "f8": DOUBLE, "f16": LONG_DOUBLE},
+    **{"c8": C_COMPLEX, "c16": C_DOUBLE_COMPLEX, "c32": C_LONG_DOUBLE_COMPLEX},
 }
 _typedict_f = {
-    **_by_code(INTEGER, DOUBLE_PRECISION),
+    **{"i": INTEGER, "d": DOUBLE_PRECISION},
     **{"l": LOGICAL, "r": REAL, "s": REAL, "c": COMPLEX, "z": DOUBLE_COMPLEX},
-    **_by_typestr(INTEGER1, INTEGER2, INTEGER4, INTEGER8, COMPLEX8, COMPLEX16, COMPLEX32),
-    **{f"r{real.size}": real for real in (REAL4, REAL8, REAL16)},
+    **{"i1": INTEGER1, "i2": INTEGER2, "i4": INTEGER4, "i8": INTEGER8},
+    **{"c8": COMPLEX8, "c16": COMPLEX16, "c32": COMPLEX32},
+    **{"r4": REAL4, "r8": REAL8, "r16": REAL16},
 }
 _typedict = {
     **_typedict_c,
     **{f"Z{code.lower()}": _typedict_c[code] for code in "FDG"},
-    **_by_code(FLOAT16_T, AINT),
-    "n": COUNT,
+    **{"e": FLOAT16_T, "p": AINT, "n": COUNT},
     **dict.fromkeys(["N", "P"], UNSIGNED_LONG),
     **dict.fromkeys(["c", "a", "S", "S1", "s", "1s"], CHAR),
     **dict.fromkeys(["U", "U1", "w", "1w"], WCHAR),

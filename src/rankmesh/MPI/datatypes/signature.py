@@ -6,10 +6,9 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from rankmesh.deferred import np
 
 from ..constants import UNDEFINED
-from .layout import BYTES
 
 
 class Kind(enum.Flag):
@@ -59,7 +58,7 @@ class Signature(NamedTuple):
         return Signature(
             sum(part.size for part in parts),
             sum(part.elements for part in parts),
-            dtypes.pop() if len(dtypes) == 1 else BYTES,
+            dtypes.pop() if len(dtypes) == 1 else np.dtype(np.uint8),
             elements.pop() if len(elements) == 1 else None,
             tuple((part, 1) for part in parts),
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
+
+from rankmesh.deferred import np
 
 from .signature import Element
 from .typemap import Typemap
@@ -30,17 +32,26 @@ _CONTENTS = {
 }
 
 
-@dataclass(eq=False)
 class TypeState:
-    typemap: Typemap
-    combiner: str = "NAMED"
-    arguments: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
-    """The constructor's arguments by name, apart from datatypes."""
-    sources: tuple[TypeState, ...] = ()
-    """The datatypes that it was constructed from."""
-    committed: bool = False
-    name: str = ""
-    attributes: dict[Any, Any] = field(default_factory=dict)
+    def __init__(
+        self,
+        typemap: Typemap,
+        combiner: str,
+        arguments: Mapping[str, int | tuple[int, ...]],
+        sources: tuple[TypeState, ...] = (),
+        committed: bool = False,
+    ) -> None:
+        self.typemap, self.combiner, self.committed = typemap, combiner, committed
+        self.arguments = arguments  # The constructor's, by name, apart from datatypes.
+        self.sources = sources  # The datatypes that it was constructed from.
+        self.name = ""
+        self.attributes: dict[Any, Any] = {}
+
+    @cached_property
+    def plain_dtype(self) -> np.dtype[Any] | None:
+        """That of a named type of one element, which takes shortcuts. Otherwise None."""
+        signature = self.typemap.signature
+        return signature.dtype if self.combiner == "NAMED" and signature.elements == 1 else None
 
     @property
     def is_predefined(self) -> bool:
@@ -73,6 +84,19 @@ class TypeState:
             else:
                 numbers += [len(value)] if name[0] == "#" else value
         return numbers
+
+
+class NamedState(TypeState):
+    """A type with a constant of its own. Its type map needs NumPy, so it is made on first use."""
+
+    def __init__(self, name: str, make_typemap: Callable[[], Typemap]) -> None:
+        self._make_typemap = make_typemap
+        self.combiner, self.committed, self.name = "NAMED", True, name
+        self.arguments, self.sources, self.attributes = {}, (), {}
+
+    @cached_property
+    def typemap(self) -> Typemap:  # type: ignore[override]
+        return self._make_typemap()
 
 
 NAMED: dict[str, TypeState] = {}

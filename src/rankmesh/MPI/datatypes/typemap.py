@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+from rankmesh.deferred import np
 
 from .. import constants as c
 from ..exceptions import MPIException

@@ -1,0 +1,32 @@
+"""How the processes of a world are started, for a crew and for the ranks that ask it for more."""
+
+import sys
+from typing import TypedDict
+
+MAX_RANKS = 256
+
+
+class Recipe(TypedDict):
+    """How to start a spawned world."""
+
+    parents: list[int]
+    identity: str  # Of the intercommunicator, in hexadecimal.
+    commands: list[list[str]]  # One for each process.
+    directory: str
+    environment: dict[str, str]
+    function: int  # The offset of a note.
+
+
+def rank_command(*target: str) -> list[str]:
+    """Python, set to run `target` as runtime/rank.py describes."""
+    start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
+    return [sys.executable, "-P", "-c", start, *target]
+
+
+def check_rank_count(n: object, name: str = "n") -> int:
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"{name} must be a whole number of ranks, not {n!r}")
+    count: int = n.__index__()
+    if not 1 <= count <= MAX_RANKS:
+        raise ValueError(f"{name} must be from 1 to {MAX_RANKS} ranks, not {count}")
+    return count
