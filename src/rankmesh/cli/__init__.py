@@ -1,5 +1,6 @@
 """The `rankmesh` command."""
 
+import gc
 import sys
 
 from rankmesh.cli import plain_run
@@ -7,7 +8,9 @@ from rankmesh.cli import plain_run
 
 def main(prog_name: str | None = None) -> None:
     if order := plain_run.read(sys.argv[1:]):
-        sys.exit(order.run())
+        code = order.run()
+        gc.freeze()  # Nothing is left to finalize, so the exit need not look for garbage.
+        sys.exit(code)
     from rankmesh.cli.commands import commands
 
     commands(prog_name=prog_name)
