@@ -1,6 +1,7 @@
 """What a program that uses rankmesh has to load."""
 
 import jobs
+import pytest
 
 # The command's own libraries count too: a rank has no use for them.
 OPTIONAL = {"torch", "jax", "mpi4py", "matplotlib", "click", "rich"}
@@ -32,3 +33,30 @@ def test_import_and_launch_load_nothing_optional(tmp_path):
 
 def test_ranks_of_the_command_load_nothing_optional(tmp_path):
     assert jobs.run(tmp_path, 2, f"{PROGRAM}\n    print(job(rm.world()))").lines == ["[]"] * 2
+
+
+# Each takes from 2 ms to a second, where all of a start takes a tenth of a second.
+HEAVY = {
+    *("numpy", "ml_dtypes", "cloudpickle", "click", "rich", "importlib.metadata", "logging"),
+    *("dataclasses", "inspect", "pathlib", "shutil", "socket", "hashlib", "ctypes"),
+    *("multiprocessing", "rankmesh.runtime.joining", "rankmesh.engines.network.engine"),
+}
+EMPTY_JOBS = {
+    "plain": ([], "import rankmesh; rankmesh.world().barrier()"),
+    "mpi4py": (["--mpi4py"], "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"),
+}
+
+
+@pytest.mark.parametrize(("flags", "program"), EMPTY_JOBS.values(), ids=EMPTY_JOBS)
+def test_the_launcher_loads_nothing_heavy(tmp_path, flags, program):
+    (tmp_path / "empty.py").write_text(program)
+    source = f"""
+    import atexit
+    from rankmesh.cli import main
+
+    heavy = {HEAVY | {"traceback", "pickle", "rankmesh.comm"}}
+    atexit.register(lambda: print(sorted(sys.modules.keys() & heavy)))
+    main()
+    """
+    result = jobs.python(tmp_path, source, "run", *flags, "-n", "2", "empty.py")
+    assert (result.code, result.lines) == (0, ["[]"])
