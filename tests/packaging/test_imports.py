@@ -60,3 +60,56 @@ def test_the_launcher_loads_nothing_heavy(tmp_path, flags, program):
     """
     result = jobs.python(tmp_path, source, "run", *flags, "-n", "2", "empty.py")
     assert (result.code, result.lines) == (0, ["[]"])
+
+
+@pytest.mark.parametrize(("flags", "program"), EMPTY_JOBS.values(), ids=EMPTY_JOBS)
+@pytest.mark.parametrize("delay", [0, 0.3], ids=["together", "late"])
+def test_a_rank_of_an_empty_job_loads_nothing_heavy(tmp_path, flags, program, delay):
+    """Also where it waits long enough to look for a deadlock, and up to its very end."""
+    (tmp_path / "empty.py").write_text(
+        "import sys, time\n"
+        "from rankmesh.runtime import leaving, ticket\n"
+        f"heavy = {HEAVY | {'subprocess', 'rankmesh.runtime.crew'}}\n"
+        "leaving.after_leaving.append(lambda _: print(sorted(sys.modules.keys() & heavy)))\n"
+        f"time.sleep({delay} * ticket.read_ticket().seat)\n{program}"
+    )
+    result = jobs.execute([*jobs.RANKMESH, "run", *flags, "-n", 2, "empty.py"], tmp_path)
+    assert (result.code, result.lines) == (0, ["[]"] * 2)
+
+
+def test_ml_dtypes_is_loaded_for_its_own_datatype_only(tmp_path):
+    source = """
+    from rankmesh import MPI
+
+    MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, [MPI.Alloc_mem(8), MPI.INT])
+    print("ml_dtypes" in sys.modules, MPI.BFLOAT16_T.size, "ml_dtypes" in sys.modules)
+    """
+    assert jobs.python(tmp_path, source).lines == ["False 2 True"]
+
+
+def test_a_rank_with_a_timeout_loads_numpy_before_its_first_call(tmp_path):
+    source = "rm.init(timeout=5); print('numpy' in sys.modules)"
+    assert jobs.python(tmp_path, source).lines == ["True"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "atexit.register(call)",
+        "[threading.Thread(target=call, args=[comm.dup()]).start() for _ in range(4)]",
+    ],
+    ids=["at exit", "on threads"],
+)
+def test_numpy_can_be_first_needed_anywhere(tmp_path, start):
+    source = f"""
+    import atexit
+
+    def call(comm=rm.world()):
+        os.write(1, b"%d\\n" % comm.all_reduce([1, 2]).sum())
+
+    comm = rm.world()
+    assert "numpy" not in sys.modules
+    {start}
+    """
+    result = jobs.run(tmp_path, 2, source)
+    assert (result.code, result.err, set(result.lines)) == (0, "", {"6"})

@@ -1,5 +1,7 @@
 """A communicator's collectives on buffers. Plain arrays go to the core without parsing."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from rankmesh._native import Kind

@@ -4,13 +4,14 @@ A *planner* takes the call's arguments, parses them and gives a *plan*. Running 
 buffers and makes the call, which a persistent request does at each start.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
-import numpy as np
-
 from rankmesh._native import Kind
 from rankmesh.buffers.dtypes import Array
+from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose
 
 from .comm_context import Context

@@ -1,9 +1,10 @@
 """Starting one send or one receive, of a buffer or of an object."""
 
-import numpy as np
+from __future__ import annotations
 
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.arguments import Wildcard
+from rankmesh.deferred import np
 from rankmesh.engines.contract import Lane
 
 from .comm_context import Context

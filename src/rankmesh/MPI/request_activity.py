@@ -1,14 +1,15 @@
 """One run of a call: the communicator's requests for it, and what is left to do when they end."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from rankmesh import errors
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.comm import request as core
+from rankmesh.deferred import np
 
 from . import constants as c
 from .exceptions import MPIException

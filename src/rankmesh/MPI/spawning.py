@@ -6,7 +6,7 @@ from typing import Any
 
 from rankmesh._native import Kind
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.runtime.crew import check_rank_count
+from rankmesh.runtime.recipes import check_rank_count
 from rankmesh.runtime.spawn import check_can_spawn, checked_command, start_processes
 
 from . import constants as c

@@ -1,5 +1,7 @@
 """The sharded array."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, overload
@@ -95,17 +97,17 @@ class ShardedArray(Operators, Reducing):
         return self._margins.padded.view()
 
     @property
-    def real(self) -> "ShardedArray":
+    def real(self) -> ShardedArray:
         """The real parts, as a view."""
         return ShardedArray(self._shard._replace(local=self._shard.local.real))
 
     @property
-    def imag(self) -> "ShardedArray":
+    def imag(self) -> ShardedArray:
         """The imaginary parts."""
         return ShardedArray(self._shard._replace(local=self._shard.local.imag))
 
     @property
-    def T(self) -> "ShardedArray":
+    def T(self) -> ShardedArray:
         """A view with its axes reversed."""
         return self.transpose()
 
@@ -117,10 +119,10 @@ class ShardedArray(Operators, Reducing):
             raise TypeError("a 0-d array has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["ShardedArray"]:
+    def __iter__(self) -> Iterator[ShardedArray]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: Any) -> "ShardedArray":
+    def __getitem__(self, key: Any) -> ShardedArray:
         """A view, even of a single element, whose value `item()` gives."""
         return ShardedArray(self._shard.view(key))
 
@@ -135,7 +137,7 @@ class ShardedArray(Operators, Reducing):
             target = self._shard.view(key)
         elementwise.assign(target, unwrap(value))
 
-    def transpose(self, *axes: Any) -> "ShardedArray":
+    def transpose(self, *axes: Any) -> ShardedArray:
         """A view with its axes in that order, or reversed."""
         given = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
         order = range(self.ndim)[::-1] if given is None else normalize_axis_tuple(given, self.ndim)
@@ -172,9 +174,7 @@ class ShardedArray(Operators, Reducing):
     def __complex__(self) -> complex:
         return complex(self.item())
 
-    def redistribute(
-        self, split: Split, *, sizes: Sizes = None, over: Over = None
-    ) -> "ShardedArray":
+    def redistribute(self, split: Split, *, sizes: Sizes = None, over: Over = None) -> ShardedArray:
         """A copy that is cut another way. `over` may be another mesh of the same ranks."""
         source = self._shard
         with refusing(source.ranks.comm, "redistribute"):
@@ -186,7 +186,7 @@ class ShardedArray(Operators, Reducing):
         move(target, moved, agree(source.ranks.comm, call, source.key, target.key))
         return ShardedArray(target, padded, self.ghost)
 
-    def reshape(self, *shape: Any) -> "ShardedArray":
+    def reshape(self, *shape: Any) -> ShardedArray:
         """Always a copy, which is split along the same axes, or along its last if it has fewer."""
         source = self._shard
         with refusing(source.ranks.comm, "reshape"):
@@ -195,16 +195,16 @@ class ShardedArray(Operators, Reducing):
         tag = agree(source.ranks.comm, f"reshape({source} to {new})", source.key)
         return ShardedArray(flat.reshaped(source, distribution, tag))
 
-    def copy(self) -> "ShardedArray":
+    def copy(self) -> ShardedArray:
         """It has the same margin, whose cells are copied too."""
         return self.astype(self.dtype)
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: object) -> "ShardedArray":
+    def __deepcopy__(self, memo: object) -> ShardedArray:
         return self.copy()
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "ShardedArray":
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ShardedArray:
         """The same blocks with another dtype."""
         if self.dtype.kind in "SU" and np.dtype(dtype).name == "datetime64":
             raise TypeError(
@@ -219,14 +219,14 @@ class ShardedArray(Operators, Reducing):
             self._shard._replace(local=padded[(*interior, ...)]), padded, self.ghost
         )
 
-    def _blank(self, dtype: DType) -> "ShardedArray":
+    def _blank(self, dtype: DType) -> ShardedArray:
         ranks, distribution, _ = self._shard
         dtype = elementwise.check_dtype(dtype)
         return ShardedArray(
             *allocate_padded(ranks, distribution, dtype, self.ghost, np.zeros), self.ghost
         )
 
-    def with_ghosts(self, ghost: int | Sequence[int] = 1) -> "ShardedArray":
+    def with_ghosts(self, ghost: int | Sequence[int] = 1) -> ShardedArray:
         """A copy with a margin of that width, which is zero until `update_ghosts`."""
         ranks, distribution, local = self._shard
         with refusing(ranks.comm, "with_ghosts"):

@@ -1,5 +1,7 @@
 """One rank's part of a sharded array, and the moves between distributions that all else uses."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,20 +47,20 @@ class Shard(NamedTuple):
     def __str__(self) -> str:
         return describe(self.ranks, self.distribution, self.dtype)
 
-    def view(self, key: Any) -> "Shard":
+    def view(self, key: Any) -> Shard:
         rank = self.ranks.rank
         view, local = apply_index(self.distribution, parse_index(key, self.shape), rank)
         if not view.holds[rank]:
             return allocate(self.ranks, view, self.dtype)
         return Shard(self.ranks, view, self.local[local])
 
-    def transpose(self, axes: Sequence[int]) -> "Shard":
+    def transpose(self, axes: Sequence[int]) -> Shard:
         if not axes:
             return self
         turned = self.distribution.with_axes(axes, [self.shape[axis] for axis in axes])
         return Shard(self.ranks, turned, self.local.transpose(axes))
 
-    def among(self, ranks: Ranks) -> "Shard":
+    def among(self, ranks: Ranks) -> Shard:
         """The same array, as another communicator of the same processes numbers them."""
         own, other = self.ranks.comm, ranks.comm
         if own is other:

@@ -1,15 +1,16 @@
 """A checked array as engines take it, and the description of one that travels ahead of it."""
 
+from __future__ import annotations
+
 import pickle
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from rankmesh._native import Dtype
 from rankmesh.buffers.dtypes import Array, DType, decode_dtype, encode_dtype
 from rankmesh.buffers.flavors import USE_OBJECT_CALLS, WRITABLE, Flavor, flavor_of, view_of
 from rankmesh.buffers.tensors import plain_tensor
+from rankmesh.deferred import np
 
 if TYPE_CHECKING:
     from rankmesh.buffers.staging import Mirror
@@ -41,17 +42,17 @@ class Buffer(NamedTuple):
     text: bytes
     flavor: int
     # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer only an outline.
-    mirror: "Mirror | None" = None
+    mirror: Mirror | None = None
 
     @property
     def form(self) -> Form:
         return Form(self.code, self.text, self.flavor, self.array.shape)
 
-    def over(self, array: Array) -> "Buffer":
+    def over(self, array: Array) -> Buffer:
         """Another array of the same dtype."""
         return Buffer(array, self.code, self.text, self.flavor)
 
-    def read(self) -> "Buffer":
+    def read(self) -> Buffer:
         """Fills in a CUDA tensor's outline."""
         assert self.mirror
         return self._replace(array=self.mirror.read().reshape(self.array.shape))
@@ -61,7 +62,7 @@ class Buffer(NamedTuple):
         if self.mirror:
             self.mirror.write_back(part)
 
-    def apart_from(self, *outs: "Buffer | None") -> "Buffer":
+    def apart_from(self, *outs: Buffer | None) -> Buffer:
         """Itself, or a copy if writing to one of `outs` might change it."""
         overlaps = any(out and np.may_share_memory(self.array, out.array) for out in outs)
         return self.over(self.array.copy()) if overlaps else self

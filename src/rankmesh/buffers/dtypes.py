@@ -1,17 +1,20 @@
 """How a dtype travels: as a code if the kernels know it, and otherwise as a text as well."""
 
+from __future__ import annotations
+
 import json
 from functools import lru_cache
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rankmesh import _native
 from rankmesh._native import Dtype
+from rankmesh.deferred import np
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
+DType: TypeAlias = "np.dtype[Any]"
 
 
 def dtype_named(name: str) -> DType:

@@ -1,14 +1,15 @@
 """Turning each kind of array into a NumPy view of its memory, and a result back into that kind."""
 
+from __future__ import annotations
+
 import array as stdlib_array
 import sys
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
-
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.tensors import array_of, plain_tensor, tensor_of
+from rankmesh.deferred import np
 from rankmesh.errors import UnsupportedError
 
 USE_OBJECT_CALLS = "use the `_object` calls, such as broadcast_object, for picklable objects"
@@ -39,8 +40,6 @@ WRITABLE = {
     Flavor.OTHER,
 }
 _BY_TYPE: dict[type, Flavor] = {
-    np.ndarray: Flavor.NUMPY,
-    np.generic: Flavor.NUMPY_SCALAR,  # Ahead of float, from which np.float64 derives.
     int: Flavor.NUMBER,
     float: Flavor.NUMBER,
     complex: Flavor.NUMBER,
@@ -56,6 +55,10 @@ _BY_TYPE: dict[type, Flavor] = {
 def flavor_of(x: object) -> Flavor:
     if (known := _BY_TYPE.get(type(x))) is not None:
         return known
+    if isinstance(x, np.ndarray):
+        return Flavor.NUMPY
+    if isinstance(x, np.generic):  # Ahead of float's subclasses, of which np.float64 is one.
+        return Flavor.NUMPY_SCALAR
     # A program that has such an array has imported its library.
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         return Flavor.CUDA if x.is_cuda else Flavor.TORCH

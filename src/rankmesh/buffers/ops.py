@@ -1,16 +1,17 @@
 """The operations of a reduction, and the dtypes that they take and give."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from rankmesh import _native
 from rankmesh._native import Dtype, Op
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array, DType, decode_dtype
 from rankmesh.buffers.flavors import flavor_of, restore, view_of
+from rankmesh.deferred import np
 
 ReduceOp: TypeAlias = str | Callable[[Any, Any], Any]
 

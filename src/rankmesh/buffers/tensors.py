@@ -1,12 +1,13 @@
 """Torch tensors as NumPy arrays, and back. Torch is imported only once there is a tensor."""
 
+from __future__ import annotations
+
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from rankmesh._native import set_torch, view_tensor
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
+from rankmesh.deferred import np
 from rankmesh.errors import UnsupportedError
 
 

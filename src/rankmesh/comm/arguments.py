@@ -1,12 +1,13 @@
 """Checks of single arguments. Each error names the argument, the value and what is allowed."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from enum import Enum
 from typing import Any, Final
 
-import numpy as np
-
 from rankmesh.buffers.buffer import Buffer
+from rankmesh.deferred import np
 from rankmesh.engines.contract import WILDCARD
 from rankmesh.geometry import integer
 

@@ -1,8 +1,8 @@
 """What every communicator has: an engine, a name, and the plans of the calls made on it."""
 
-import hashlib
 import math
 import threading
+from _blake2 import blake2b  # hashlib's own, without the 4 ms that it takes to load OpenSSL.
 from collections import Counter
 from collections.abc import Sequence
 from types import TracebackType
@@ -29,7 +29,7 @@ class _Refusing(NamedTuple):
 
 
 def digest(*parts: object) -> bytes:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=32).digest()
+    return blake2b(repr(parts).encode(), digest_size=32).digest()
 
 
 class Base:

@@ -1,22 +1,25 @@
 """The communicator, and the ways to derive one from another."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import DTypeLike
 
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
 from rankmesh.comm.arguments import flag, ranks_in
 from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
+from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.errors import MismatchError
 from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout, integer
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 # These derive from Communicator, so each is imported by the method that makes it.
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ class Communicator(Calls):
         """Its members' ranks in the world."""
         return Group(self._engine.members)
 
-    def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> Array:
+    def empty(self, shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         """An uninitialised array in the shared pool, which peers read with no staging copy."""
         extents = shape if isinstance(shape, Iterable) else [shape]
         lengths = tuple(integer("each extent of shape", extent) for extent in extents)
@@ -63,11 +66,11 @@ class Communicator(Calls):
         )
         return source, dest
 
-    def dup(self) -> "Communicator":
+    def dup(self) -> Communicator:
         """The same ranks, with separate traffic. Every rank calls it, but none waits."""
         return Communicator(*self._derive("dup", range(self.size)))
 
-    def split(self, color: int | str | None, key: int | None = None) -> "Communicator | None":
+    def split(self, color: int | str | None, key: int | None = None) -> Communicator | None:
         """Collective: the ranks that pass the same colour, ordered by key and then by rank.
 
         A colour of None gives None.
@@ -83,11 +86,11 @@ class Communicator(Calls):
         alike.sort(key=lambda rank: wishes[rank][1])
         return Communicator(*self._derive(f"split({own_color})", alike))
 
-    def split_by_host(self) -> "Communicator":
+    def split_by_host(self) -> Communicator:
         """The ranks that share this one's host. Every rank calls it."""
         return Communicator(*self._derive("host", self._live().ranks_on_host()))
 
-    def subgroup(self, group_or_ranks: Group | Iterable[int]) -> "Communicator | None":
+    def subgroup(self, group_or_ranks: Group | Iterable[int]) -> Communicator | None:
         """The given ranks in the given order, or None on a rank that is not among them.
 
         A `Group` holds ranks of the world, and plain ranks are this communicator's. It waits for
@@ -103,7 +106,7 @@ class Communicator(Calls):
         ranks = Group(ranks_in(self.size, group_or_ranks, "the ranks")).ranks
         return Communicator(*self._derive("subgroup", ranks)) if self.rank in ranks else None
 
-    def compare(self, other: "Communicator") -> Relation:
+    def compare(self, other: Communicator) -> Relation:
         """IDENTICAL for itself, CONGRUENT for the same ranks in order, SIMILAR in another order."""
         if not isinstance(other, Communicator):
             raise TypeError(f"other must be a Communicator, not {other!r}")
@@ -119,7 +122,7 @@ class Communicator(Calls):
 
     def cartesian(
         self, dims: Iterable[int], periodic: bool | Iterable[bool] = False
-    ) -> "CartesianCommunicator | None":
+    ) -> CartesianCommunicator | None:
         """Collective: the first ranks as a row-major grid. Ranks beyond it get None."""
         from rankmesh.comm.topologies import CartesianCommunicator
 
@@ -131,7 +134,7 @@ class Communicator(Calls):
             return None
         return CartesianCommunicator(*self._derive("grid", range(grid.size)), grid)
 
-    def graph(self, neighbors: Iterable[Iterable[int]]) -> "GraphCommunicator | None":
+    def graph(self, neighbors: Iterable[Iterable[int]]) -> GraphCommunicator | None:
         """Collective: the first ranks as a graph, from a list of neighbours for each node.
 
         Both ends list each edge. Ranks beyond the graph get None.
@@ -148,7 +151,7 @@ class Communicator(Calls):
 
     def dist_graph(
         self, sources: Iterable[int], destinations: Iterable[int]
-    ) -> "DistGraphCommunicator":
+    ) -> DistGraphCommunicator:
         """Collective: a directed graph, of which each rank names its own edges."""
         from rankmesh.comm.topologies import DistGraphCommunicator, join_edges
 
@@ -158,7 +161,7 @@ class Communicator(Calls):
         neighborhood = join_edges(*self._exchange(Purpose.dist_graph, (incoming, outgoing)))
         return DistGraphCommunicator(*self._derive("graph", range(self.size)), neighborhood)
 
-    def intercomm(self, first: bool) -> "Intercommunicator":
+    def intercomm(self, first: bool) -> Intercommunicator:
         """Collective: the ranks that pass True face those that pass False."""
         from rankmesh.comm.intercomm import Intercommunicator
 
@@ -184,7 +187,7 @@ class Communicator(Calls):
             raise ValueError(f"{layout} has {layout.size} ranks, and must have {self.size}")
         return Mesh(self, layout, self._next_identity("mesh", repr(layout)))
 
-    def _part(self, how: str, ranks: Iterable[int], identity: bytes) -> "Communicator":
+    def _part(self, how: str, ranks: Iterable[int], identity: bytes) -> Communicator:
         return Communicator(*self._derive(how, list(ranks), identity))
 
     def _groups(self) -> tuple[Group, ...]:

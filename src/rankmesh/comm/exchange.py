@@ -5,14 +5,14 @@ of every send, less one of every receive. Only if something is left do they comp
 that all find a misfit before any array is written.
 """
 
+from __future__ import annotations
+
 import struct
 import zlib
+from _blake2 import blake2b
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
@@ -20,6 +20,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.base import Base
 from rankmesh.comm.plans import Operands, Plan
 from rankmesh.comm.request import Request
+from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call, Purpose, name_members, table_of_calls
 from rankmesh.diagnostics.wording import name_site, table
 from rankmesh.engines.composite import Steps, Task, Together, Verdict

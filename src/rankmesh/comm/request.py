@@ -1,14 +1,15 @@
 """The handle of an asynchronous call."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Generator, Iterable
 from numbers import Real
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from rankmesh._native import FIRST_WAIT, Dtype, RequestState, finished_request, first_done
 from rankmesh.buffers.dtypes import DType
+from rankmesh.deferred import np
 from rankmesh.engines.background import background
 from rankmesh.engines.composite import Together
 from rankmesh.engines.contract import Arrival, engine_to_wait_on

@@ -4,6 +4,8 @@ An engine object serves one communicator on one rank. Its methods may be called 
 Only `wait` and `run_collective` block; the others start something and return.
 """
 
+from __future__ import annotations
+
 import copy
 import math
 from abc import ABC, abstractmethod
@@ -12,11 +14,10 @@ from enum import IntEnum
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
 
-import numpy as np
-
 from rankmesh._native import Operation, Team
 from rankmesh.buffers.buffer import Buffer, Form
 from rankmesh.buffers.dtypes import Array
+from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call
 from rankmesh.diagnostics.failures import name_failure
 from rankmesh.diagnostics.trace import Tracer
@@ -60,7 +61,7 @@ def to_raise(error: BaseException) -> BaseException:
 class Transfer(ABC, Generic[T]):
     """Something under way. Its arrays belong to the engine until it is done."""
 
-    engine: "Engine"
+    engine: Engine
     # When a waiter last saw it make progress, and how far it then was.
     last_progress: tuple[float, object] | None = None
     # Seconds that it may wait, as under `timeout`, but while counting as blocked for good.
@@ -102,7 +103,7 @@ class Transfer(ABC, Generic[T]):
         """Whether it is done after whatever brief wait costs the engine little to set up."""
         return self.done()
 
-    def leaves(self) -> list["Transfer[Any]"]:
+    def leaves(self) -> list[Transfer[Any]]:
         """The engine's own transfers that it is waiting for."""
         return [self]
 
@@ -115,7 +116,7 @@ class Transfer(ABC, Generic[T]):
         return False
 
 
-def engine_to_wait_on(transfers: Sequence[Transfer[Any]]) -> "Engine":
+def engine_to_wait_on(transfers: Sequence[Transfer[Any]]) -> Engine:
     for transfer in transfers:
         if transfer.engine.waits_for_others:
             return transfer.engine
@@ -175,7 +176,7 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def derive(self, ranks: Sequence[int], identity: bytes) -> "Engine":
+    def derive(self, ranks: Sequence[int], identity: bytes) -> Engine:
         """An engine among some of the ranks, this one included. Waits for none of them."""
 
     @abstractmethod

@@ -4,6 +4,8 @@ A reduction has one or more *stages*, each a collective. Every rank starts a sta
 bucket order, which is all that it takes for them to match.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -15,7 +15,6 @@ from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores
 from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.recipes import Recipe
-from rankmesh.runtime.recipes import check_rank_count as check_rank_count
 from rankmesh.runtime.ticket import VARIABLE, Ticket
 
 

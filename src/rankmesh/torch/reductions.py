@@ -1,5 +1,7 @@
 """torch.distributed's reductions as calls of a communicator; see `Plan` in work.py."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

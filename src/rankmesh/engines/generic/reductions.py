@@ -1,12 +1,13 @@
 """all_reduce, reduce, scan and reduce_scatter, each as the fold in rank order."""
 
-import numpy as np
+from __future__ import annotations
 
 from rankmesh import _native
 from rankmesh._native import Kind
 from rankmesh.buffers.buffer import buffer_of, is_same_view
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import folded_dtype
+from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
 from rankmesh.engines.generic.agreement import FAN
@@ -18,7 +19,7 @@ _ROUND_BYTES = 4 * MIB
 _SMALL = 16 * KIB
 
 
-def _flat(array: Array) -> "Array | np.flatiter[Array]":
+def _flat(array: Array) -> Array | np.flatiter[Array]:
     """Slicing it copies at most the slice."""
     return array.reshape(-1) if array.flags.c_contiguous else array.flat
 

@@ -4,6 +4,8 @@ They put the same traffic on the link as `NetworkEngine.collective`, which other
 Whatever is unusual, slow or wrong is left to that.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,7 +39,7 @@ class _Binding(NamedTuple):
 
 
 class DirectCollectives:
-    def __init__(self, engine: "NetworkEngine") -> None:
+    def __init__(self, engine: NetworkEngine) -> None:
         self._engine = engine
         self._mailbox = engine.mailbox
         self._process = engine.job.process

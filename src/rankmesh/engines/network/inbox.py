@@ -1,5 +1,7 @@
 """Matching messages with receives, and pulling those that were offered."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections import Counter
@@ -58,7 +60,7 @@ class Message:
 
 
 class Inbox:
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
         self._link = network.link
         self._offers: dict[tuple[int, int], Message] = {}  # Until they are here or withdrawn.

@@ -1,5 +1,7 @@
 """The little that is needed of MPI or Gloo. Peers are ranks of the world."""
 
+from __future__ import annotations
+
 import ctypes
 import threading
 from abc import ABC, abstractmethod
