@@ -182,12 +182,7 @@ nb::object Invocation::fresh_result(Operand& target, const Array& form, Block& b
       result = make_numpy_scalar(form);
     }
     if (result.is_valid()) return target.given = result;
-    // An unusual dtype is quicker to take from `x` than to rebuild.
-    Array own_form;
-    const bool is_own = form.dtype == Dtype::opaque && x.given.is_valid() &&
-                        read_ndarray(x.given, own_form) && own_form.text == form.text;
-    target.holder =
-        wrap_block(form, block, is_own ? nb::borrow(dtype_of(x.given)) : dtype_of(form));
+    target.holder = wrap_block(form, block, dtype_of(form));
   }
   return target.given = as_flavor(target.holder, form.ndim, flavor);
 }

@@ -153,7 +153,7 @@ Instant Step::reduce() {
   const bool is_read =
       is_scan ? rank_ < size_ - 1 : size_ > 1 && !(kind_ == Kind::reduce && rank_ == call_.root);
 
-  alignas(kLine) char packed[kMostInstantBytes];
+  char* const packed = stage_.scratch();  // Where a Reduction that takes over expects it.
   const char* own = x_.data;
   if (is_sliced || !x_.contiguous) {
     const View view = is_sliced ? piece_of_x(rank_) : View(call_.x);

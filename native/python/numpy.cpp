@@ -67,6 +67,23 @@ nb::object builtin_dtype(int type_number) {
   return own(PyArray_DescrFromType(type_number));
 }
 
+// The unusual dtype that was last described or rebuilt, since a loop keeps using the same one.
+struct KnownDtype {
+  // A program may rename the fields of a dtype, which gives it another tuple of names.
+  bool is(PyArray_Descr* other) const {
+    return dtype.is(reinterpret_cast<PyObject*>(other)) && names.is(PyDataType_NAMES(other));
+  }
+  void set(nb::handle other, std::string_view its_text) {
+    const KnownDtype before = std::move(*this);
+    *this = {nb::borrow(other), nb::borrow(PyDataType_NAMES(as_descriptor(other))), std::string(its_text)};
+  }
+
+  nb::object dtype, names;
+  std::string text;
+};
+KnownDtype& last_read = *new KnownDtype;
+KnownDtype& last_rebuilt = *new KnownDtype;
+
 nb::object new_array(nb::handle dtype, int ndim, const i64* shape, char* data,
                      const i64* strides = nullptr) {
   load_numpy();
@@ -115,7 +132,15 @@ nb::object dtype_of(const Array& array) {
   if (has_builtin_dtype(array)) return builtin_dtype(kTypeNumbers[int(array.dtype)]);
   if (array.dtype == Dtype::pickle) return builtin_dtype(NPY_UINT8);
   load_numpy();
-  return callback<"decode_dtype">(array.dtype, nb::bytes(array.text.data(), array.text.size()));
+  const KnownDtype& known = last_rebuilt;
+  if (array.dtype == Dtype::opaque && known.text == array.text &&
+      known.is(as_descriptor(known.dtype))) {
+    return known.dtype;
+  }
+  nb::object dtype =
+      callback<"decode_dtype">(array.dtype, nb::bytes(array.text.data(), array.text.size()));
+  if (array.dtype == Dtype::opaque) last_rebuilt.set(dtype, array.text);
+  return dtype;
 }
 
 nb::object object_dtype() { return builtin_dtype(NPY_OBJECT); }
@@ -127,8 +152,11 @@ bool read_ndarray(nb::handle object, Array& array) {
   array.text.clear();
   if (array.dtype == Dtype::opaque) {
     if (PyDataType_REFCHK(dtype)) return false;
-    const nb::object text = callback<"encode_dtype">(dtype_of(object))[1];
-    array.text.assign(PyBytes_AS_STRING(text.ptr()), PyBytes_GET_SIZE(text.ptr()));
+    array.text = last_read.text;
+    if (!last_read.is(dtype)) {
+      const auto text = nb::cast<nb::bytes>(callback<"encode_dtype">(dtype_of(object))[1]);
+      last_read.set(dtype_of(object), array.text.assign(text.c_str(), text.size()));
+    }
   }
   read_layout(as_array(object), array);
   return true;

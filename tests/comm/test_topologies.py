@@ -138,3 +138,60 @@ def test_bad_topologies_raise_on_every_rank(comm):
     with pytest.raises(rm.MismatchError, match=r"rank 2 +barrier"):
         line.barrier() if comm.rank == 2 else line.neighbor_all_gather(1)
     assert comm.all_reduce(1) == line.all_reduce(1) == 3
+
+
+def random_edges(rng, size):
+    """Each rank's sources and destinations, with repeated edges and loops."""
+    edges = rng.integers(size, size=(3 * size, 2)).tolist()
+    sources = [[a for a, b in edges if b == rank] for rank in range(size)]
+    return sources, [[b for a, b in edges if a == rank] for rank in range(size)]
+
+
+def check_random_neighborhoods(comm, rounds):
+    rng, own = np.random.default_rng(0), np.random.default_rng(1 + comm.rank)
+    sources, destinations = random_edges(rng, comm.size)
+    graph = comm.dist_graph(sources[comm.rank], destinations[comm.rank])
+
+    def draw(rank):
+        shape = [(), (0, 3), (5,), (3, 4), (300, 2), (9000, 5)][rng.integers(6)]
+        dtype = ["u1", "f8", "M8[s]", "f4,i1"][rng.integers(4)]
+        return (np.arange(np.prod(shape, dtype=int)) % 200 + rank).astype(dtype).reshape(shape).T
+
+    for _ in range(rounds):
+        xs = [[draw(rank) for _ in peers] for rank, peers in enumerate(destinations)]
+        queues = [
+            iter([x for x, peer in zip(sent, peers, strict=True) if peer == comm.rank])
+            for sent, peers in zip(xs, destinations, strict=True)
+        ]
+        expected = [next(queues[source]) for source in sources[comm.rank]]
+        out = [np.zeros_like(x) if own.random() < 0.5 else None for x in expected]
+        if own.random() < 0.3:
+            results = graph.neighbor_all_to_all(xs[comm.rank], out=out, async_op=True).wait()
+        else:
+            results = graph.neighbor_all_to_all(xs[comm.rank], out=out)
+        for result, wanted in zip(results, expected, strict=True):
+            assert result.dtype == wanted.dtype and np.array_equal(result, wanted)
+        assert comm.all_reduce(np.ones(100))[0] == graph.all_reduce(np.ones(100))[0] == comm.size
+
+
+@pytest.mark.ranks(1, 2, 3, 5)
+def test_neighbours_with_arrays_of_every_size_and_dtype(comm, thinning):
+    check_random_neighborhoods(comm, 60 // thinning)
+
+
+@pytest.mark.only_on("shm", reason="only its neighbourhood collectives go in chunks")
+@pytest.mark.ranks(2, 3, chunk_bytes=1000)
+def test_neighbours_in_small_chunks(comm):
+    check_random_neighborhoods(comm, 10)
+
+
+@pytest.mark.ranks(2)
+def test_a_neighbours_out_that_does_not_fit_is_named(comm):
+    line, dtype = comm.cartesian([2]), np.dtype([(f"field{n}", "f4") for n in range(8)])
+    out = [np.zeros(3, dtype), np.zeros(2, dtype)]
+    with pytest.raises(
+        rm.MismatchError, match=r"0 +sends .*field7.*\[2\] .*\n.*1 +has out\[0\].*\[3\]"
+    ):
+        line.neighbor_all_gather(np.ones(2, dtype), out=out)
+    assert not any(each["field0"].any() for each in out)
+    assert line.neighbor_all_gather(comm.rank)[1 - comm.rank] == 1 - comm.rank

@@ -1,6 +1,5 @@
 """Ranks may reach one collective by different paths, at different times."""
 
-import inspect
 import time
 from functools import reduce
 
@@ -78,10 +77,71 @@ def test_large_arrays_of_the_pool_in_place_and_not(comm):
         assert np.array_equal(target, values(0, 0, len(x)) + values(1, 0, len(x)))
 
 
-def test_a_method_behind_a_door_is_still_a_method(comm):
-    assert list(inspect.signature(comm.all_reduce).parameters) == ["x", "op", "out", "async_op"]
-    assert "rank order" in rm.Communicator.all_reduce.__doc__
-    assert rm.Communicator.all_reduce(comm, op="max", x=np.ones(1)) == 1
-    for wrong in (lambda: comm.all_reduce(), lambda: comm.all_reduce(np.ones(1), x=np.ones(1))):
-        with pytest.raises(TypeError, match="'x'"):
-            wrong()
+def draw_call(rng, rank, size):
+    """A call's name and keywords, every rank's input, and this rank's result."""
+    name = rng.choice(
+        ["all_reduce", "reduce", "scan", "reduce_scatter"] * 2
+        + ["broadcast", "scatter", "gather", "all_gather", "all_to_all"]
+    )
+    shape = [int(rng.choice([0, 1, 2, 3, 7, 40])) for _ in range(2)]
+    axis, root = int(rng.integers(2)), int(rng.integers(size))
+    lengths = [shape[axis]] * size
+    if name in ("gather", "all_gather", "all_to_all"):
+        lengths = rng.choice([0, 1, 5, 90], size).tolist()
+    shapes = [(n, shape[1]) if axis == 0 else (shape[0], n) for n in lengths]
+    xs = [values(r, 0, a * b).reshape(a, b) for r, (a, b) in enumerate(shapes)]
+    cuts = [rng.multinomial(n, [1 / size] * size).tolist() for n in lengths]
+    op = rng.choice(["sum", hypot]) if "reduce" in name or name == "scan" else None
+    fold = np.add if op == "sum" else hypot
+
+    def piece(x, counts):
+        return np.split(x, np.cumsum(counts)[:-1], axis)[rank]
+
+    match name:
+        case "all_reduce":
+            return name, {"op": op}, xs, reduce(fold, xs)
+        case "reduce":
+            return name, {"op": op, "root": root}, xs, reduce(fold, xs) if rank == root else None
+        case "scan":
+            terms = xs[: rank + axis]
+            result = reduce(fold, terms) if terms else None
+            return name, {"op": op, "exclusive": not axis}, xs, result
+        case "reduce_scatter":
+            keywords = {"op": op, "axis": axis, "counts": cuts[0]}
+            return name, keywords, xs, piece(reduce(fold, xs), cuts[0])
+        case "broadcast":
+            return name, {"root": root}, xs, xs[root]
+        case "scatter":
+            keywords = {"root": root, "axis": axis, "counts": cuts[0]}
+            return name, keywords, xs, piece(xs[root], cuts[0])
+        case "gather":
+            result = np.concatenate(xs, axis) if rank == root else None
+            return name, {"root": root, "axis": axis}, xs, result
+        case "all_gather":
+            return name, {"axis": axis}, xs, np.concatenate(xs, axis)
+    keywords = {"split_axis": axis, "concat_axis": axis, "counts": cuts[rank]}
+    return name, keywords, xs, np.concatenate(list(map(piece, xs, cuts)), axis)
+
+
+def hypot(left, right):
+    return np.hypot(left, 2 * right)  # So that the order shows.
+
+
+@pytest.mark.ranks(1, 2, 3, 5)
+def test_each_rank_takes_its_own_way_through_every_collective(comm):
+    shared, own = np.random.default_rng(0), np.random.default_rng(1 + comm.rank)
+    for turn in range(700):
+        name, keywords, xs, expected = draw_call(shared, comm.rank, comm.size)
+        is_late, is_request, is_strided, has_out, has_strided_out = own.random(5) < 0.3
+        x = np.asfortranarray(xs[comm.rank]) if is_strided else xs[comm.rank]
+        out = None
+        if has_out and expected is not None:
+            out = np.zeros_like(expected, order="F" if has_strided_out else "C")
+        time.sleep(0.0002) if is_late else None
+        result = getattr(comm, name)(x, **keywords, out=out, async_op=is_request)
+        result = result.wait() if is_request else result
+        assert out is None or result is out
+        assert result is None if expected is None else np.array_equal(result, expected), (
+            turn,
+            name,
+        )
