@@ -63,11 +63,23 @@ void make_folded(const PlanCache& plans, Invocation& invocation, const Call& cal
       make_ndarray(is_like_x ? dtype_of(x.given) : nb::handle(plan.folded_dtype), out);
 }
 
+// A loop passes the same function, or a new one with the same code, so the last name is kept.
 void name_function(nb::handle function, Call& call) {
-  const nb::object named = callback<"name_function">(function);
-  const nb::object name = named[0];
+  static nb::handle last_code, last_name, last_named;
+  const auto* plain = PyFunction_Check(function.ptr())
+                          ? reinterpret_cast<PyFunctionObject*>(function.ptr())
+                          : nullptr;
+  const bool is_known = plain && last_code.is(plain->func_code) && last_name.is(plain->func_name);
+  const nb::object named = is_known ? nb::borrow(last_named) : callback<"name_function">(function);
+  if (plain && !is_known) {
+    const nb::object before[] = {nb::steal(last_code), nb::steal(last_name), nb::steal(last_named)};
+    last_code = Py_NewRef(plain->func_code);
+    last_name = Py_NewRef(plain->func_name);
+    last_named = named.inc_ref();
+  }
+  const nb::handle name = PyTuple_GET_ITEM(named.ptr(), 0);
   call.note.assign(PyBytes_AS_STRING(name.ptr()), PyBytes_GET_SIZE(name.ptr()));
-  call.op_name = nb::cast<i64>(named[1]);
+  call.op_name = PyLong_AsLongLong(PyTuple_GET_ITEM(named.ptr(), 1));
 }
 
 void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& invocation, Call& call,

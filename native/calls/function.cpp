@@ -11,6 +11,7 @@ namespace rankmesh {
 namespace {
 
 constexpr u8 kCollectiveLane = 1;
+constexpr i64 kMostCopiedWithGil = 128 * kKiB;
 
 class Chain {
  public:
@@ -27,6 +28,7 @@ class Chain {
 
  private:
   void run(std::unique_ptr<Operation> operation, nb::handle array);
+  void wait(OperationHandle handle, nb::handle array);
   void send(const Array& x, int dest, nb::handle owner);
   void receive(const Array& out, int source, nb::handle owner);
   nb::object apply(nb::handle left, nb::handle right) const;
@@ -43,10 +45,13 @@ class Chain {
 };
 
 void Chain::run(std::unique_ptr<Operation> made, nb::handle array) {
-  Operation& operation = *made;
   OperationHandle handle(std::move(made));
   handle.start();
-  if (const auto* agreement = dynamic_cast<Collective*>(&operation)) turn_ = agreement->sequence();
+  wait(std::move(handle), array);
+}
+
+void Chain::wait(OperationHandle handle, nb::handle array) {
+  Operation& operation = *handle.operation;
   if (finish_soon(operation, invocation_.bytes)) return;
   handle.arrays = nb::borrow(array);
   const nb::object shared = nb::cast(std::move(handle));
@@ -72,7 +77,11 @@ void Chain::receive(const Array& out, int source, nb::handle owner) {
 
 void Chain::agree() {
   Call call = call_;
-  run(make_collective(team_, call, out_), {});
+  InstantResult result;
+  result.out = out_;
+  turn_ = team_->collectives().next_turn();
+  OperationHandle handle = start_blocking(team_, call, result);
+  if (handle.operation) wait(std::move(handle), {});
 }
 
 nb::object Chain::apply(nb::handle left, nb::handle right) const {
@@ -127,7 +136,13 @@ void Chain::hand_out(const nb::object& total) {
     return share;
   };
   if (out_ && (rank_ == last_ || kind == Kind::scan)) {
-    copy_into(wrap_view(out_, Py_None), wrap_view(share_of(rank_), total));
+    // The function may have returned any view, even one of `out`.
+    const Array share = share_of(rank_);
+    if (may_overlap(share, out_) || out_.bytes() > kMostCopiedWithGil) {
+      copy_into(wrap_view(out_, Py_None), wrap_view(share, total));
+    } else if (out_.bytes() > 0) {
+      View(out_).write(0, out_.bytes(), View(share), Store::cached);
+    }
   }
   if (kind == Kind::all_reduce) {  // Down a binomial tree from the last rank.
     const unsigned place = (rank_ + 1) % size_;

@@ -39,6 +39,7 @@ class Step {
   Instant finish();
   Instant reduce();
   Instant move();
+  Instant only_agree();
   bool find_same_records();
   View piece_of_x(int rank) const;
   const char* published_by(int rank) const {
@@ -63,7 +64,7 @@ class Step {
 
 bool Step::suits() const {
   if (!queue_.is_idle() || team_.broken() || most_words_ > Collective::kInlineWords ||
-      call_.op == Op::custom || std::max(x_.bytes, out_.bytes) > most_bytes_) {
+      std::max(x_.bytes, out_.bytes) > most_bytes_) {
     return false;
   }
   if (x_.bytes == 0 || out_.bytes == 0) return true;
@@ -254,8 +255,14 @@ Instant Step::move() {
   return finish();
 }
 
+// The caller has the function, and does the rest by messages.
+Instant Step::only_agree() {
+  return open(0, [](char*) {}) && find_same_records() ? finish() : Instant::opened;
+}
+
 Instant Step::run() {
   if (!suits()) return Instant::unsuited;
+  if (call_.op == Op::custom) return only_agree();
   return kind_ == Kind::barrier || is_reduction(kind_) ? reduce() : move();
 }
 

@@ -25,8 +25,9 @@ class CollectiveQueue {
 
   i64 push(Collective& collective);  // Returns its place in the team's history.
   bool empty() const { return head_.load(std::memory_order_acquire) == nullptr; }
-  // These two are for a thread that issues, and runs a collective without queueing it.
+  // These three are for a thread that issues, and runs a collective without queueing it.
   bool is_idle() const { return !records.empty() && empty(); }
+  i64 next_turn() const { return issued_; }
   void count_turn() { ++issued_; }
   Progress advance(int spins);
   void inspect();

@@ -4,11 +4,6 @@
 #include "job/team.hpp"
 
 namespace rankmesh {
-namespace {
-
-constexpr i64 kLargestWhole = 32 * kKiB;
-
-}  // namespace
 
 Outbox::Route& Outbox::route(int seat) {
   if (seat >= int(routes_.size())) routes_.resize(seat + 1);

@@ -11,6 +11,7 @@
 
 namespace rankmesh {
 
+constexpr i64 kLargestWhole = 32 * kKiB;  // Of the payload of a `whole` frame.
 constexpr int kAnyRank = -1;
 constexpr i64 kAnyTag = -1;
 // Bits of a send's or a receive's lane, which `Lane` in contract.py explains.

@@ -75,7 +75,8 @@ struct KnownDtype {
   }
   void set(nb::handle other, std::string_view its_text) {
     const KnownDtype before = std::move(*this);
-    *this = {nb::borrow(other), nb::borrow(PyDataType_NAMES(as_descriptor(other))), std::string(its_text)};
+    *this = {nb::borrow(other), nb::borrow(PyDataType_NAMES(as_descriptor(other))),
+             std::string(its_text)};
   }
 
   nb::object dtype, names;

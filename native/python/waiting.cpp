@@ -71,7 +71,9 @@ void leave_running(Operation& operation) {
   if (!operation.has_site()) operation.set_site(find_site());
   if (operation.done()) return;
   operation.expose();
-  operation.advance(0);
+  // A small message arrives unasked, and looking for it now would hold up the caller's own sends.
+  const bool is_small = operation.out && operation.out.bytes() <= kLargestWhole;
+  if (!(is_small && typeid(operation) == typeid(Receive))) operation.advance(0);
 }
 
 }  // namespace rankmesh
