@@ -66,4 +66,7 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${BINDINGS} $
 target_link_libraries(_native PRIVATE flags Python::NumPy)
 # One translation unit builds quickly, and lets the compiler inline along the whole short path.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# Its loops are over a few axes or ranks, and run best just as they are written.
+target_compile_options(_native PRIVATE -fno-tree-vectorize -fno-plt
+                       $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
 install(TARGETS _native LIBRARY DESTINATION rankmesh)

@@ -35,9 +35,13 @@ void expect_result(const PlanCache& plans, const Call& call, const Array& dtype,
 
 // The length along the axis of a join depends on the other ranks, so the engine checks that.
 void check_fit(const PlanCache& plans, const Plan& plan, const Call& call, const Array& out) {
-  Array wanted;
-  expect_result(plans, call, is_reduction(call.kind) ? plan.result : call.x, wanted);
+  const Array& dtype = is_reduction(call.kind) ? plan.result : call.x;
   const int free_axis = is_joined(call.kind) ? call.join_axis : -1;
+  const bool is_like_x =
+      dtype.dtype == call.x.dtype && (!is_cut(call.kind) || call.axis == free_axis);
+  if (is_like_x && same_form(out, call.x, free_axis)) return;
+  Array wanted;
+  expect_result(plans, call, dtype, wanted);
   if (!same_form(out, wanted, free_axis))
     raise_from_callback<"wrong_out">(form_of(out), form_of(wanted), free_axis);
 }
@@ -186,7 +190,7 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
     }
     invocation.take_result(result);
   }
-  return invocation.finish();
+  return invocation.is_immediate() ? deliver_arrays(invocation, {}) : invocation.finish();
 }
 
 nb::object deliver_arrays(Invocation& invocation, nb::handle arrival) {

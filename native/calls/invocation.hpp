@@ -30,7 +30,9 @@ class Invocation {
   // call is left to Python. `operands` gives what the plan's Python side takes, if that is needed.
   template <class Operands>
   const std::shared_ptr<Team>* begin(Operands operands, bool needs_python = false) {
-    if (plan->is_traced || needs_python || !plan->native_team()) begin_in_python(operands());
+    if (const auto* team = plan->native_team(); team && !plan->is_traced && !needs_python)
+      return team;
+    begin_in_python(operands());
     return needs_python ? nullptr : plan->native_team();
   }
   void start(std::unique_ptr<Operation> operation);
@@ -41,7 +43,8 @@ class Invocation {
     point_to(result);
     has_finished_ = true;
   }
-  void skip() { has_finished_ = true; }  // It has no peer.
+  bool is_immediate() const { return has_finished_ && !span_.is_valid(); }  // Needs no `finish`.
+  void skip() { has_finished_ = true; }                                     // It has no peer.
   nb::tuple array_operands(const Call& call, const Array& result, nb::handle op) const;
   void outlive_call();
   // For an error that is being handled, before the call has started. A collective takes its turn
@@ -71,7 +74,7 @@ class Invocation {
   std::string_view pickled_result(nb::handle arrival) const;
   const std::vector<i64>& counts(nb::handle arrival);
 
-  std::shared_ptr<const Plan> plan;
+  Shared<Plan> plan;
   Operand x, out;
   std::vector<Operand> slots;  // Of a neighbourhood collective: those received, then those sent.
   nb::object pickler;
@@ -120,7 +123,7 @@ nb::object deliver_objects(Invocation& invocation, nb::handle arrival);
 nb::object deliver_message(Invocation& invocation, nb::handle arrival);
 nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrival);
 
-nb::object make_request(std::shared_ptr<Invocation> invocation, nb::object transfer);
+nb::object make_request(Shared<Invocation> invocation, nb::object transfer);
 // Of a rankmesh.Request: its result if it is done soon, and otherwise null.
 nb::object wait_briefly(nb::handle request);
 

@@ -43,12 +43,18 @@ bool bind_arguments(Arguments& arguments) {
 
 // Straight from the communicator's slot, which is quicker than looking the attribute up.
 nb::object plans_of(PyObject* communicator) {
-  static PyObject* const cache_type = nb::type<PlanCache>().ptr();
-  auto* const slot = reinterpret_cast<PyMemberDescrObject*>(from_callbacks<"PLANS_SLOT">().ptr());
-  PyObject* cache = nullptr;
-  if (PyObject_TypeCheck(communicator, PyDescr_TYPE(slot))) {
-    cache = read_as<PyObject*>(reinterpret_cast<char*>(communicator) + slot->d_member->offset);
+  static PyObject *cache_type = nullptr, *checked_type = nullptr;  // The last that had the slot.
+  static Py_ssize_t offset = 0;
+  if (const nb::handle type = nb::handle(communicator).type(); !type.is(checked_type)) {
+    auto* slot = reinterpret_cast<PyMemberDescrObject*>(from_callbacks<"PLANS_SLOT">().ptr());
+    if (!PyObject_TypeCheck(communicator, PyDescr_TYPE(slot))) {
+      throw nb::type_error("expected a communicator");
+    }
+    cache_type = nb::type<PlanCache>().ptr();
+    offset = slot->d_member->offset;
+    Py_XSETREF(checked_type, type.inc_ref().ptr());  // A class dies only in a collection.
   }
+  auto* const cache = read_as<PyObject*>(reinterpret_cast<char*>(communicator) + offset);
   if (!cache || !nb::handle(cache).type().is(cache_type)) {
     throw nb::type_error("expected a communicator");
   }
@@ -82,7 +88,7 @@ PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyOb
       Invocation invocation(false);
       return invoke(plans, arguments, invocation).release().ptr();
     }
-    auto invocation = std::make_shared<Invocation>(true);
+    auto invocation = Shared<Invocation>::make(true);
     nb::object transfer = invoke(plans, arguments, *invocation);
     if (transfer.is(Py_NotImplemented)) return transfer.release().ptr();
     return make_request(std::move(invocation), std::move(transfer)).release().ptr();

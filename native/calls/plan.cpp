@@ -56,6 +56,7 @@ std::optional<Value> value_of(PyObject* argument) {
 Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(family) {
   const nb::object handle = attribute<"team">(python);
   team = handle.is_none() ? nullptr : nb::cast<TeamHandle*>(handle);
+  if (team && team->team && !team->team->process().forked()) fork_depth = sys::fork_depth;
   read_field<"is_traced">(python, is_traced);
   read_field<"has_timeout">(python, has_timeout);
   if (family == Family::messages) {
@@ -104,8 +105,7 @@ size_t PlanCache::Hash::operator()(const Key& key) const noexcept {
   return hash >> 32;
 }
 
-std::shared_ptr<const Plan> PlanCache::find(const Arguments& arguments, const Operand& x,
-                                            const Array& array) {
+Shared<Plan> PlanCache::find(const Arguments& arguments, const Operand& x, const Array& array) {
   const Method& method = arguments.method;
   Key key;
   key.add(std::uintptr_t(&method));
@@ -121,22 +121,30 @@ std::shared_ptr<const Plan> PlanCache::find(const Arguments& arguments, const Op
     key.add(value->word);
     singletons |= u32(value->sort == Value::singleton) << index;
   }
-  if (const auto found = plans_.find(key); has_key && found != plans_.end()) return found->second;
+  if (!has_key) return validate(arguments, nullptr, 0);
+  const Table::value_type*& recent = recent_[Hash{}(key) % std::size(recent_)];
+  if (recent && recent->first == key) return recent->second;
+  const auto found = plans_.find(key);
+  return found == plans_.end() ? validate(arguments, &key, singletons) : (recent = &*found)->second;
+}
 
+[[gnu::noinline]] Shared<Plan> PlanCache::validate(const Arguments& arguments, const Key* key,
+                                                   u32 singletons) {
   const u64 clearings = clearings_;
-  auto plan = std::make_shared<Plan>(arguments.call_body(), method.family);
+  auto plan = Shared<Plan>::make(arguments.call_body(), arguments.method.family);
   // Another thread may have freed the communicator meanwhile.
-  if (!has_key || clearings != clearings_) return plan;
+  if (!key || clearings != clearings_) return plan;
   for (; singletons != 0; singletons &= singletons - 1) {
     plan->singletons.push_back(nb::borrow(arguments.values[std::countr_zero(singletons)]));
   }
   if (plans_.size() >= kMostPlans) clear();
-  plans_.try_emplace(key, plan);
+  plans_.try_emplace(*key, plan);
   return plan;
 }
 
 void PlanCache::clear() {
   ++clearings_;
+  std::ranges::fill(recent_, nullptr);
   // Dropping a plan may run Python code, which must find the table whole.
   const auto dropped = std::exchange(plans_, {});
 }

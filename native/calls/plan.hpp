@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "calls/operand.hpp"
+#include "calls/shared.hpp"
 #include "collectives/neighbors.hpp"
 #include "python/handles.hpp"
 
@@ -26,7 +27,7 @@ struct Plan {
 
   // Null if an engine that is written in Python carries the call.
   const std::shared_ptr<Team>* native_team() const {
-    return team && team->team && !team->team->process().forked() ? &team->team : nullptr;
+    return team && team->team && fork_depth == sys::fork_depth ? &team->team : nullptr;
   }
 
   void fill(Call& call) const {
@@ -42,6 +43,7 @@ struct Plan {
   nb::object python;  // As the validator made it.
   Family family;
   TeamHandle* team;
+  int fork_depth = -1;  // Of the process that joined.
   bool is_traced, has_timeout;
 
   // Collectives.
@@ -77,8 +79,7 @@ class PlanCache {
         array_limits{max_bytes, stages_for_itself} {}
 
   // `array` is what the plan may depend on: `x` if that is read, and otherwise `out` or nothing.
-  std::shared_ptr<const Plan> find(const Arguments& arguments, const Operand& x,
-                                   const Array& array);
+  Shared<Plan> find(const Arguments& arguments, const Operand& x, const Array& array);
   void clear();
   size_t count() const { return plans_.size(); }
 
@@ -102,7 +103,12 @@ class PlanCache {
     size_t operator()(const Key& key) const noexcept;
   };
 
-  std::unordered_map<Key, std::shared_ptr<const Plan>, Hash> plans_;
+  using Table = std::unordered_map<Key, Shared<Plan>, Hash>;
+
+  Shared<Plan> validate(const Arguments& arguments, const Key* key, u32 singletons);
+
+  Table plans_;
+  const Table::value_type* recent_[32] = {};  // By hash. The table's own lookup divides.
   u64 clearings_ = 0;
 };
 

@@ -21,7 +21,7 @@ class RequestState {
   RequestState(const RequestState&) = delete;
   ~RequestState() { unlist(); }
 
-  void begin(std::shared_ptr<Invocation> invocation, nb::object transfer);
+  void begin(Shared<Invocation> invocation, nb::object transfer);
   void end_with(nb::object value, nb::object error = {});
 
   // Whether it is done, after a wait that is short enough to need none of Python's services.
@@ -47,7 +47,7 @@ class RequestState {
   void unlist();
 
   // Shared with the threads that wait for it, since another may end the request meanwhile.
-  std::shared_ptr<Invocation> invocation_;
+  Shared<Invocation> invocation_;
   nb::object transfer_, finish_, end_span_, value_, error_;
   Match match_;
   bool has_ended_ = false;
@@ -59,7 +59,7 @@ class RequestState {
   RequestState *next_ = nullptr, **link_ = nullptr;
 };
 
-void RequestState::begin(std::shared_ptr<Invocation> invocation, nb::object transfer) {
+void RequestState::begin(Shared<Invocation> invocation, nb::object transfer) {
   invocation_ = std::move(invocation);
   transfer_ = std::move(transfer);
   if (transfer_.is_valid()) return;
@@ -86,7 +86,7 @@ void RequestState::end_with(nb::object value, nb::object error) {
   error_ = std::move(error);
   unlist();
   const nb::object transfer = std::move(transfer_), finish = std::move(finish_);
-  const std::shared_ptr<Invocation> invocation = std::move(invocation_);
+  const Shared<Invocation> invocation = std::move(invocation_);
   if (invocation) match_ = std::move(invocation->match);
   if (transfer.is_valid()) callback<"forget_transfer">(transfer);
   if (invocation) invocation->end_span(error_);
@@ -96,14 +96,14 @@ void RequestState::end_with(nb::object value, nb::object error) {
 bool RequestState::finish_soon() {
   note_thread();  // First, since it may let other threads in.
   if (!is_native()) return has_ended_;
-  const std::shared_ptr<Invocation> invocation = invocation_;
+  const Shared<Invocation> invocation = invocation_;
   return invocation->finish_soon();
 }
 
 nb::object RequestState::poll() {
   if (has_ended_ || has_succeeded()) return nb::bool_(true);
   if (!is_native() || invocation_->plan->has_timeout) return nb::none();
-  const std::shared_ptr<Invocation> invocation = invocation_;
+  const Shared<Invocation> invocation = invocation_;
   note_thread();
   for (Operation* const& operation : invocation->operations()) {
     const ReleasedGil released;
@@ -115,7 +115,7 @@ nb::object RequestState::poll() {
 
 nb::object RequestState::transfer() {
   if (!has_ended_ && !transfer_.is_valid()) {
-    const std::shared_ptr<Invocation> invocation = invocation_;
+    const Shared<Invocation> invocation = invocation_;
     nb::object made = invocation->make_transfer();
     // Making it has let other threads in.
     if (!has_ended_ && !transfer_.is_valid()) {
@@ -128,7 +128,7 @@ nb::object RequestState::transfer() {
 }
 
 nb::object RequestState::outcome() {
-  const std::shared_ptr<Invocation> invocation = invocation_;
+  const Shared<Invocation> invocation = invocation_;
   const nb::object transfer = transfer_, finish = finish_;
   const bool has_operations = invocation && !invocation->operations().empty();
   if (!transfer.is_valid() || (has_operations && invocation->has_succeeded())) {
@@ -182,7 +182,7 @@ int RequestState::first_done(nb::list requests, bool may_wait) {
     return -1;
   };
   if (const int index = find(); index >= 0 || !may_wait) return index;
-  std::vector<std::shared_ptr<Invocation>> invocations;
+  std::vector<Shared<Invocation>> invocations;
   std::vector<Operation*> operations;
   invocations.reserve(requests.size());
   operations.reserve(requests.size());
@@ -220,7 +220,7 @@ int RequestState::traverse(PyObject* self, visitproc visit, void* arg) {
   for (const nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
     Py_VISIT(each->ptr());
   }
-  return state.invocation_.use_count() == 1 ? state.invocation_->traverse(visit, arg) : 0;
+  return state.invocation_.is_only_owner() ? state.invocation_->traverse(visit, arg) : 0;
 }
 
 int RequestState::clear(PyObject* self) {
@@ -228,7 +228,7 @@ int RequestState::clear(PyObject* self) {
   auto& state = *nb::inst_ptr<RequestState>(self);
   state.has_ended_ = true;
   state.unlist();
-  const std::shared_ptr<Invocation> invocation = std::move(state.invocation_);
+  const Shared<Invocation> invocation = std::move(state.invocation_);
   for (nb::object* each : {&state.transfer_, &state.finish_, &state.value_, &state.error_}) {
     const nb::object dropped = std::move(*each);
   }
@@ -284,7 +284,7 @@ nb::list wait_for_each(nb::handle requests) {
 
 }  // namespace
 
-nb::object make_request(std::shared_ptr<Invocation> invocation, nb::object transfer) {
+nb::object make_request(Shared<Invocation> invocation, nb::object transfer) {
   const auto [request, state] = new_request();
   state->begin(std::move(invocation), transfer);
   if (transfer.is_valid()) callback<"keep_transfer">(transfer);

@@ -41,7 +41,25 @@ class Step {
   Instant move();
   Instant only_agree();
   bool find_same_records();
-  View piece_of_x(int rank) const;
+  i64 even_piece() const;
+  Instant join_evenly(i64 piece);
+  // The rest is for the kinds that cut `x`.
+  i64 bound(int index) const {
+    return call_.bounds.empty() ? index * even_length_ + std::min<i64>(index, longer_pieces_)
+                                : call_.bounds[index];
+  }
+  i64 piece_bytes(int rank) const { return (bound(rank + 1) - bound(rank)) * row_bytes_; }
+  View piece_of_x(int rank) const {
+    return View(call_.x, call_.axis, bound(rank), bound(rank + 1) - bound(rank));
+  }
+  const char* flat_piece(int rank) const {  // Null unless the pieces lie one after another.
+    return x_.contiguous && call_.axis == 0 ? x_.data + bound(rank) * row_bytes_ : nullptr;
+  }
+  void read_piece(int rank, char* to) const {
+    const char* const flat = flat_piece(rank);
+    flat ? copy_bytes(to, flat, piece_bytes(rank))
+         : piece_of_x(rank).read(0, piece_bytes(rank), to);
+  }
   const char* published_by(int rank) const {
     const Record& record = queue_.records[rank];
     return record.has(Record::kPayload) ? record.payload() : stage_.input(rank);
@@ -58,7 +76,7 @@ class Step {
   const i64 most_words_ = Record::most_words(call_, result_.out);
   const Flat x_{call_.x}, out_{result_.out};
   bool uses_zones_ = false;
-  i64 record_words_ = 0;
+  i64 record_words_ = 0, even_length_ = 0, longer_pieces_ = 0, row_bytes_ = 0;
   i64 words_[Collective::kInlineWords];
 };
 
@@ -72,11 +90,6 @@ bool Step::suits() const {
   const bool is_apart = x_.data >= out_.data + out_.bytes || out_.data >= x_.data + x_.bytes;
   const bool is_in_place = x_.data == out_.data && x_.bytes == out_.bytes;
   return is_apart || (is_in_place && !is_cut(kind_) && !is_joined(kind_));
-}
-
-View Step::piece_of_x(int rank) const {
-  const i64 start = call_.bound(rank, size_);
-  return View(call_.x, call_.axis, start, call_.bound(rank + 1, size_) - start);
 }
 
 // Whether all ranks have arrived soon, or one has vouched for the step.
@@ -106,7 +119,7 @@ Instant Step::finish() {
   return Instant::finished;
 }
 
-// The ranks of a reduction make the very same call. This also finds what each has published.
+// Whether all ranks make the very same call. It also finds what each has published.
 bool Step::find_same_records() {
   i64 payload_flag = 0;
   Record::announce_payload(&payload_flag);
@@ -118,7 +131,7 @@ bool Step::find_same_records() {
       if (theirs[word] != words_[word]) return false;
     }
     const bool rides = theirs[0] & payload_flag;
-    uses_zones_ |= !rides && call_.x;
+    uses_zones_ |= !rides && kind_ != Kind::barrier;
     queue_.sources[peer] =
         rides ? reinterpret_cast<const char*>(theirs + record_words_) : stage_.input(peer);
   }
@@ -134,14 +147,10 @@ Instant Step::reduce() {
   const auto place = [&](int sender, int owner) {
     return (owner - sender - 1 + (owner <= sender) * size_) * window;
   };
-  const i64 row_bytes = is_sliced && x_.bytes > 0 ? x_.bytes / call_.x.shape[call_.axis] : 0;
-  const auto slice_bytes = [&](int owner) {
-    return (call_.bound(owner + 1, size_) - call_.bound(owner, size_)) * row_bytes;
-  };
   if (is_sliced) {
-    window = slice_bytes(0);  // An even cut has its longest pieces first.
+    window = piece_bytes(0);  // An even cut has its longest pieces first.
     for (int owner = 1; !call_.bounds.empty() && owner < size_; ++owner) {
-      window = std::max(window, slice_bytes(owner));
+      window = std::max(window, piece_bytes(owner));
     }
   }
   // A mean of integers is wider than they are, and the ranks must all choose alike.
@@ -156,15 +165,18 @@ Instant Step::reduce() {
 
   char* const packed = stage_.scratch();  // Where a Reduction that takes over expects it.
   const char* own = x_.data;
-  if (is_sliced || !x_.contiguous) {
-    const View view = is_sliced ? piece_of_x(rank_) : View(call_.x);
+  if (is_sliced && !(own = flat_piece(rank_))) {
+    const View view = piece_of_x(rank_);
     own = view.contiguous() ? view.data() : packed;
-    if (!view.contiguous()) view.read(0, is_sliced ? slice_bytes(rank_) : x_.bytes, packed);
+    if (!view.contiguous()) view.read(0, piece_bytes(rank_), packed);
+  } else if (!is_sliced && !x_.contiguous) {
+    View(call_.x).read(0, x_.bytes, packed);
+    own = packed;
   }
   const bool has_all = open(is_read ? windows * window : 0, [&](char* to) {
     if (!is_sliced) return copy_bytes(to, own, x_.bytes);
     for (int owner = 0; owner < size_; ++owner) {
-      if (owner != rank_) piece_of_x(owner).read(0, slice_bytes(owner), to + place(rank_, owner));
+      if (owner != rank_) read_piece(owner, to + place(rank_, owner));
     }
   });
   if (!has_all) return Instant::opened;
@@ -189,6 +201,38 @@ Instant Step::reduce() {
   return finish();
 }
 
+// What each rank sends this one if all make this very call, and that then fills a flat `out`.
+// Otherwise 0, and the records must be read.
+i64 Step::even_piece() const {
+  if (!x_.contiguous || !out_.contiguous || call_.axis != 0 || call_.join_axis != 0 ||
+      call_.wants_counts || !call_.bounds.empty()) {
+    return 0;
+  }
+  if (kind_ == Kind::broadcast) return out_.bytes;
+  if (kind_ == Kind::all_gather) return out_.bytes == size_ * x_.bytes ? x_.bytes : 0;
+  const bool is_even =
+      kind_ == Kind::all_to_all && longer_pieces_ == 0 && out_.bytes == x_.bytes &&
+      std::ranges::all_of(call_.expected, [&](i64 n) { return n == even_length_; });
+  return is_even ? piece_bytes(0) : 0;
+}
+
+Instant Step::join_evenly(i64 piece) {
+  const char** const sources = queue_.sources.data();
+  if (kind_ == Kind::broadcast) {
+    const char* const from = rank_ == call_.root ? x_.data : sources[call_.root];
+    if (from != out_.data) copy_bytes(out_.data, from, piece);
+    return finish();
+  }
+  const bool cut = kind_ == Kind::all_to_all;
+  for (int peer = 0; peer < size_; ++peer) {
+    const int turn = peer + rank_ < size_ ? peer + rank_ : peer + rank_ - size_;
+    const char* const from =
+        peer == rank_ ? x_.data + cut * rank_ * piece : sources[peer] + cut * turn * piece;
+    copy_bytes(out_.data + peer * piece, from, piece);
+  }
+  return finish();
+}
+
 // The layout is that of Move.
 Instant Step::move() {
   const bool cut = is_cut(kind_), joined = is_joined(kind_);
@@ -197,15 +241,14 @@ Instant Step::move() {
   const bool has_all = open(publishes ? x_.bytes : 0, [&](char* to) {
     if (!cut && x_.contiguous) return copy_bytes(to, x_.data, x_.bytes);
     if (!cut) return View(call_.x).read(0, x_.bytes, to);
-    const i64 row_bytes = x_.bytes / call_.x.shape[call_.axis];
     for (int turn = 0, peer = first_piece(rank_); turn < size_; ++turn, ++peer) {
       if (peer == size_) peer = 0;
-      const i64 bytes = (call_.bound(peer + 1, size_) - call_.bound(peer, size_)) * row_bytes;
-      if (peer != rank_) piece_of_x(peer).read(0, bytes, to);
-      to += bytes;
+      if (peer != rank_) read_piece(peer, to);
+      to += piece_bytes(peer);
     }
   });
   if (!has_all) return Instant::opened;
+  if (const i64 piece = even_piece(); piece > 0 && find_same_records()) return join_evenly(piece);
   std::vector<Record>& records = queue_.records;
   for (int rank = 0; rank < size_; ++rank) {
     const Record& record = records[rank] =
@@ -263,12 +306,21 @@ Instant Step::only_agree() {
 Instant Step::run() {
   if (!suits()) return Instant::unsuited;
   if (call_.op == Op::custom) return only_agree();
+  if (is_cut(kind_) && call_.x) {
+    const i64 length = call_.x.shape[call_.axis];
+    even_length_ = length / size_;
+    longer_pieces_ = length % size_;
+    row_bytes_ = call_.x.itemsize;
+    for (int axis = 0; axis < call_.x.ndim; ++axis) {
+      if (axis != call_.axis) row_bytes_ *= call_.x.shape[axis];
+    }
+  }
   return kind_ == Kind::barrier || is_reduction(kind_) ? reduce() : move();
 }
 
 }  // namespace
 
-Instant run_instantly(Team& team, const Call& call, InstantResult& result) {
+[[gnu::flatten]] Instant run_instantly(Team& team, const Call& call, InstantResult& result) {
   return Step(team, call, result).run();
 }
 

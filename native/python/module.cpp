@@ -101,6 +101,7 @@ void stream_buffer(nb::handle out, nb::handle x) {
 }
 
 void bind_kernels(nb::module_& module) {
+  module.def("is_dense_numbers", &is_dense_numbers);
   module.def("plain_dtype", &plain_dtype);
   module.def("folded_dtype", [](Dtype dtype, Op op) {
     return kernels.find_fold(dtype, op) ? folded_dtype(dtype, op) : Dtype::none;

@@ -85,6 +85,13 @@ struct KnownDtype {
 KnownDtype& last_read = *new KnownDtype;
 KnownDtype& last_rebuilt = *new KnownDtype;
 
+[[gnu::noinline]] void describe_unusual(nb::handle dtype, std::string& text) {
+  text = last_read.text;
+  if (last_read.is(as_descriptor(dtype))) return;
+  const auto encoded = nb::cast<nb::bytes>(callback<"encode_dtype">(dtype)[1]);
+  last_read.set(dtype, text.assign(encoded.c_str(), encoded.size()));
+}
+
 nb::object new_array(nb::handle dtype, int ndim, const i64* shape, char* data,
                      const i64* strides = nullptr) {
   load_numpy();
@@ -150,14 +157,11 @@ bool read_ndarray(nb::handle object, Array& array) {
   if (!is_ndarray(object)) return false;
   PyArray_Descr* const dtype = PyArray_DESCR(as_array(object));
   array.dtype = classify(dtype);
-  array.text.clear();
-  if (array.dtype == Dtype::opaque) {
+  if (array.dtype != Dtype::opaque) {
+    if (!array.text.empty()) array.text.clear();
+  } else {
     if (PyDataType_REFCHK(dtype)) return false;
-    array.text = last_read.text;
-    if (!last_read.is(dtype)) {
-      const auto text = nb::cast<nb::bytes>(callback<"encode_dtype">(dtype_of(object))[1]);
-      last_read.set(dtype_of(object), array.text.assign(text.c_str(), text.size()));
-    }
+    describe_unusual(dtype_of(object), array.text);
   }
   read_layout(as_array(object), array);
   return true;
@@ -201,6 +205,13 @@ void read_buffer(nb::handle buffer, Array& array) {
   if (i64(text.size()) > kMaxDtypeText) throw nb::value_error("the dtype's text is too long");
   array.text.assign(text.c_str(), text.size());
   array.flavor = nb::cast<u8>(buffer[3]);
+}
+
+bool is_dense_numbers(nb::handle object) {
+  load_numpy();
+  if (!is_ndarray(object) || !PyArray_ISONESEGMENT(as_array(object))) return false;
+  const Dtype dtype = classify(PyArray_DESCR(as_array(object)));
+  return dtype != Dtype::boolean && kTypeNumbers[int(dtype)] != kNotBuiltin;
 }
 
 bool is_writable_whole(nb::handle ndarray) {

@@ -29,6 +29,7 @@ bool read_plain_out(nb::handle object, Array& array);
 void read_array(nb::handle ndarray, Array& array);  // Throws where `read_ndarray` is false.
 // From a rankmesh.buffers.Buffer, which Python has checked, or from None.
 void read_buffer(nb::handle buffer, Array& array);
+bool is_dense_numbers(nb::handle object);    // In C or Fortran order, of a builtin dtype but bool.
 bool is_writable_whole(nb::handle ndarray);  // And surely not a view of only some fields.
 
 // A new array in the shape that `array` has, which then describes it.

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
-from rankmesh._native import Kind
+from rankmesh._native import Kind, is_dense_numbers
 from rankmesh.buffers.dtypes import Array
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose
@@ -25,9 +25,7 @@ Plan: TypeAlias = Callable[[Activity, bool], Any]
 
 def flat(buf: object) -> Array | None:
     """An array of numbers in memory order, if that is all that the argument is."""
-    if type(buf) is not np.ndarray or not buf.flags.forc:
-        return None
-    if (dtype := buf.dtype).char not in "bhilqBHILQefdFD" or not dtype.isnative:
+    if type(buf) is not np.ndarray or not is_dense_numbers(buf):
         return None
     return buf if buf.ndim == 1 else buf.ravel("K")
 
