@@ -125,14 +125,24 @@ nb::object Invocation::deliver(nb::handle arrival) {
 nb::object Invocation::refuse(const Arguments& arguments) {
   nb::python_error error = current_error();
   end_span(error.value());
-  if (!error.matches(PyExc_Exception)) throw error;
-  if (arguments.method.declines && count_ == 0) return nb::borrow(Py_NotImplemented);
+  // Not whatever a signal's handler has raised.
+  const bool is_bad_argument = std::ranges::any_of(
+      std::array{PyExc_TypeError, PyExc_ValueError, PyExc_MemoryError, PyExc_NotImplementedError},
+      [&](PyObject* type) { return error.matches(type); });
+  if (arguments.method.declines && is_bad_argument && count_ == 0) {
+    return nb::borrow(Py_NotImplemented);
+  }
   const auto tell_peers = [&](nb::handle reason) {
     if (!arguments.method.has(Role::kind)) return;
-    call_method<"_refuse">(arguments.raw[0], nb::handle(arguments[Role::kind]),
-                           nb::handle(arguments[Role::purpose]), reason);
+    try {
+      call_method<"_refuse">(arguments.raw[0], nb::handle(arguments[Role::kind]),
+                             nb::handle(arguments[Role::purpose]), reason);
+    } catch (nb::python_error& second) {  // It may or may not have taken the turn.
+      call_method<"_break">(arguments.raw[0], second.value());
+      throw;
+    }
   };
-  if (!plan && !arguments.has_called_body) try {
+  if (is_bad_argument && !plan && !arguments.has_called_body) try {
       // `x` is read first, but a freed communicator or a bad root is the thing to report.
       arguments.call_body();
     } catch (nb::python_error& earlier) {
@@ -143,31 +153,55 @@ nb::object Invocation::refuse(const Arguments& arguments) {
   throw error;
 }
 
+// Whatever Python does from here on, a signal's handler may raise between any two of its lines.
+// Only native code is sure to notice, so it is native code that gives the call up.
 nb::object Invocation::finish() {
+  nb::object transfer;
   try {
-    if (!is_async) return wait_and_deliver();
-    for (Operation* operation : operations()) leave_running(*operation);
-    const bool is_in_python = count_ == 0 && !has_finished_;
-    return is_in_python ? call_method<"start">(plan->python, python_operands_) : nb::object();
+    if (count_ == 0 && !has_finished_) {
+      transfer = start_in_python();
+    } else if (is_async) {
+      for (Operation* operation : operations()) leave_running(*operation);
+    } else if (!(plan->polls ? has_succeeded() : finish_soon())) {
+      transfer = make_transfer();
+    }
+    if (is_async) {
+      if (transfer.is_valid()) callback<"keep_transfer">(transfer);
+      return transfer;
+    }
+    // The engine may have given the result in place of a transfer.
+    const bool must_wait = transfer.is_valid() && !PyTuple_Check(transfer.ptr());
+    const nb::object arrival = must_wait ? call_method<"wait">(plan->python, transfer) : transfer;
+    end_span({});
+    if (arrival.is_valid() && arrival.is_none()) return arrival;  // A probe has found nothing.
+    return deliver(count_ == 0 ? nb::handle(arrival) : nb::handle());
   } catch (const std::exception&) {
     nb::python_error error = current_error();
+    const auto abandon_operations = [&] {
+      for (Operation* operation : operations()) operation->abandon();
+    };
+    try {
+      if (transfer.is_valid() && !PyTuple_Check(transfer.ptr())) {
+        call_method<"abandon">(transfer, error.value());  // It tells the peers the reason.
+      }
+    } catch (const nb::python_error&) {
+      abandon_operations();
+      throw;
+    }
     // A traceback may keep an operation alive, but the arrays are the user's again.
-    for (Operation* operation : operations()) operation->abandon();
+    abandon_operations();
     end_span(error.value());
     throw error;
   }
 }
 
-nb::object Invocation::wait_and_deliver() {
-  nb::object arrival;
-  if (count_ == 0 && !has_finished_) {
-    arrival = call_method<"run">(plan->python, python_operands_);
-  } else if (!(plan->polls ? has_succeeded() : finish_soon())) {
-    // Only a probe that finds nothing gives None.
-    if (call_method<"wait">(plan->python, make_transfer()).is_none()) return nb::none();
+nb::object Invocation::start_in_python() const {
+  try {
+    return call_method<"start">(plan->python, python_operands_, !is_async);
+  } catch (nb::python_error& error) {
+    call_method<"fail_to_start">(plan->python, error.value());
+    throw;
   }
-  end_span({});
-  return deliver(arrival);
 }
 
 nb::object Invocation::fresh_result(Operand& target, const Array& form, Block& block) const {

@@ -95,7 +95,7 @@ class Invocation {
   }
   void add(OperationHandle handle);
   void begin_in_python(nb::tuple operands);
-  nb::object wait_and_deliver();
+  nb::object start_in_python() const;
   nb::object as_flavor(nb::object array, int ndim, int flavor) const;
 
   nb::object python_operands_, span_;

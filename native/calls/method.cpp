@@ -224,6 +224,11 @@ void bind_methods(nb::module_& module) {
       .value("messages", Family::messages)
       .value("neighbors", Family::neighbors);
   module.def("make_method", &make_method);
+  module.def("set_python_getter", [](nb::callable getter) {
+    // Past setattr, which would replace the slot too.
+    PyDict_SetItemString(method_type()->tp_dict, "__get__", getter.ptr());
+    PyType_Modified(method_type());
+  });
   module.def("make_wait_method", [](nb::callable body) {
     nb::object made = own(PyType_GenericAlloc(method_type(), 0));
     Method& method = *reinterpret_cast<Method*>(made.ptr());

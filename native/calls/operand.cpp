@@ -90,6 +90,7 @@ void Operand::read(nb::handle object, Limits limits, Array& array) {
     take_buffer(callback<"as_input">(object, limits.max_bytes, nb::str("x"), limits.is_lazy),
                 array);
   }
+  if (flavor == kTorch || flavor == kCuda) check_recording(object, array, false);
 }
 
 void Operand::read_out(nb::handle object, Limits limits, Array& array) {
@@ -105,6 +106,7 @@ void Operand::read_out(nb::handle object, Limits limits, Array& array) {
     take_buffer(callback<"as_output">(object, limits.max_bytes, nb::str("out"), limits.is_lazy),
                 array);
   }
+  if (flavor == kTorch || flavor == kCuda) check_recording(object, array, true);
 }
 
 void Operand::classify(nb::handle object) {

@@ -46,6 +46,10 @@ std::optional<Value> value_of(PyObject* argument) {
       PyObject_TypeCheck(argument, enum_type)) {
     return Value{Value::singleton, std::uintptr_t(argument)};
   }
+  if (!PyFunction_Check(argument) && !PyCFunction_Check(argument)) {
+    const nb::object name = callback<"name_foreign_op">(nb::handle(argument));
+    if (!name.is_none()) return value_of(name.ptr());
+  }
   // A function is an operand: one plan serves all, and keeps none alive.
   if (PyCallable_Check(argument)) return Value{Value::function, 0};
   return std::nullopt;

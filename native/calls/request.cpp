@@ -30,6 +30,11 @@ class RequestState {
   nb::object poll();
   nb::object transfer();  // None once it has ended.
   void settle();          // Its transfer, or all of its operations, must be done.
+  // Settles it, unless that only unpickles, which may raise.
+  void fill_out() {
+    if (!invocation_ || invocation_->plan->family != Family::objects) settle();
+  }
+  bool has_failed();
   nb::object result();
   nb::object status() const { return match_.status(); }
   bool is_unfinished() const { return transfer_.is_valid() || !(has_ended_ || has_succeeded()); }
@@ -43,7 +48,7 @@ class RequestState {
   bool is_native() const { return invocation_ && !transfer_.is_valid() && !is_inherited(); }
   bool is_inherited() const { return fork_depth_ != sys::fork_depth; }
   bool has_succeeded() const { return is_native() && invocation_->has_succeeded(); }
-  nb::object outcome();
+  void end_with_outcome();
   void unlist();
 
   // Shared with the threads that wait for it, since another may end the request meanwhile.
@@ -118,26 +123,33 @@ nb::object RequestState::transfer() {
     const Shared<Invocation> invocation = invocation_;
     nb::object made = invocation->make_transfer();
     // Making it has let other threads in.
-    if (!has_ended_ && !transfer_.is_valid()) {
-      transfer_ = made;
-      callback<"keep_transfer">(made);
-      unlist();
-    }
+    if (!has_ended_ && !transfer_.is_valid()) transfer_ = made;
+  }
+  if (link_) {  // Again, if a signal came between.
+    callback<"keep_transfer">(nb::object(transfer_));
+    unlist();
   }
   return to_python(transfer_);
 }
 
-nb::object RequestState::outcome() {
+// The call's own error is a value, and is kept. Anything that is raised in here may have come from
+// a signal's handler, and leaves the request as it was, for the next wait to try again.
+void RequestState::end_with_outcome() {
   const Shared<Invocation> invocation = invocation_;
   const nb::object transfer = transfer_, finish = finish_;
   const bool has_operations = invocation && !invocation->operations().empty();
-  if (!transfer.is_valid() || (has_operations && invocation->has_succeeded())) {
-    if (!invocation->has_succeeded()) throw nb::value_error("the request is not done");
-    return invocation->deliver({});
+  nb::object arrival;
+  if (!transfer.is_valid() && !invocation->has_succeeded()) {
+    throw nb::value_error("the request is not done");
   }
-  const nb::object arrival = call_method<"result">(transfer);
-  if (!invocation) return call_python(finish, arrival);
-  return invocation->deliver(has_operations ? nb::handle() : nb::handle(arrival));
+  if (transfer.is_valid() && !(has_operations && invocation->has_succeeded())) {
+    if (nb::object error = call_method<"error">(transfer); !error.is_none()) {
+      return end_with({}, std::move(error));
+    }
+    if (!has_operations) arrival = call_method<"result">(transfer);
+  }
+  if (invocation) invocation->end_span({});
+  end_with(invocation ? invocation->deliver(arrival) : call_python(finish, arrival));
 }
 
 void RequestState::settle() {
@@ -148,19 +160,21 @@ void RequestState::settle() {
   }
   if (has_ended_) return;
   const unsigned long outer = std::exchange(settler_, thread);
-  nb::object value, failure;
   try {
-    value = outcome();
+    end_with_outcome();
   } catch (const std::exception&) {
-    nb::python_error error = current_error();
-    if (!error.matches(PyExc_Exception)) {  // Ctrl-C leaves the result for the next wait.
-      settler_ = outer;
-      throw error;
-    }
-    failure = nb::borrow(error.value());
+    settler_ = outer;
+    throw;
   }
   settler_ = outer;
-  end_with(std::move(value), std::move(failure));
+}
+
+bool RequestState::has_failed() {
+  if (has_ended_) return error_.is_valid();
+  if (is_native() && !invocation_->has_failed()) return false;
+  const nb::object known = transfer();
+  return !known.is_none() && call_method<"done">(known).is(Py_True) &&
+         !call_method<"error">(known).is_none();
 }
 
 nb::object RequestState::result() {
@@ -271,13 +285,14 @@ nb::list read_requests(nb::handle requests) {
   return listed;
 }
 
-nb::list wait_for_each(nb::handle requests) {
-  nb::list results = read_requests(requests);
-  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(results.ptr()); ++index) {
-    const nb::handle request = PyList_GET_ITEM(results.ptr(), index);
-    nb::object result = wait_briefly(request);
-    if (!result.is_valid()) result = call_method<"wait">(request);
-    PyList_SetItem(results.ptr(), index, result.release().ptr());
+// Python takes over from the first that is not soon done.
+nb::object wait_for_each(nb::handle requests) {
+  const nb::list listed = read_requests(requests);
+  nb::list results;
+  for (nb::handle request : listed) {
+    const nb::object result = wait_briefly(request);
+    if (!result.is_valid()) return callback<"wait_for_all">(listed, nb::none());
+    results.append(result);
   }
   return results;
 }
@@ -287,7 +302,6 @@ nb::list wait_for_each(nb::handle requests) {
 nb::object make_request(Shared<Invocation> invocation, nb::object transfer) {
   const auto [request, state] = new_request();
   state->begin(std::move(invocation), transfer);
-  if (transfer.is_valid()) callback<"keep_transfer">(transfer);
   return request;
 }
 
@@ -307,7 +321,8 @@ void bind_request(nb::module_& module) {
            nb::arg() = nb::none())
       .def("_finish_soon", &RequestState::finish_soon)
       .def("_poll", &RequestState::poll)
-      .def("_settle", &RequestState::settle)
+      .def("_fill_out", &RequestState::fill_out)
+      .def("_has_failed", &RequestState::has_failed)
       .def("_result", &RequestState::result)
       .def("_status", &RequestState::status)
       .def_prop_ro("_transfer", &RequestState::transfer);

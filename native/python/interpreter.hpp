@@ -33,8 +33,9 @@ class ReleasedGil {
   PyThreadState* state_;
 };
 
-// The innermost frame that belongs to the user's program.
+// The innermost frame that belongs to the user's program, and the library's if one made the call.
 Site find_site();
+void describe_interpreter(std::string library_directory, nb::int_ main_thread_id);
 void skip_frames_under(std::string directory);
 
 // Tells Python of a thread's first call, for the deadlock detector's census.

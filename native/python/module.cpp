@@ -158,5 +158,7 @@ NB_MODULE(_native, module) {
     return nb::make_tuple(nb::bytes(site.file), site.line);
   });
   module.def("skip_frames_under", [](nb::bytes path) { skip_frames_under(path.c_str()); });
+  module.def("describe_interpreter",
+             [](nb::bytes path, nb::int_ id) { describe_interpreter(path.c_str(), id); });
   module.def("set_thread_hook", &set_thread_hook);
 }

@@ -6,9 +6,11 @@
 namespace rankmesh {
 namespace {
 
+constexpr i64 kLowAddresses = i64{1} << 40;
+
 // Kept for as long as the process lasts.
 struct Torch {
-  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version;
+  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version, is_tracing;
 } torch;
 
 }  // namespace
@@ -21,7 +23,8 @@ void set_torch(nb::handle module) {
            keep(tensor.attr("is_neg")),
            keep(tensor.attr("is_conj")),
            keep(tensor.attr("untyped_storage")),
-           keep(module.attr("_C").attr("_increment_version"))};
+           keep(module.attr("_C").attr("_increment_version")),
+           keep(module.attr("_C").attr("_is_tracing"))};
 }
 
 bool read_torch_tensor(nb::handle object, Array& array) {
@@ -29,9 +32,23 @@ bool read_torch_tensor(nb::handle object, Array& array) {
   if (!(type.is(torch.tensor) || type.is(torch.parameter)) || !read_tensor(object, array)) {
     return false;
   }
+  // A view of freed memory lies at its own offset from null. Real memory is seldom that low.
+  const auto address = reinterpret_cast<std::intptr_t>(array.data);
+  if (address < kLowAddresses &&
+      nb::cast<i64>(call_method<"storage_offset">(object)) * array.itemsize == address) {
+    return false;
+  }
   const bool is_complex = array.dtype >= Dtype::complex64;
   return call_python(torch.is_neg, object).is(Py_False) &&
          !(is_complex && call_python(torch.is_conj, object).is(Py_True));
+}
+
+void check_recording(nb::handle tensor, const Array& array, bool is_out) {
+  if (call_python(torch.is_tracing).is(Py_True)) raise_from_callback<"not_traceable">();
+  // A single value is mostly a loss that is being logged.
+  if (array.count() > 1 && attribute<"requires_grad">(tensor).is(Py_True)) {
+    callback<"warn_of_cut_gradient">(is_out);
+  }
 }
 
 void note_written(nb::handle tensor) {

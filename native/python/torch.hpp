@@ -13,6 +13,8 @@ void set_torch(nb::handle module);
 
 // False unless it is a Tensor or a Parameter whose memory is all there is to it, as is usual.
 bool read_torch_tensor(nb::handle object, Array& array);
+// Warns or raises if PyTorch is recording what happens to a tensor that a call reads or writes.
+void check_recording(nb::handle tensor, const Array& array, bool is_out);
 // So that autograd refuses to use what it had saved of the old values.
 void note_written(nb::handle tensor);
 // Holds on to the memory even if the program gives the tensor other memory.

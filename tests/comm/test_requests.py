@@ -211,3 +211,16 @@ def test_computing_between_a_poll_and_a_wait_is_not_waiting(comm):
     else:
         time.sleep(1.4)
         assert comm.all_reduce(1) == 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_wait_all_raises_a_later_requests_error_while_an_earlier_one_is_pending(comm, timeout):
+    other = 1 - comm.rank
+    comm.send(np.ones(3), other, 1)
+    pending, failing = comm.irecv(other, 0), comm.irecv(other, 1, out=np.ones(2))
+    with pytest.raises(rm.MismatchError, match="stays queued"):
+        rm.wait_all([pending, failing], timeout)
+    comm.barrier()
+    comm.send(7, other, 0)
+    assert pending.wait() == 7

@@ -163,7 +163,7 @@ _DLPACK_BFLOAT = 4
 
 
 def _from_dlpack(obj: Any) -> Export:
-    from .dlpack import open_capsule  # It needs ctypes.
+    from rankmesh.buffers.dlpack import open_capsule  # It needs ctypes.
 
     # Not `np.from_dlpack`, which makes tensors of the unversioned protocol read-only and knows
     # only NumPy's dtypes. The capsule stays unconsumed, so it frees the tensor when it is dropped.

@@ -105,7 +105,14 @@ def _view_by_dlpack(x: Any, argument: str) -> Array:
             f"{argument} is a {type(x).__name__} in a device's memory; for CUDA, pass "
             f"torch.from_dlpack({argument}), which shares that memory"
         )
-    return np.from_dlpack(x)
+    from rankmesh.buffers.dlpack import view_of_exporter
+
+    return view_of_exporter(x, argument)
+
+
+def _is_exportable(array: Array) -> bool:
+    """NumPy's DLPack export has only its own numbers."""
+    return array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
 
 
 def restore_result(result: Any, flavor: int, like: Any) -> Any:
@@ -145,6 +152,6 @@ def restore(result: Array, flavor: int, like: Any = None) -> Any:
         case Flavor.STDLIB_ARRAY if result.dtype.char in stdlib_array.typecodes:
             own = like is not None and np.dtype(like.typecode) == result.dtype
             return stdlib_array.array(like.typecode if own else result.dtype.char, result.tobytes())
-        case Flavor.OTHER if hasattr(like, "__array_namespace__"):
+        case Flavor.OTHER if hasattr(like, "__array_namespace__") and _is_exportable(result):
             return like.__array_namespace__().from_dlpack(result)
     return result

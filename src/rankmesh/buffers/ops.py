@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -18,7 +19,27 @@ ReduceOp: TypeAlias = str | Callable[[Any, Any], Any]
 OPS_BY_NAME = {op.name.rstrip("_"): op for op in Op if op not in (Op.none, Op.custom)}
 
 
+_MPI_OPS = {"SUM": "sum", "PROD": "prod", "MIN": "min", "MAX": "max"}
+_MPI_OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+_TORCH_OPS = _MPI_OPS | {"PRODUCT": "prod", "AVG": "mean"}
+
+
+def name_foreign_op(op: Any) -> str | None:
+    """Our name for one of torch.distributed's or mpi4py's operations, which are callable too."""
+    torch_ops = getattr(sys.modules.get("torch.distributed"), "ReduceOp", None)
+    if torch_ops and isinstance(op, torch_ops):
+        name: str = getattr(op, "op", op).name
+        return _TORCH_OPS.get(name, name)
+    for module in map(sys.modules.get, ("mpi4py.MPI", "rankmesh.MPI")):
+        if module and isinstance(op, module.Op):
+            return next(
+                (ours for name, ours in _MPI_OPS.items() if op == getattr(module, name)), None
+            )
+    return None
+
+
 def parse_op(op: object) -> Op:
+    op = name_foreign_op(op) or op
     if isinstance(op, str) and op in OPS_BY_NAME:
         return OPS_BY_NAME[op]
     if callable(op):

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from rankmesh._native import set_torch, view_tensor
+from rankmesh.buffers.compiler import hide_from_compiler
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
-from rankmesh.deferred import np
 from rankmesh.errors import UnsupportedError
 
 
@@ -17,6 +17,7 @@ def load_torch() -> Any:
     import torch
 
     set_torch(torch)
+    hide_from_compiler()
     return torch
 
 
@@ -33,6 +34,12 @@ def plain_tensor(tensor: Any, argument: str, writing: bool) -> Any:
             f"{argument} must be a plain dense tensor, not a {type(tensor).__name__} "
             f"of layout {tensor.layout} and dtype {tensor.dtype}"
         )
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise TypeError(f"{argument} is inside a transform of torch.func, and has no plain memory")
+    if tensor._is_zerotensor() and not writing:
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.numel() and (tensor._is_zerotensor() or not tensor.untyped_storage().nbytes()):
+        raise ValueError(f"{argument} has shape {list(tensor.shape)}, and its memory is freed")
     if writing:  # So that autograd refuses to use what it had saved of the old values.
         torch.autograd.graph.increment_version(tensor)
     tensor = tensor.detach()
@@ -55,10 +62,9 @@ def array_of(tensor: Any) -> Array:
     # DLPack, because `numpy()` would leave the tensor's storage unable to be resized.
     if (array := view_tensor(tensor)) is not None:
         return array
-    dtype = dtype_of(tensor)
-    if dtype.type.__module__ == "numpy":
-        return np.from_dlpack(tensor)
-    return np.from_dlpack(tensor.view(torch_dtype(np.dtype(f"i{dtype.itemsize}")))).view(dtype)
+    from rankmesh.buffers.dlpack import view_of_exporter
+
+    return view_of_exporter(tensor, "the tensor")
 
 
 def tensor_of(array: Array) -> Any:

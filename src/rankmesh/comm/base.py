@@ -12,6 +12,7 @@ from rankmesh._native import Kind, PlanCache
 from rankmesh.comm.plans import refuse
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.contract import Engine, Lane
+from rankmesh.errors import Error
 from rankmesh.geometry import integer
 
 
@@ -24,7 +25,7 @@ class _Refusing(NamedTuple):
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception):
+        if error is not None:
             refuse(*self, error)
 
 
@@ -143,7 +144,12 @@ class Base:
         """Goes around whatever may fail before a collective has taken its turn."""
         return _Refusing(self._live(), kind, purpose)
 
-    def _refuse(self, kind: Kind, purpose: Purpose, error: Exception) -> None:
+    def _refuse(self, kind: Kind, purpose: Purpose, error: BaseException) -> None:
         """What native code does in place of `_refusing`."""
         if not self._freed:
             refuse(self._engine, kind, purpose, error)
+
+    def _break(self, reason: BaseException) -> None:
+        """For a call that may be half made. rankmesh's own errors never leave one so."""
+        if not (self._freed or isinstance(reason, Error)):
+            self._engine.poison(reason)

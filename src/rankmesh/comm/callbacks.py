@@ -17,11 +17,12 @@ from rankmesh.buffers.buffer import (
 )
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.flavors import flavor_of, restore_result
-from rankmesh.buffers.ops import name_function
+from rankmesh.buffers.ops import name_foreign_op, name_function
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.comm.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.comm.base import Base
-from rankmesh.comm.request import Request, Status
+from rankmesh.comm.request import Request, Status, wait_for_all
+from rankmesh.diagnostics.autograd import not_traceable, warn_of_cut_gradient
 from rankmesh.engines.background import background
 
 __all__ = [
@@ -39,11 +40,15 @@ __all__ = [
     "flavor_of",
     "listed",
     "loads",
+    "name_foreign_op",
     "name_function",
+    "not_traceable",
     "oversized_pickle",
     "pickle_fully",
     "restore_result",
     "tag_of",
+    "wait_for_all",
+    "warn_of_cut_gradient",
 ]
 
 PLANS_SLOT = vars(Base)["_plans"]

@@ -69,7 +69,7 @@ def exchange(
     if async_op:
         return Request(plan.start(operands), lambda _: None, end_span)
     try:
-        plan.run(operands)
+        plan.wait(plan.start(operands))
     except BaseException as error:
         end_span(error)
         raise

@@ -15,7 +15,10 @@ from typing import Any, ParamSpec
 
 from rankmesh import _native
 from rankmesh._native import Family
+from rankmesh.buffers.compiler import bind_for_compiler
 from rankmesh.comm.plans import Plan
+
+_native.set_python_getter(bind_for_compiler)
 
 P = ParamSpec("P")
 _declarations: dict[object, tuple[Any, Family, tuple[str, ...], int, Any, Any]] = {}

@@ -26,7 +26,7 @@ from rankmesh.engines.background import background
 from rankmesh.engines.composite import Steps, Task, Together
 from rankmesh.engines.contract import WILDCARD, Arrival, Engine, Lane, Transfer
 from rankmesh.engines.waiting import complete, poll
-from rankmesh.errors import PeerError
+from rankmesh.errors import Error, PeerError
 
 if TYPE_CHECKING:
     from rankmesh.buffers.dtypes import DType
@@ -59,7 +59,8 @@ class Plan(ABC):
     def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
         return self.engine.resume(operations[0])
 
-    def start(self, operands: Operands) -> Transfer[Any]:
+    def start(self, operands: Operands, blocking: bool = False) -> Any:
+        """The transfer or, for a blocking call that is done already, maybe the Arrival."""
         transfer = self._start(operands)
         transfer.patience = self.patience
         return transfer
@@ -73,8 +74,10 @@ class Plan(ABC):
     def wait(self, transfer: Transfer[Any]) -> Any:
         return complete(transfer)
 
-    def run(self, operands: Operands) -> Any:
-        return self.wait(self.start(operands))
+    def fail_to_start(self, error: BaseException) -> None:
+        """After a signal's handler has raised in `start`, the call may be half made."""
+        if not isinstance(error, Error):
+            self.engine.poison(error)
 
     def begin_span(
         self, operands: Operands, blocking: bool
@@ -117,22 +120,20 @@ class CollectivePlan(Plan):
         return call._replace(function=function, note=function.note, op_name=function.digest)
 
     def _start(self, operands: Operands) -> Transfer[Arrival]:
-        return self._issue(self._call_for(operands))
+        return self.engine.collective(self._call_for(operands))
 
-    def _issue(self, call: Call) -> Transfer[Arrival]:
-        try:
-            return self.engine.collective(call)
-        except Exception as error:  # Memory may run out.
-            refuse(self.engine, call.kind, call.purpose, error)
-            raise
-
-    def run(self, operands: Operands) -> Arrival:
+    def start(self, operands: Operands, blocking: bool = False) -> Arrival | Transfer[Arrival]:
         call = self._call_for(operands)
-        outcome = self.engine.run_collective(call) or self._issue(call)
-        if isinstance(outcome, Arrival):
-            return outcome
-        outcome.patience = self.patience
-        return complete(outcome)
+        outcome = (blocking and self.engine.run_collective(call)) or self.engine.collective(call)
+        if not isinstance(outcome, Arrival):
+            outcome.patience = self.patience
+        return outcome
+
+    def fail_to_start(self, error: BaseException) -> None:
+        if isinstance(error, MemoryError):  # It has not taken its turn.
+            refuse(self.engine, self.call.kind, self.call.purpose, error)
+        else:
+            super().fail_to_start(error)
 
     def _describe(self, operands: Operands) -> str:
         call = self._call_for(operands)
@@ -201,8 +202,12 @@ class MessagePlan(Plan):
         )
         if self.any_tag:
             return receive
-        parts = [receive, engine.send(x, self.dest, tag, self.lane)] if x else [receive]
-        return Together(engine, parts, lambda: self._describe_both(tag))
+        try:
+            parts = [receive, engine.send(x, self.dest, tag, self.lane)] if x else [receive]
+            return Together(engine, parts, lambda: self._describe_both(tag))
+        except BaseException as error:
+            receive.abandon(error)
+            raise
 
     def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
         parts = [self.engine.resume(operation) for operation in operations]
@@ -221,12 +226,13 @@ class MessagePlan(Plan):
         except BaseException as error:
             transfer.abandon(error)
             raise
-        try:
-            return transfer.result() if found and transfer.done() else None
-        except PeerError as error:
-            if error._is_orderly:  # A peer that has simply finished has no more messages.
-                return None
-            raise
+        if not (found and transfer.done()):
+            return None
+        failure = transfer.error()  # A peer that has simply finished has no more messages.
+        return None if isinstance(failure, PeerError) and failure._is_orderly else transfer.result()
+
+    def fail_to_start(self, error: BaseException) -> None:
+        """The engine has seen to it, and a message that was never begun strands nobody."""
 
     def status_of(self, arrival: Arrival) -> Status:
         return status_of(arrival, arrival.source - self.engine.first_peer)

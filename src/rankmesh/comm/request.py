@@ -73,7 +73,7 @@ class Request(RequestState, Generic[T]):
             transfer = self._transfer
             is_done = transfer is None or poll(transfer)
         if is_done:
-            self._settle()
+            self._fill_out()
         return is_done
 
     def cancel(self) -> bool:
@@ -87,7 +87,7 @@ class Request(RequestState, Generic[T]):
         transfer = self._transfer
         if transfer is None or not (transfer.cancel() or (sends_too and transfer.withdraw())):
             return False
-        self._settle()
+        self._fill_out()
         return True
 
     @property
@@ -139,12 +139,29 @@ def _check_timeout(timeout: float | None) -> None:
 
 
 def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> list[T]:
-    """The results, in order. Raises the first error, which leaves the later requests pending."""
+    """The results, in order. An error in any of them is raised, and leaves the rest pending."""
     if timeout is None:
         return _native.wait_for_each(requests)
     _check_timeout(timeout)
-    deadline = time.monotonic() + timeout
-    return [each.wait(max(deadline - time.monotonic(), 0)) for each in read_requests(requests)]
+    return wait_for_all(read_requests(requests), timeout)
+
+
+def wait_for_all(requests: list[Request[T]], timeout: float | None) -> list[T]:
+    """While it waits long for one, it looks now and then whether a later one has failed."""
+    began = time.monotonic()
+    results: list[T] = []
+
+    def raise_any_failure() -> None:
+        for later in requests[len(results) + 1 :]:
+            if later._has_failed():
+                later.wait()
+
+    for request in requests:
+        has_time = timeout is None or began + timeout - time.monotonic() >= FIRST_WAIT
+        if not (has_time and request._finish_soon()) and (transfer := request._transfer):
+            wait_for_any([transfer], timeout, began, meanwhile=raise_any_failure)
+        results.append(request._result())
+    return results
 
 
 def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tuple[int, T]:

@@ -1,6 +1,7 @@
 """The one description of a collective call, and how reports put it into words."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from itertools import pairwise
@@ -19,6 +20,9 @@ CUT = (Kind.scatter, Kind.all_to_all, Kind.reduce_scatter)
 REDUCTIONS = (Kind.all_reduce, Kind.reduce, Kind.scan, Kind.exclusive_scan, Kind.reduce_scatter)
 
 _native.skip_frames_under(os.fsencode(os.path.dirname(os.path.dirname(__file__)) + os.sep))
+_native.describe_interpreter(
+    os.fsencode(os.path.dirname(threading.__file__) + os.sep), threading.main_thread().ident or 0
+)
 
 
 class Purpose(IntEnum):

@@ -19,10 +19,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_site(file: str | bytes, line: int) -> str:
-    """'train.py:88', relative to the working directory if the file is under it."""
+    """'train.py:88', relative to the working directory if the file is under it.
+
+    Where a library made the call, native code joins the two: 'train.py:88 via lib/ops.py:120'.
+    """
     if not file:
         return "an unknown line"
-    return f"{os.fsdecode(file).removeprefix(os.path.join(_START_DIRECTORY, ''))}:{line}"
+    path, via, library = os.fsdecode(file).partition(" via ")
+    library = library.rpartition("-packages/")[2].removeprefix(_STANDARD_LIBRARY)
+    return f"{path.removeprefix(os.path.join(_START_DIRECTORY, ''))}{via}{library}:{line}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -36,3 +41,4 @@ def name_error(error: BaseException) -> str:
 
 
 _START_DIRECTORY = os.path.abspath(os.curdir)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

@@ -19,11 +19,11 @@ _DRIVER_SLICE = 0.01
 
 
 def _warn_if_failed(transfer: Transfer[Any]) -> None:
-    try:
-        transfer.result()
-    except (errors.PeerError, errors.DeadlockError):
-        pass  # Later calls meet the same cause, or it was a message that nobody wanted.
-    except Exception as error:
+    error = transfer.error()
+    # Later calls meet the same cause as these two, or it was a message that nobody wanted.
+    if isinstance(error, Exception) and not isinstance(
+        error, errors.PeerError | errors.DeadlockError
+    ):
         message = f"a request failed and was never waited for: {name_error(error)}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from rankmesh import _native
 from rankmesh.diagnostics.failures import reworded
-from rankmesh.diagnostics.wording import name_site
+from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.engines.contract import Engine, Transfer, to_raise
-from rankmesh.errors import MismatchError
+from rankmesh.errors import Error, MismatchError
 
 T = TypeVar("T")
 # Yields each transfer that it needs, and is sent that transfer's result.
@@ -52,20 +52,21 @@ class Together(_Composite[list[Any]]):
             if not part.done():
                 pending.append(part)
                 continue
-            try:
-                part.result()
-            except MismatchError:
-                pass  # The peers may still need the other parts.
-            except BaseException as error:
+            error = part.error()
+            # After a mismatch, the peers may still need the other parts.
+            if error is not None and not isinstance(error, MismatchError):
                 self.abandon(error)
                 return True
         self._pending = pending
         return not pending
 
-    def result(self) -> list[Any]:
-        if self._error:
-            raise to_raise(self._error)
-        return [part.result() for part in self._parts]
+    def error(self) -> BaseException | None:
+        if self._error is not None:
+            return to_raise(self._error)
+        return next((error for part in self._parts if (error := part.error()) is not None), None)
+
+    def value(self) -> list[Any]:
+        return [part.value() for part in self._parts]
 
     def abandon(self, reason: BaseException) -> None:
         self._error = self._error or reason
@@ -130,6 +131,13 @@ class Task(_Composite[T]):
             self._current = None
         except BaseException as error:
             poison = self._steps_taken > 0 or not isinstance(error, MismatchError)
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and not isinstance(error, Exception):  # Ctrl-C is raised now, and only once.
+                self.engine.poison(error)
+                self._stop(
+                    Error(f"{self.name_failure()}: it was cut short by {name_error(error)}"), poison
+                )
+                raise
             self._stop(reworded(error, self.name_failure()), poison)
 
     def _stop(self, reason: BaseException, poison: bool) -> None:
@@ -141,9 +149,10 @@ class Task(_Composite[T]):
             self._error = reason
             self._current = None
 
-    def result(self) -> T:
-        if self._error:
-            raise to_raise(self._error)
+    def error(self) -> BaseException | None:
+        return to_raise(self._error)
+
+    def value(self) -> T:
         return self._value
 
     def abandon(self, reason: BaseException) -> None:

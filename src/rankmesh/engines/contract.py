@@ -53,7 +53,7 @@ class Arrival(NamedTuple):
     counts: Sequence[int] = ()
 
 
-def to_raise(error: BaseException) -> BaseException:
+def to_raise(error: BaseException | None) -> BaseException | None:
     """A kept error's traceback would lead back to its keeper, and keep the communicator alive."""
     return copy.copy(error) if isinstance(error, Error) else error
 
@@ -71,8 +71,20 @@ class Transfer(ABC, Generic[T]):
     def done(self) -> bool: ...
 
     @abstractmethod
+    def error(self) -> BaseException | None:
+        """Why a transfer that is done has failed, if it has.
+
+        It is given and not raised, to tell it from what a signal's handler raises.
+        """
+
+    @abstractmethod
+    def value(self) -> T:
+        """Of a transfer that has succeeded."""
+
     def result(self) -> T:
-        """The value of a transfer that is done. Raises its error."""
+        if (error := self.error()) is not None:
+            raise error
+        return self.value()
 
     @abstractmethod
     def abandon(self, reason: BaseException) -> None:

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from rankmesh import errors
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.composite import Task
-from rankmesh.engines.contract import Transfer, Wait, engine_to_wait_on
+from rankmesh.engines.contract import Engine, Transfer, Wait, engine_to_wait_on
 
 T = TypeVar("T")
 
@@ -52,12 +52,25 @@ def poll(transfer: Transfer[Any]) -> bool:
     return transfer.done()
 
 
+def _watch(engine: Engine, wait: Wait) -> None:
+    try:
+        engine.watch(wait)
+    except errors.DeadlockError as error:
+        for transfer in wait.transfers:
+            transfer.abandon(error)
+        raise
+
+
 def wait_for_any(
-    transfers: Sequence[Transfer[Any]], timeout: float | None = None, began: float | None = None
+    transfers: Sequence[Transfer[Any]],
+    timeout: float | None = None,
+    began: float | None = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> int:
     """The index of one that is done. If `timeout` passes first, raises and leaves them pending.
 
-    `timeout` counts from `began`, if the caller has waited a little already.
+    `timeout` counts from `began`, if the caller has waited a little already. `meanwhile` is
+    called a few times a second during a long wait, and may end it by raising.
     """
     since = time.monotonic()
     deadline = math.inf if timeout is None else (began or since) + timeout
@@ -81,14 +94,12 @@ def wait_for_any(
             if now - since >= _FIRST_SLICE and (not watched_at or now - watched_at >= _SLICE):
                 watched_at = now
                 has_timeout = any(each.engine.settings.timeout for each in transfers)
-                engine.watch(Wait(transfers, since, deadline == math.inf and not has_timeout))
+                if meanwhile:
+                    meanwhile()
+                _watch(engine, Wait(transfers, since, deadline == math.inf and not has_timeout))
             previous, leaves = leaves, [leaf for each in transfers for leaf in each.leaves()]
             seconds = min(longest if watched_at else _FIRST_SLICE, allowed, deadline - now)
             engine.wait(leaves, seconds if leaves else 0.001, leaves != previous)
-    except errors.DeadlockError as error:
-        for transfer in transfers:
-            transfer.abandon(error)
-        raise
     finally:
         if watched_at:
             engine.unwatch()

@@ -39,12 +39,12 @@ class NetworkTransfer(Transfer[Arrival]):
             self.engine.network.wait([self], _native.FIRST_WAIT, True)
         return self.outcome is not None
 
-    def result(self) -> Arrival:
-        outcome = self.outcome
-        if isinstance(outcome, Arrival):
-            return outcome
-        assert outcome is not None
-        raise to_raise(outcome)
+    def error(self) -> BaseException | None:
+        return None if isinstance(self.outcome, Arrival) else to_raise(self.outcome)
+
+    def value(self) -> Arrival:
+        assert isinstance(self.outcome, Arrival)
+        return self.outcome
 
     def finish(self, outcome: Arrival | BaseException) -> None:
         if self.outcome is None:

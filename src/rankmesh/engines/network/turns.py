@@ -54,7 +54,10 @@ class Turn(Transfer[None]):
     def describe(self) -> tuple[str, str]:
         return "an earlier collective", ""
 
-    def result(self) -> None:
+    def error(self) -> None:
+        pass
+
+    def value(self) -> None:
         pass
 
     def abandon(self, reason: BaseException) -> None:

@@ -47,9 +47,11 @@ class ShmTransfer(Transfer[Arrival]):
             operation.finish_soon()
         return self.done()
 
-    def result(self) -> Arrival:
-        if isinstance(self._outcome, BaseException):
-            raise to_raise(self._outcome)
+    def error(self) -> BaseException | None:
+        return None if isinstance(self._outcome, Arrival) else to_raise(self._outcome)
+
+    def value(self) -> Arrival:
+        assert isinstance(self._outcome, Arrival)
         return self._outcome
 
     def abandon(self, reason: BaseException) -> None:

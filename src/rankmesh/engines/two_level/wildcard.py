@@ -9,15 +9,8 @@ from rankmesh.errors import PeerError
 
 def _is_dead_end(half: Transfer[Arrival]) -> bool:
     """Whether it is done only because all of its senders have finished."""
-    if not half.done():
-        return False
-    try:
-        half.result()
-    except PeerError as error:
-        return error._is_orderly
-    except BaseException:
-        pass
-    return False
+    error = half.error() if half.done() else None
+    return isinstance(error, PeerError) and error._is_orderly
 
 
 class EitherReceive(Transfer[Arrival]):
@@ -60,9 +53,13 @@ class EitherReceive(Transfer[Arrival]):
                 return None
         return near if near.done() else None
 
-    def result(self) -> Arrival:
+    def error(self) -> BaseException | None:
         assert self._winner
-        return self._winner.result()
+        return self._winner.error()
+
+    def value(self) -> Arrival:
+        assert self._winner
+        return self._winner.value()
 
     def abandon(self, reason: BaseException) -> None:
         with self._far.engine.network.lock:
