@@ -76,7 +76,11 @@ void bind_team(nb::module_& module) {
       .def("release", &TeamHandle::release)
       .def("set_peers",
            [](TeamHandle& self, int first, int beyond) { self.get()->set_peers(first, beyond); })
-      .def("break_with", [](TeamHandle& self, i64 reason) { self.get()->break_with(reason); })
+      .def("break_with",
+           [](TeamHandle& self, i64 reason) {
+             // News from another host may come after this rank has freed the communicator.
+             if (self.team) self.team->break_with(reason);
+           })
       .def("start_collective", &start_collective)
       .def("run_collective", &run_collective)
       .def("start_send", &start_send)

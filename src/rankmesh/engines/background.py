@@ -12,7 +12,7 @@ from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.composite import Task
 from rankmesh.engines.contract import Transfer, engine_to_wait_on
-from rankmesh.engines.waiting import complete
+from rankmesh.engines.waiting import wait_for_any
 
 # Bounds how long a new task waits for the driver to notice it.
 _DRIVER_SLICE = 0.01
@@ -86,8 +86,8 @@ class _Background:
             _ = request._transfer  # Making it brings it here.
         pending = [each for each in list(self._kept) if not each.cancel()]
         for transfer in pending:
-            with contextlib.suppress(errors.Error, ValueError):
-                complete(transfer)
+            with contextlib.suppress(errors.Error):  # Of the wait, and not the call's own.
+                wait_for_any([transfer])
             self.forget(transfer)
 
 

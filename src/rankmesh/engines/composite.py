@@ -65,8 +65,8 @@ class Together(_Composite[list[Any]]):
             return to_raise(self._error)
         return next((error for part in self._parts if (error := part.error()) is not None), None)
 
-    def value(self) -> list[Any]:
-        return [part.value() for part in self._parts]
+    def result_value(self) -> list[Any]:
+        return [part.result_value() for part in self._parts]
 
     def abandon(self, reason: BaseException) -> None:
         self._error = self._error or reason
@@ -152,7 +152,7 @@ class Task(_Composite[T]):
     def error(self) -> BaseException | None:
         return to_raise(self._error)
 
-    def value(self) -> T:
+    def result_value(self) -> T:
         return self._value
 
     def abandon(self, reason: BaseException) -> None:

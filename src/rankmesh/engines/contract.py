@@ -78,13 +78,13 @@ class Transfer(ABC, Generic[T]):
         """
 
     @abstractmethod
-    def value(self) -> T:
+    def result_value(self) -> T:
         """Of a transfer that has succeeded."""
 
     def result(self) -> T:
         if (error := self.error()) is not None:
             raise error
-        return self.value()
+        return self.result_value()
 
     @abstractmethod
     def abandon(self, reason: BaseException) -> None:

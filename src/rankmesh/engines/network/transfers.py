@@ -42,7 +42,7 @@ class NetworkTransfer(Transfer[Arrival]):
     def error(self) -> BaseException | None:
         return None if isinstance(self.outcome, Arrival) else to_raise(self.outcome)
 
-    def value(self) -> Arrival:
+    def result_value(self) -> Arrival:
         assert isinstance(self.outcome, Arrival)
         return self.outcome
 

@@ -57,7 +57,7 @@ class Turn(Transfer[None]):
     def error(self) -> None:
         pass
 
-    def value(self) -> None:
+    def result_value(self) -> None:
         pass
 
     def abandon(self, reason: BaseException) -> None:

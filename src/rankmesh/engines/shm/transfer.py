@@ -50,7 +50,7 @@ class ShmTransfer(Transfer[Arrival]):
     def error(self) -> BaseException | None:
         return None if isinstance(self._outcome, Arrival) else to_raise(self._outcome)
 
-    def value(self) -> Arrival:
+    def result_value(self) -> Arrival:
         assert isinstance(self._outcome, Arrival)
         return self._outcome
 

@@ -57,9 +57,9 @@ class EitherReceive(Transfer[Arrival]):
         assert self._winner
         return self._winner.error()
 
-    def value(self) -> Arrival:
+    def result_value(self) -> Arrival:
         assert self._winner
-        return self._winner.value()
+        return self._winner.result_value()
 
     def abandon(self, reason: BaseException) -> None:
         with self._far.engine.network.lock:
