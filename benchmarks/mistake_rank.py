@@ -1,4 +1,4 @@
-"""One rank making one mistake on one library: `mistake_rank.py rankmesh|mpi|gloo NUMBER`.
+"""One rank making one mistake on one library: `mistake_rank.py rankmesh|mpi|gloo NUMBER WARM`.
 
 Each case returns whether its result is right. Where there is no right result, coming back at all
 is wrong. The peers' environments run this file too, so it needs only NumPy and the library.
@@ -182,12 +182,33 @@ def _(lib: Library) -> bool:
     return np.array_equal(x, everyone.astype(np.float32).sum(0).astype(np.float16))
 
 
+def warm_up(lib: Library, times: int) -> Library:
+    """Makes each of the cases' calls correctly, so that a mistake meets whatever is cached."""
+    for _ in range(times):
+        for shape, dtype in [(6, np.float32), (6, np.int32), ((2, 3), np.float32), (6, np.float16)]:
+            lib.all_reduce(numbers(lib, shape, dtype))
+        lib.all_reduce(numbers(lib), "max")
+        lib.broadcast(numbers(lib), 0)
+        lib.broadcast(numbers(lib), 1)
+        for sender in (0, 1):
+            (lib.send if lib.rank % 2 == sender else lib.recv)(numbers(lib), lib.rank ^ 1)
+
+    def new_barrier() -> Callable[[], object]:
+        barrier = lib.new_barrier()
+        for _ in range(times):
+            barrier()
+        return barrier
+
+    return lib._replace(new_barrier=new_barrier)
+
+
 def report(event: str, detail: object) -> None:
     os.write(1, f"event: {json.dumps([event, time.monotonic(), detail])}\n".encode())
 
 
 if __name__ == "__main__":
     library = {"rankmesh": open_rankmesh, "mpi": open_mpi, "gloo": open_gloo}[sys.argv[1]]()
+    library = warm_up(library, int(sys.argv[3]))
     library.barrier()
     report("start", os.getpid())
     try:

@@ -25,9 +25,10 @@ def read_events(log: IO[bytes], kind: str) -> list[tuple[float, Any]]:
     return sorted((at, detail) for event, at, detail in events if event == kind)
 
 
-def observe(library: Library, number: int, prefix: list[str]) -> str:
+def observe(library: Library, number: int, warm: int, prefix: list[str]) -> str:
     ranks = CASES[number][1]
-    command = library.command(ranks, HERE / "mistake_rank.py", library.interface, str(number))
+    arguments = library.interface, str(number), str(warm)
+    command = library.command(ranks, HERE / "mistake_rank.py", *arguments)
     if "mpi4py" in command:  # A user starts plain python, without mpi4py's aborting wrapper.
         at = command.index("mpi4py")
         del command[at - 1 : at + 1]
@@ -67,7 +68,15 @@ def observe(library: Library, number: int, prefix: list[str]) -> str:
     metavar="LIST",
     show_default=True,
 )
-def mistakes(libraries: list[str]) -> None:
+@click.option(
+    "--warm",
+    type=click.IntRange(min=0),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="How often to make the same calls correctly first.",
+)
+def mistakes(libraries: list[str], warm: int) -> None:
     """Print each library's answer to each mistake.
 
     "wrong" is a wrong result with no message, and "job ends" a crash or a kill by the launcher
@@ -79,7 +88,8 @@ def mistakes(libraries: list[str]) -> None:
     click.echo(f"| Mistake | {' | '.join(each.title for each in chosen)} |")
     click.echo("|---" * (1 + len(chosen)) + "|")
     for number, (title, _, _) in enumerate(CASES):
-        click.echo(f"| {title} | {' | '.join(observe(each, number, prefix) for each in chosen)} |")
+        answers = [observe(each, number, warm, prefix) for each in chosen]
+        click.echo(f"| {title} | {' | '.join(answers)} |")
 
 
 if __name__ == "__main__":
