@@ -1,8 +1,12 @@
+import contextlib
 import io
 import os
 import signal
+import stat
 import warnings
+from unittest import mock
 
+import jobs
 import numpy as np
 import pytest
 from array_cases import MESHES, assert_equal, draw_array, draw_placing, draw_shape, numbered
@@ -93,3 +97,93 @@ def test_a_save_that_is_cut_short_leaves_the_earlier_file(tmp_path, is_killed):
         rm.launch(main, 2)
     assert np.load(tmp_path / "a.npy").tolist() == [0, 1, 2, 3, 4]
     assert os.listdir(tmp_path) == ["a.npy"]
+
+
+@pytest.mark.ranks(3)
+def test_no_two_ranks_write_to_one_page(comm, tmp_path):
+    """An NFS client may send whole pages, with stale bytes where another host has written."""
+    pages = set()
+
+    class Recorded(io.FileIO):
+        def write(self, data):
+            if data:
+                pages.update(range(self.tell() >> 16, (self.tell() + len(data) - 1 >> 16) + 1))
+            return super().write(data)
+
+    rng = np.random.default_rng(0)
+    for shape, dtype, options in [
+        ((7,), "u1", {}),
+        ((100_003,), "S7", {}),
+        ((301, 499), "f4", {"split": 1}),
+        ((300_000,), "u1", {"sizes": [2**16 - 128, 0, 300_128 - 2**16]}),
+        ((4,), "S100000", {}),
+        ((9_000_001,), "u1", {"sizes": [5, 8_999_990, 6]}),  # More than one slab.
+    ]:
+        x = np.frombuffer(rng.bytes(np.empty(shape, dtype).nbytes), dtype).reshape(shape)
+        a = ra.shard(x, over=comm, **options)
+        pages.clear()
+        with mock.patch("rankmesh.array.files.open", Recorded, create=True):
+            ra.save(tmp_path / "a.npy", a)
+        expected = written(np.save, x)
+        assert (tmp_path / "a.npy").read_bytes() == expected
+        writes = sorted(page for each in comm.all_gather_object(pages) for page in each)
+        assert writes == list(range(-(-len(expected) // 2**16))), shape
+
+
+@pytest.mark.ranks(3)
+def test_only_a_regular_file_is_saved_or_loaded(comm, tmp_path):
+    if comm.rank == 0:
+        os.mkfifo(tmp_path / "pipe")
+        os.symlink("pipe", tmp_path / "link")
+        os.mknod(tmp_path / "socket", stat.S_IFSOCK | 0o600)
+        with contextlib.suppress(PermissionError):
+            os.mknod(tmp_path / "device", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
+    comm.barrier()
+    modes = {path: path.lstat().st_mode for path in sorted(tmp_path.iterdir())}
+    for path in modes:
+        kind = path.name.replace("link", "pipe")
+        with pytest.raises(ValueError, match=f"is a {kind}, and save needs a regular file"):
+            ra.save(path, ra.ones(5, over=comm))
+        with pytest.raises(ValueError, match=f"is a {kind}, and load needs a regular file"):
+            ra.load(path, over=comm)
+    with pytest.raises(IsADirectoryError):
+        ra.save(tmp_path, ra.ones(5, over=comm))
+    assert {path: path.lstat().st_mode for path in tmp_path.iterdir()} == modes
+
+
+@pytest.mark.ranks(3)
+def test_records_of_many_fields(comm, tmp_path):
+    for count, name in [(700, "field"), (700, "é"), (700, "温\\度"), (3000, "a long name")]:
+        dtype = np.dtype([(f"{name}{index}", "i2") for index in range(count)])
+        x = np.arange(4 * count, dtype="i2").view(dtype)
+        ra.save(tmp_path / "a.npy", ra.shard(x, over=comm))
+        with warnings.catch_warnings(action="ignore"):
+            assert (tmp_path / "a.npy").read_bytes() == written(np.save, x)
+        loaded = ra.load(tmp_path / "a.npy", over=comm)
+        assert (loaded.dtype, loaded.local.tobytes()) == (dtype, x[loaded.bounds].tobytes())
+
+
+def test_no_rank_needs_address_space_for_the_whole_file(tmp_path):
+    source = """
+        import resource, rankmesh.array as ra
+        for rows in (4, 96):
+            a = ra.zeros((rows, 2**20), "u1")
+            a.local[:, -1] = rm.world().rank + 1
+            ra.save("a.npy", a)
+            del a
+            total = int(ra.load("a.npy").local[:, -1].sum())
+            if rows == 4:  # Everything is imported and mapped by now.
+                used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (used + 72 * 2**20,) * 2)
+        print(total)
+    """
+    assert jobs.run(tmp_path, 3, source).lines == ["32", "64", "96"]
+
+
+@pytest.mark.ranks(3)
+def test_an_unsupported_function_is_not_sent_to_one_block(comm):
+    a = ra.arange(6, over=comm)
+    for function in (np.median, np.sort, np.cumsum, np.add.accumulate, np.unique, np.asarray):
+        with pytest.raises(TypeError, match=r"gather\(\)") as caught:
+            function(a)
+        assert "local" not in str(caught.value)

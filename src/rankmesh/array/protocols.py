@@ -19,8 +19,8 @@ _REDUCIBLE = (
 
 def _unsupported(name: str) -> TypeError:
     return TypeError(
-        f"{name} is not supported on sharded arrays; apply it to `local` block by block, or to "
-        "what gather() gives"
+        f"{name} is not supported on sharded arrays; apply it to the whole array, which gather() "
+        "gives"
     )
 
 

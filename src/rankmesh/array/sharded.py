@@ -270,7 +270,7 @@ class ShardedArray(Operators, Reducing):
     def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
         raise TypeError(
             "a sharded array does not turn into a NumPy array by itself, which would bring all of "
-            "it to every rank; use its gather() or its local"
+            "it to every rank; call its gather() if you mean to"
         )
 
     def __reduce__(self) -> NoReturn:
