@@ -25,8 +25,22 @@ def name_site(file: str | bytes, line: int) -> str:
     return f"{os.fsdecode(file).removeprefix(os.path.join(_START_DIRECTORY, ''))}:{line}"
 
 
+def printable(text: str) -> str:
+    """With Python's escapes for whatever a terminal would obey or cannot show. Lines are kept."""
+    return "".join(
+        ascii(each)[1:-1] if not each.isprintable() and _is_control(each) else each for each in text
+    )
+
+
+def _is_control(character: str) -> bool:
+    """Also a surrogate, as in an undecodable file name, or a change of the writing direction."""
+    ranges = "\x00\x08", "\x0b\x9f", "\u202a\u202e", "\u2066\u2069", ("\ud800", "\udfff")
+    return any(pair[0] <= character <= pair[1] for pair in ranges)
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Indented lines with aligned columns. One very long cell does not widen the others."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 72) for column in zip(*rows, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

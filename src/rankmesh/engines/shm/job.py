@@ -30,16 +30,19 @@ class Job:
     """Leaves the job when the last of its communicators is dropped."""
 
     def __init__(self, fd: int, seat: int, settings: Settings, *, supervised: bool = False) -> None:
-        process = Process.join(
-            fd,
-            seat,
-            settings.chunk_bytes or 0,
-            settings.unexpected_bytes,
-            settings.pool_bytes,
-            settings.streams,
-            settings.zero_copy,
-            supervised,
-        )
+        try:
+            process = Process.join(
+                fd,
+                seat,
+                settings.chunk_bytes or 0,
+                settings.unexpected_bytes,
+                settings.pool_bytes,
+                settings.streams,
+                settings.zero_copy,
+                supervised,
+            )
+        except BlockingIOError:
+            raise _no_thread(fd, seat) from None
         if process is None:
             raise SeatTaken
         self.process = process
@@ -56,7 +59,10 @@ class Job:
         if settings.trace:
             self.tracer = timeline.open_tracer(self.segment, seat, settings.trace)
         attendant = _Attendant(self.segment, seat, self.watch)
-        attendant.start()
+        try:
+            attendant.start()
+        except RuntimeError:
+            raise _no_thread(fd, seat) from None
         weakref.finalize(self, _drop, process, seat, supervised, attendant).atexit = False
         joined.add(self)
 
@@ -119,6 +125,13 @@ class Job:
 
 
 joined: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+def _no_thread(fd: int, seat: int) -> errors.Error:
+    from rankmesh.diagnostics.limits import too_many_threads
+
+    problem = too_many_threads(Segment(fd).seat_count)
+    return errors.Error(f"rank {seat} cannot start a thread: {problem}")
 
 
 def _leave(
