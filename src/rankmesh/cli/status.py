@@ -4,7 +4,7 @@ import json
 
 import click
 
-from rankmesh.diagnostics.wording import name_ranks
+from rankmesh.diagnostics.wording import name_ranks, printable
 from rankmesh.runtime.inspection import RankStatus, inspect_jobs
 
 
@@ -21,7 +21,7 @@ def _show(pid: int, ranks: list[RankStatus]) -> None:
         seconds = "" if each.seconds is None else f"{each.seconds:.1f} s"
         awaited = name_ranks(each.waits_for) if each.waits_for else ""
         cells = (each.rank, each.pid or "", doing, seconds, each.line, awaited)
-        table.add_row(*(Text(str(cell)) for cell in cells))
+        table.add_row(*(Text(printable(str(cell)).replace("\n", "\\n")) for cell in cells))
     console = Console()
     if not console.is_terminal:
         console.width = 200

@@ -1,20 +1,25 @@
 """Starting a world's processes, passing on their output, and making sure that they all end."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import resource
 import selectors
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from rankmesh._native import SeatState, Segment
+from rankmesh.diagnostics import limits
+from rankmesh.diagnostics.wording import printable
 from rankmesh.engines.shm import notes, timeline
-from rankmesh.runtime import cores
+from rankmesh.runtime import cores, debugger
+from rankmesh.runtime.input import Input
+from rankmesh.runtime.outlet import Outlet
 from rankmesh.runtime.output import PAUSE, Relay, Screen
-from rankmesh.runtime.recipes import Recipe
+from rankmesh.runtime.recipes import Recipe, is_rank_command
 from rankmesh.runtime.ticket import VARIABLE, Ticket
 
 
@@ -37,8 +42,21 @@ def _fill_standard_descriptors() -> None:
 
 def _allow_descriptors(ranks: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < 256 + 4 * ranks:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + 4 * ranks, hard), hard))
+    if soft < 256 + (needed := limits.FILES_PER_RANK * ranks):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + needed + 16, hard), hard))
+
+
+@contextlib.contextmanager
+def naming_limits(ranks: int, started: int) -> Iterator[None]:
+    """Around what starts a rank, so that an error says which limit to raise, and how far."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise OSError(error.errno, limits.too_many_files(ranks, started)) from None
+        if error.errno == errno.EAGAIN:
+            raise OSError(error.errno, limits.too_many_threads(ranks)) from None
+        raise
 
 
 def _describe_exit(status: os.waitid_result) -> notes.Ending:
@@ -57,6 +75,7 @@ class Crew:
         self, size: int, *, label: bool = False, bind: bool = True, segment: Segment | None = None
     ) -> None:
         """With a `segment`, it has no world of its own, and only enlists spawned ones."""
+        _allow_descriptors(size)
         _fill_standard_descriptors()
         cpus = os.sched_getaffinity(0)
         usable = cores.usable_cores(cpus)
@@ -72,8 +91,10 @@ class Crew:
         self._relays: set[Relay] = set()
         self._selector = selectors.DefaultSelector()
         self._about_to_end: dict[int, float] = {}
-        self.screens = Screen("stdout"), Screen("stderr")
-        _allow_descriptors(size)
+        self._outlets: dict[tuple[int, int], Outlet] = {}
+        self.screens = Screen("stdout", self._outlets), Screen("stderr", self._outlets)
+        self._congested: list[Screen] = []
+        self.input = Input()
 
     def start(
         self,
@@ -87,6 +108,9 @@ class Crew:
     ) -> "subprocess.Popen[bytes]":
         fd, seats = self.segment.fd, world or self.seats
         ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
+        if is_rank_command(command):
+            environment = {**environment, debugger.INPUT_VARIABLE: str(self.input.fd)}
+            pass_fds = (*pass_fds, self.input.fd)
         reader, writer = os.pipe()
         self._tethers.append(open(writer, "wb"))  # noqa: SIM115
         own_cpus = os.sched_getaffinity(0)
@@ -109,7 +133,7 @@ class Crew:
             os.close(reader)
         for pipe, stream in ((process.stdout, 0), (process.stderr, 1)):
             assert pipe
-            self._relay(seat, Relay(pipe, self.screens[stream], f"[{seat}] " * self._label))
+            self._relay(seat, pipe, self.screens[stream])
         return process
 
     def enlist(self, first_seat: int) -> None:
@@ -119,13 +143,14 @@ class Crew:
         _allow_descriptors(world.stop)
         for seat in world:
             try:
-                self.start(
-                    seat,
-                    recipe["commands"][seat - first_seat],
-                    recipe["environment"],
-                    world=world,
-                    directory=recipe["directory"],
-                )
+                with naming_limits(world.stop, seat):
+                    self.start(
+                        seat,
+                        recipe["commands"][seat - first_seat],
+                        recipe["environment"],
+                        world=world,
+                        directory=recipe["directory"],
+                    )
             except (OSError, ValueError) as error:
                 self._record_exit(seat, {"cause": f"could not be started: {error}", "code": 1})
 
@@ -142,11 +167,13 @@ class Crew:
         notes.record_ending(self.segment, seat, state, ending)
 
     def say(self, text: str) -> None:
-        self.screens[1].write(self, f"rankmesh: {text.rstrip()}\n".encode(errors="replace"))
+        self.screens[1].write(self, f"rankmesh: {printable(text.rstrip())}\n".encode())
 
-    def _relay(self, seat: int, relay: Relay) -> None:
+    def _relay(self, seat: int, pipe: IO[bytes], screen: Screen) -> None:
+        relay = Relay(pipe, screen, f"[{seat}] " * self._label)
+
         def pump() -> None:
-            if not relay.pump():
+            if screen not in self._congested and not relay.pump():
                 self.ignore(relay.pipe)
                 relay.pipe.close()
                 self._relays.remove(relay)
@@ -169,10 +196,17 @@ class Crew:
             for seat, pause in self._about_to_end.items()
             if seat in self.running
         }
-        for key, _ in self._selector.select(min([timeout, *self._about_to_end.values()])):
+        timeout = min([timeout, *self._about_to_end.values()])
+        # A reader that lags holds up the ranks that write, and never this process.
+        self._congested = [
+            each for each in self.screens if timeout and not each.wait_for_room(timeout)
+        ]
+        for key, _ in self._selector.select(timeout):
             key.data()
+        if is_prompting := debugger.is_prompting(self.segment.fd):
+            self.input.relay_typed()
         for relay in self._relays:
-            relay.show_paused()
+            relay.show_paused(is_prompting)
         for seat, process in list(self.running.items()):
             # It stays a zombie for now, so that nothing else can take its process group's id.
             if status := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -186,7 +220,7 @@ class Crew:
                 os.killpg(process.pid, number)
 
     def close(self) -> None:
-        """Kills what is left, passes on the last output, and writes the trace."""
+        """Kills what is left, passes on the last output, and writes the trace. `drain` follows."""
         self.send_signal(signal.SIGKILL)
         for process in (*self.running.values(), *self._ended):
             process.wait()
@@ -199,7 +233,23 @@ class Crew:
         for tether in self._tethers:
             tether.close()
         self._selector.close()
+        self.input.close()
         try:
-            timeline.write_timeline(self.segment)
+            timeline.write_timeline(self.segment, self.say)
         finally:
             del self.segment  # A traceback may keep this object, and must not keep the memory.
+
+    def drain(self, patience: Callable[[], float]) -> bool:
+        """Waits for the output's readers, and gives up on one that stalls for `patience()` seconds.
+
+        False if that has lost output.
+        """
+        out, err = self.screens
+        try:
+            if not (is_whole := out.drain(patience)):
+                self.say("dropped the rest of the output, which nothing reads")
+            return err.drain(patience) and is_whole
+        finally:
+            for outlet in self._outlets.values():
+                outlet.close()
+            self._outlets.clear()

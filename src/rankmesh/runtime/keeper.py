@@ -31,10 +31,11 @@ class Keeper(ServiceThread):
             self._supervisor.watch()
         finally:
             self._crew.close()
-        if self._supervisor.root in self._crew.exits:
+        if has_failed := self._supervisor.root in self._crew.exits:
             for line in self._supervisor.aftermath():
                 self._crew.say(line)
-        else:
+        self._crew.drain(lambda: self._supervisor.patience)
+        if not has_failed:
             _keepers.remove(self)
 
     def unheard_failure(self) -> notes.Ending | None:

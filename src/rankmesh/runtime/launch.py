@@ -1,6 +1,7 @@
 """Running a function in fresh processes."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -11,13 +12,14 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from rankmesh import errors
+from rankmesh.diagnostics.wording import printable
 from rankmesh.engines.shm import notes
 from rankmesh.runtime import pickling, worker
-from rankmesh.runtime.crew import Crew
+from rankmesh.runtime.crew import Crew, naming_limits
 from rankmesh.runtime.recipes import check_rank_count, rank_command
 from rankmesh.runtime.seating import check_engine
 from rankmesh.runtime.supervisor import Supervisor
-from rankmesh.settings import as_environment, resolve
+from rankmesh.settings import GRACE_SECONDS, as_environment, resolve
 
 T = TypeVar("T")
 
@@ -43,20 +45,26 @@ class Workers:
         size = check_rank_count(size)
         check_engine(resolve(settings), size)
         environment = as_environment(settings)
-        self._crew = Crew(size)
+        with naming_limits(size, 0):
+            self._crew = Crew(size)
         self._connections: list[Connection] = []
+        self._patience = GRACE_SECONDS  # With the output's reader. A success waits for good.
         try:
             for seat in self._crew.seats:
-                ours, theirs = Pipe()
-                self._connections.append(ours)
-                with theirs:
-                    command = rank_command("worker", str(theirs.fileno()))
-                    # A terminal would stop a process outside its foreground group that reads it.
-                    stdin = None if seat == 0 and not os.isatty(0) else subprocess.DEVNULL
-                    self._crew.start(seat, command, environment, stdin, [theirs.fileno()])
+                with naming_limits(size, seat):
+                    self._start(seat, environment)
         except BaseException:
             self.close()
             raise
+
+    def _start(self, seat: int, environment: dict[str, str]) -> None:
+        ours, theirs = Pipe()
+        self._connections.append(ours)
+        with theirs:
+            command = rank_command("worker", str(theirs.fileno()))
+            # A terminal would stop a process outside its foreground group that reads it.
+            stdin = None if seat == 0 and not os.isatty(0) else subprocess.DEVNULL
+            self._crew.start(seat, command, environment, stdin, [theirs.fileno()])
 
     def call(self, payload: bytes, is_last: bool = False) -> list[Any]:
         """`payload` is a pickled function with its arguments."""
@@ -69,15 +77,22 @@ class Workers:
                     connection.send_bytes(payload)
                 self._expect_result(seat, results)
             supervisor.watch(lambda: not is_last and crew.running.keys() <= results.keys())
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             supervisor.forward(signal.SIGINT)
             supervisor.watch()
+            if line := supervisor.name_killed():
+                interrupt.add_note(line)
             raise
         crew.pump(0)
         if supervisor.root is not None:
             raise _error_of(supervisor.root, supervisor.failures[supervisor.root], supervisor)
         if not is_last and (gone := crew.exits.keys() & crew.seats):
             raise _error_of(min(gone), {"cause": "exited with code 0"}, supervisor)
+        for screen in crew.screens:
+            screen.drain(lambda: math.inf)
+            if screen.failure:
+                raise screen.failure
+        self._patience = math.inf if is_last else GRACE_SECONDS
         return [pickle.loads(results[seat]) if seat in results else None for seat in crew.seats]
 
     def _expect_result(self, seat: int, results: dict[int, bytes]) -> None:
@@ -96,6 +111,7 @@ class Workers:
         finally:
             for connection in self._connections:
                 connection.close()
+            self._crew.drain(lambda: self._patience)
 
 
 def _error_of(seat: int, ending: notes.Ending, supervisor: Supervisor) -> BaseException:
@@ -108,7 +124,7 @@ def _error_of(seat: int, ending: notes.Ending, supervisor: Supervisor) -> BaseEx
         with contextlib.suppress(AttributeError):
             setattr(error, "rank", seat)  # noqa: B010
     if traceback := ending.get("traceback"):
-        error.add_note(f"Raised on rank {seat}:\n{traceback.rstrip()}")
+        error.add_note(f"Raised on rank {seat}:\n{printable(traceback.rstrip())}")
     for line in supervisor.aftermath():
-        error.add_note(line)
+        error.add_note(printable(line))
     return error

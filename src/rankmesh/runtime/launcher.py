@@ -1,38 +1,19 @@
 """What `rankmesh run` does: a crew at the command line, with its signals and its terminal."""
 
-import contextlib
 import os
 import signal
 import subprocess
-import threading
-import time
+import sys
 from collections.abc import Mapping, Sequence
-from typing import IO
 
-from rankmesh.runtime.crew import Crew
+from rankmesh.diagnostics import limits
+from rankmesh.runtime.crew import Crew, naming_limits
 from rankmesh.runtime.recipes import rank_command
 from rankmesh.runtime.supervisor import Supervisor, describe_failure
 from rankmesh.settings import GRACE_SECONDS
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _CUT_OFF = ("raised BrokenPipeError: [Errno 32] Broken pipe", "was killed by SIGPIPE")
-
-
-def _relay_terminal(pipe: IO[bytes]) -> None:
-    """Rank 0 is not in the terminal's foreground group, and so cannot read it directly."""
-    # Blocked, the signal does not stop a launcher that runs in the background; the read fails.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-    with contextlib.suppress(BrokenPipeError), pipe:
-        while True:
-            try:
-                data = os.read(0, 4096)
-            except OSError:
-                time.sleep(0.2)
-                continue
-            if not data:
-                return
-            pipe.write(data)
-            pipe.flush()
 
 
 def _handle_signals(supervisor: Supervisor, received: list[int]) -> None:
@@ -57,6 +38,27 @@ def _handle_signals(supervisor: Supervisor, received: list[int]) -> None:
             signal.signal(number, handler)
 
 
+def _start_ranks(
+    crew: Crew, command: Sequence[str], environment: Mapping[str, str], received: list[int]
+) -> str | None:
+    """Returns what went wrong, if anything did."""
+    try:
+        crew.input.relay_always()
+    except RuntimeError:
+        return f"cannot start the job: {limits.too_many_threads(len(crew.seats))}"
+    for seat in crew.seats:
+        if received:
+            break
+        try:
+            with naming_limits(len(crew.seats), seat):
+                crew.start(
+                    seat, command, environment, subprocess.DEVNULL if seat else crew.input.fd
+                )
+        except OSError as error:
+            return f"cannot start rank {seat}: {error.strerror}"
+    return None
+
+
 def run_job(
     target: Sequence[str],
     size: int,
@@ -67,7 +69,12 @@ def run_job(
     grace: float = GRACE_SECONDS,
 ) -> int:
     """Returns the exit code."""
-    crew = Crew(size, label=label, bind=bind)
+    try:
+        with naming_limits(size, 0):
+            crew = Crew(size, label=label, bind=bind)
+    except OSError as error:
+        print(f"rankmesh: cannot start the job: {error.strerror}", file=sys.stderr)
+        return 1
 
     def is_cut_off() -> bool:
         """As by `| head`, which is no news to the user."""
@@ -82,23 +89,23 @@ def run_job(
     received: list[int] = []
     _handle_signals(supervisor, received)
     try:
-        first = crew.start(
-            0, rank_command(*target), environment, subprocess.PIPE if os.isatty(0) else None
-        )
-        if first.stdin:
-            threading.Thread(target=_relay_terminal, args=(first.stdin,), daemon=True).start()
-        for seat in crew.seats[1:]:
-            if not received:
-                crew.start(seat, rank_command(*target), environment)
-        supervisor.watch()
+        problem = _start_ranks(crew, rank_command(*target), environment, received)
+        if not problem:
+            supervisor.watch()
         unfinished = bool(crew.running) or len(crew.exits) < size
     finally:
         crew.close()
-    for line in supervisor.aftermath():
+    for line in [problem] if problem else supervisor.aftermath():
         say(line)
+    crew.screens[0].drain(lambda: supervisor.patience)
+    if failure := crew.screens[0].failure:
+        crew.say(f"could not write the output: {failure.strerror}")
+    unfinished |= not crew.drain(lambda: supervisor.patience)
     for fd, screen in enumerate(crew.screens, 1):
         if screen.is_closed:  # Python would otherwise fail once more, flushing it at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    if problem or any(screen.failure for screen in crew.screens):
+        return 1
     if is_cut_off():
         return 128 + signal.SIGPIPE
     if supervisor.root is not None:

@@ -4,9 +4,13 @@ import codecs
 import contextlib
 import errno
 import os
+import stat
 import sys
 import time
+from collections.abc import Callable
 from typing import IO, TextIO
+
+from rankmesh.runtime.outlet import Outlet
 
 # On a terminal, a prompt or a progress bar is shown once its rank has paused this long.
 PAUSE = 0.1
@@ -15,10 +19,13 @@ PAUSE = 0.1
 class Screen:
     """One of the launcher's own streams."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, outlets: dict[tuple[int, int], Outlet]) -> None:
+        """Screens on one file share its outlet, which keeps their lines in order."""
         self._name = name
         self.is_terminal = self._stream is not None and self._stream.isatty()
-        self.is_closed = False
+        self._outlets = outlets
+        self._outlet: Outlet | None = None
+        self._error: OSError | None = None
         self._unfinished_by: object = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -26,6 +33,16 @@ class Screen:
     def _stream(self) -> TextIO | None:
         stream: TextIO | None = getattr(sys, self._name)  # Test runners swap it as they go.
         return stream
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._error or (self._outlet and self._outlet.error))
+
+    @property
+    def failure(self) -> OSError | None:
+        """Why output was lost, unless its reader has left or its terminal has hung up."""
+        error = self._error or (self._outlet.error if self._outlet else None)
+        return error if error and error.errno not in (errno.EPIPE, errno.EIO) else None
 
     def write(self, writer: object, data: bytes, label: bytes = b"") -> None:
         if self._unfinished_by is not writer:
@@ -37,16 +54,36 @@ class Screen:
             return
         try:
             stream.flush()
-            if hasattr(stream, "buffer"):
-                stream.buffer.write(data)
-            else:  # A notebook's.
+            if not hasattr(stream, "buffer"):  # A notebook's.
                 stream.write(self._decoder.decode(data))
+            elif outlet := self._find_outlet(stream):
+                outlet.put(data)
+            else:
+                stream.buffer.write(data)
             stream.flush()
         except OSError as error:
-            # Its reader has left, or its terminal has hung up.
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
-            self.is_closed = True
+            self._error = error
+
+    def _find_outlet(self, stream: TextIO) -> Outlet | None:
+        """None for a file that has no reader to wait for, or if no thread is to be had."""
+        self._outlet = None
+        with contextlib.suppress(OSError, RuntimeError):
+            status = os.fstat(fd := stream.buffer.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                if (key := (status.st_dev, status.st_ino)) not in self._outlets:
+                    self._outlets[key] = Outlet(fd)
+                self._outlet = self._outlets[key]
+        return self._outlet
+
+    def wait_for_room(self, timeout: float) -> bool:
+        return not self._outlet or self._outlet.wait_for_room(timeout)
+
+    def drain(self, patience: Callable[[], float]) -> bool:
+        """False if the reader has taken nothing for `patience()` seconds."""
+        while self._outlet and not self._outlet.wait_until_written(PAUSE):
+            if self._outlet.stalled_for >= patience():
+                return False
+        return True
 
 
 class Relay:
@@ -75,8 +112,9 @@ class Relay:
             self._held += rest
         return not self._screen.is_closed
 
-    def show_paused(self) -> None:
-        if self._screen.is_terminal and time.monotonic() - self._held_since > PAUSE:
+    def show_paused(self, is_prompting: bool) -> None:
+        is_watched = self._screen.is_terminal or is_prompting
+        if is_watched and time.monotonic() - self._held_since > PAUSE:
             self.flush()
 
     def flush(self) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes
+from rankmesh.runtime.debugger import share_input
 from rankmesh.runtime.ending import ending_for, is_success
 from rankmesh.runtime.ticket import read_ticket
 
@@ -82,6 +83,7 @@ def main() -> None:
     if not ticket or os.getppid() != ticket.launcher:
         sys.exit(1)  # The launcher died before it could tie this process to itself.
     segment = Segment(ticket.fd)
+    share_input(segment.fd, ticket.seat)
     own = hooks = Hooks()
     atexit.register(lambda: own.on_exit())  # First, so that it runs after the program's own.
     _, mode, *sys.argv = sys.argv

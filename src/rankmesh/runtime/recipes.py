@@ -1,6 +1,7 @@
 """How the processes of a world are started, for a crew and for the ranks that ask it for more."""
 
 import sys
+from collections.abc import Sequence
 from typing import TypedDict
 
 MAX_RANKS = 256
@@ -21,6 +22,11 @@ def rank_command(*target: str) -> list[str]:
     """Python, set to run `target` as runtime/rank.py describes."""
     start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
     return [sys.executable, "-P", "-c", start, *target]
+
+
+def is_rank_command(command: Sequence[str]) -> bool:
+    start = rank_command()
+    return list(command[1 : len(start)]) == start[1:]
 
 
 def check_rank_count(n: object, name: str = "n") -> int:

@@ -37,9 +37,22 @@ class Supervisor:
         self._grace = grace
         self._terminate_at = self._kill_at = math.inf
         self._terminated: list[int] = []
+        self._signals: list[int] = []  # From outside.
+        self._overdue: list[int] = []
+
+    @property
+    def patience(self) -> float:
+        """How long the output's reader may stall, once the ranks have ended."""
+        if len(self._signals) > 1:
+            return 0
+        return max(self._grace, 1) if self._signals or self.failures else math.inf
 
     def forward(self, number: int) -> None:
         """Passes on a signal that asks the job to stop. Asked twice, it does not wait."""
+        self._signals.append(number)
+        self._stop(number)
+
+    def _stop(self, number: int) -> None:
         self.crew.send_signal(number)
         self.crew.send_signal(signal.SIGCONT)
         self._kill_at = 0 if self._kill_at < math.inf else time.monotonic() + self._grace
@@ -54,10 +67,12 @@ class Supervisor:
                 self._collect_failures()
             if not self.failures and satisfied():
                 return
-            if crew.running and not self._terminated and time.monotonic() >= self._terminate_at:
+            is_due = self._terminate_at <= time.monotonic() < self._kill_at
+            if crew.running and not self._terminated and is_due:
                 self._terminated = list(crew.running)
                 self._choose_root(list(self.failures))
-                self.forward(signal.SIGTERM)
+                self._stop(signal.SIGTERM)
+        self._overdue = list(crew.running)
         self._choose_root(list(self.failures))
 
     def _collect_failures(self) -> None:
@@ -83,8 +98,21 @@ class Supervisor:
             self.crew.pump(0)  # What it printed last comes ahead of its error.
             self._announce(self.root, self.failures[self.root])
 
+    def name_killed(self) -> str | None:
+        """A line on the ranks that outlasted their grace after one signal from outside."""
+        if not self._overdue or len(self._signals) != 1 or self.abort:
+            return None
+        name = signal.Signals(self._signals[0]).name
+        return (
+            f"killed {name_ranks(self._overdue)}, still running {self._grace:g} s after {name}; "
+            "`rankmesh run --grace SECONDS` gives a handler longer"
+        )
+
     def aftermath(self) -> list[str]:
         """A line for each distinct thing that happened to the other ranks."""
+        return [*self._consequences(), *filter(None, [self.name_killed()])]
+
+    def _consequences(self) -> list[str]:
         if self.root is None or self.failures[self.root].get("aborts"):
             return []
         root_cause = self.failures[self.root]["cause"]

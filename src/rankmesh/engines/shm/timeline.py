@@ -1,11 +1,13 @@
 """Keeps each rank's trace events in the job's shared file, where they outlive the rank."""
 
+import contextlib
 import fcntl
 import json
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.diagnostics.trace import Tracer, rank_events, write_trace
@@ -37,8 +39,13 @@ def _read_log(segment: Segment, seat: int) -> Iterator[bytes]:
         yield from lines
 
 
-def write_timeline(segment: Segment) -> None:
-    """Writes the trace file, if any rank has asked for one."""
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # It may be on the same full disk.
+        print(f"rankmesh: {text}", file=sys.stderr, flush=True)
+
+
+def write_timeline(segment: Segment, say: Callable[[str], None] = _say) -> None:
+    """Writes the trace file, if any rank has asked for one. Failing to does not fail the job."""
     seats = [seat for seat in range(segment.seat_count) if segment.seat(seat).trace]
     if not seats:
         return
@@ -53,8 +60,11 @@ def write_timeline(segment: Segment) -> None:
             next(log)
             yield from log
 
+    path = json.loads(next(_read_log(segment, seats[0])))
     fcntl.lockf(segment.fd, fcntl.LOCK_EX, 1)  # Several ranks may fail at once.
     try:
-        write_trace(json.loads(next(_read_log(segment, seats[0]))), events())
+        write_trace(path, events())
+    except OSError as error:
+        say(f"could not write the trace to {path!r}: {error.strerror}")
     finally:
         fcntl.lockf(segment.fd, fcntl.LOCK_UN, 1)
