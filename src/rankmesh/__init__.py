@@ -5,8 +5,8 @@ without NumPy, and a script can still set NumPy's environment variables after im
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
 if TYPE_CHECKING:
     from rankmesh.buffers.packing import pack as pack
     from rankmesh.buffers.packing import pack_into as pack_into

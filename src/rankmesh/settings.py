@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, SupportsIndex
 
+from rankmesh.grace import GRACE_SECONDS as GRACE_SECONDS
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-# How long the other ranks get to handle a failure, before they are stopped.
-GRACE_SECONDS = 3.0
 ENGINES = ("shm", "mpi", "gloo", "nccl")
 
 

@@ -1,21 +1,23 @@
 """How a launcher tells a process which seat of which job is its own."""
 
 import os
-from typing import NamedTuple
 
 VARIABLE = "RANKMESH_TICKET"
 
 
-class Ticket(NamedTuple):
-    launcher: int  # Its process id.
-    fd: int
-    inode: int
-    seat: int
-    first_seat: int  # Of its world.
-    size: int
+class Ticket:
+    def __init__(
+        self, launcher: int, fd: int, inode: int, seat: int, first_seat: int, size: int
+    ) -> None:
+        self.launcher = launcher  # Its process id.
+        self.fd = fd
+        self.inode = inode
+        self.seat = seat
+        self.first_seat = first_seat  # Of its world.
+        self.size = size
 
     def __str__(self) -> str:
-        return ",".join(map(str, self))
+        return ",".join(map(str, vars(self).values()))
 
     def open(self) -> int:
         """A new descriptor of the job's shared file."""
