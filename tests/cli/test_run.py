@@ -98,6 +98,12 @@ def test_closed_standard_streams(tmp_path):
     assert jobs.execute(["sh", "-c", command], tmp_path) == (0, b"", b"2\n2\n")
 
 
+def test_a_rank_inherits_no_stray_descriptor(tmp_path):
+    source = "print('/unrelated' in subprocess.getoutput(f'ls -l /proc/{os.getpid()}/fd'))"
+    with open(tmp_path / "unrelated", "w") as file:
+        assert jobs.run(tmp_path, 2, source, pass_fds=[file.fileno()]).lines == ["False"] * 2
+
+
 def test_binding_and_thread_limits(tmp_path):
     cpus = os.sched_getaffinity(0)
     if (usable := cores.usable_cores(cpus)) < 2:

@@ -1,5 +1,7 @@
 """What a program that uses rankmesh has to load."""
 
+import sys
+
 import jobs
 import pytest
 
@@ -41,6 +43,9 @@ HEAVY = {
     *("dataclasses", "inspect", "pathlib", "shutil", "socket", "hashlib", "ctypes"),
     *("multiprocessing", "rankmesh.runtime.joining", "rankmesh.engines.network.engine"),
 }
+# The ranks wait for whatever the launcher imports.
+LATE_IN_THE_LAUNCHER = {"traceback", "pickle", "rankmesh.comm", "typing", "re", "json"}
+LATE_IN_THE_LAUNCHER |= {"subprocess", "threading"}
 EMPTY_JOBS = {
     "plain": ([], "import rankmesh; rankmesh.world().barrier()"),
     "mpi4py": (["--mpi4py"], "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"),
@@ -51,14 +56,16 @@ EMPTY_JOBS = {
 def test_the_launcher_loads_nothing_heavy(tmp_path, flags, program):
     (tmp_path / "empty.py").write_text(program)
     source = f"""
-    import atexit
+    import atexit, sys
+    before = set(sys.modules)
     from rankmesh.cli import main
 
-    heavy = {HEAVY | {"traceback", "pickle", "rankmesh.comm"}}
-    atexit.register(lambda: print(sorted(sys.modules.keys() & heavy)))
+    heavy = {HEAVY | LATE_IN_THE_LAUNCHER}
+    atexit.register(lambda: print(sorted(sys.modules.keys() - before & heavy)))
     main()
     """
-    result = jobs.python(tmp_path, source, "run", *flags, "-n", "2", "empty.py")
+    script = jobs.write(tmp_path, source, prelude="")
+    result = jobs.execute([sys.executable, script, "run", *flags, "-n", "2", "empty.py"], tmp_path)
     assert (result.code, result.lines) == (0, ["[]"])
 
 

@@ -2,25 +2,39 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
 
-from rankmesh import settings
+import rankmesh
+from rankmesh.grace import GRACE_SECONDS
 from rankmesh.runtime.launcher import run_job
 
 # By path, since importing the adapter would join a job.
-_STAND_IN = os.path.join(os.path.dirname(os.path.abspath(settings.__file__)), "MPI", "stand_in")
+_STAND_IN = os.path.join(os.path.dirname(os.path.abspath(rankmesh.__file__)), "MPI", "stand_in")
 
 
-class Order(NamedTuple):
-    ranks: int
-    script: str
-    arguments: Sequence[str]
-    environment: Mapping[str, str]  # The variables of the settings that were given as flags.
-    is_module: bool = False
-    label: bool = False
-    mpi4py: bool = False
-    bind: bool = True
-    grace: float = settings.GRACE_SECONDS
+class Order(SimpleNamespace):
+    def __init__(
+        self,
+        ranks: int,
+        script: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str],
+        is_module: bool = False,
+        label: bool = False,
+        mpi4py: bool = False,
+        bind: bool = True,
+        grace: float = GRACE_SECONDS,
+    ) -> None:
+        """`environment` has the variables of the settings that were given as flags."""
+        self.ranks = ranks
+        self.script = script
+        self.arguments = arguments
+        self.environment = environment
+        self.is_module = is_module
+        self.label = label
+        self.mpi4py = mpi4py
+        self.bind = bind
+        self.grace = grace
 
     def run(self) -> int:
         """Returns the exit code."""

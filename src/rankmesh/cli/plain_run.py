@@ -6,7 +6,6 @@ It accepts only what is plainly right. Other flags, the help and all complaints 
 import os
 from collections.abc import Sequence
 
-from rankmesh import settings
 from rankmesh.cli.order import Order
 from rankmesh.runtime.recipes import MAX_RANKS
 
@@ -32,15 +31,18 @@ def read(command_line: Sequence[str]) -> Order | None:
         return None
     if not (word if "-m" in switches else os.path.exists(word)):
         return None
-    try:
-        environment = settings.as_environment({})  # It also checks the settings' variables.
-    except ValueError:
-        return None
+    if any(name.startswith("RANKMESH_") for name in os.environ):
+        from rankmesh import settings
+
+        try:
+            settings.resolve({})
+        except ValueError:
+            return None
     return Order(
         int(count),
         word,
         tuple(words),
-        environment,
+        {},
         is_module="-m" in switches,
         label="--label" in switches,
         mpi4py="--mpi4py" in switches,

@@ -1,4 +1,10 @@
-"""Starting a world's processes, passing on their output, and making sure that they all end."""
+"""Starting a world's processes, passing on their output, and making sure that they all end.
+
+What the launcher imports delays every job, so what only a failure, a spawn or a trace needs is
+imported then.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import errno
@@ -7,20 +13,24 @@ import os
 import resource
 import selectors
 import signal
-import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any
 
 from rankmesh._native import SeatState, Segment
 from rankmesh.diagnostics import limits
 from rankmesh.diagnostics.wording import printable
-from rankmesh.engines.shm import notes, timeline
 from rankmesh.runtime import cores, debugger
 from rankmesh.runtime.input import Input
-from rankmesh.runtime.outlet import Outlet
 from rankmesh.runtime.output import PAUSE, Relay, Screen
+from rankmesh.runtime.processes import start_process
 from rankmesh.runtime.recipes import Recipe, is_rank_command
 from rankmesh.runtime.ticket import VARIABLE, Ticket
+
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import IO, Any
+
+    from rankmesh.engines.shm.notes import Ending
+    from rankmesh.runtime.outlet import Outlet
 
 
 def _tether(reader: int, group: int) -> None:
@@ -59,11 +69,10 @@ def naming_limits(ranks: int, started: int) -> Iterator[None]:
         raise
 
 
-def _describe_exit(status: os.waitid_result) -> notes.Ending:
+def _describe_exit(status: os.waitid_result) -> Ending:
     number = status.si_status
     if status.si_code == os.CLD_EXITED:
-        cause = f"exited with code {number}" if number else notes.FINISHED
-        return {"cause": cause, "code": number}
+        return {"cause": f"exited with code {number}", "code": number}
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     return {"cause": f"was killed by {name}", "code": 128 + number}
 
@@ -81,9 +90,9 @@ class Crew:
         usable = cores.usable_cores(cpus)
         self.segment = segment or Segment(size, usable)
         self.seats = range(size)
-        self.running: dict[int, subprocess.Popen[bytes]] = {}
-        self.exits: dict[int, notes.Ending] = {}
-        self._ended: list[subprocess.Popen[bytes]] = []
+        self.running: dict[int, int] = {}  # Process ids, by seat.
+        self.exits: dict[int, Ending] = {}
+        self._ended: list[int] = []
         self._label = label
         self._cpus = cores.divide_cpus(cpus, size) if bind and 0 < size <= usable else []
         self._environment = cores.thread_limits(usable, size or usable) | {"PYTHONUNBUFFERED": "1"}
@@ -95,50 +104,45 @@ class Crew:
         self.screens = Screen("stdout", self._outlets), Screen("stderr", self._outlets)
         self._congested: list[Screen] = []
         self.input = Input()
+        self._null = open(os.devnull, "r+b", 0)  # noqa: SIM115
 
     def start(
         self,
         seat: int,
         command: Sequence[str],
         environment: Mapping[str, str],
-        stdin: int | None = subprocess.DEVNULL,
+        reads_input: bool = False,
         pass_fds: Sequence[int] = (),
         world: range | None = None,
         directory: str | None = None,
-    ) -> "subprocess.Popen[bytes]":
-        fd, seats = self.segment.fd, world or self.seats
-        ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
+    ) -> None:
         if is_rank_command(command):
             environment = {**environment, debugger.INPUT_VARIABLE: str(self.input.fd)}
             pass_fds = (*pass_fds, self.input.fd)
+        fd, seats = self.segment.fd, world or self.seats
+        ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
         reader, writer = os.pipe()
         self._tethers.append(open(writer, "wb"))  # noqa: SIM115
-        own_cpus = os.sched_getaffinity(0)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, reader)
+            streams = [self.input.fd if reads_input else self._null.fileno()]
+            for screen in self.screens:
+                ours, theirs = os.pipe()
+                undo.callback(os.close, theirs)
+                streams.append(theirs)
+                self._relay(seat, open(ours, "rb", 0), screen)  # noqa: SIM115
             if seat < len(self._cpus):
+                undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
                 os.sched_setaffinity(0, self._cpus[seat])  # Of this thread, to inherit.
-            process = self.running[seat] = subprocess.Popen(
-                command,
-                env=os.environ | self._environment | dict(environment) | {VARIABLE: str(ticket)},
-                cwd=directory,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=(fd, reader, *pass_fds),
-                process_group=0,
+            variables = os.environ | self._environment | dict(environment) | {VARIABLE: str(ticket)}
+            self.running[seat] = start_process(
+                command, variables, streams, (fd, reader, *pass_fds), directory
             )
-            _tether(reader, process.pid)
-        finally:
-            os.sched_setaffinity(0, own_cpus)
-            os.close(reader)
-        for pipe, stream in ((process.stdout, 0), (process.stderr, 1)):
-            assert pipe
-            self._relay(seat, pipe, self.screens[stream])
-        return process
+            _tether(reader, self.running[seat])
 
     def enlist(self, first_seat: int) -> None:
         """Starts the spawned world whose recipe is at that seat."""
-        recipe: Recipe = notes.read_note(self.segment, self.segment.seat(first_seat).recipe)
+        recipe = self._recipe_at(first_seat)
         world = range(first_seat, first_seat + len(recipe["commands"]))
         _allow_descriptors(world.stop)
         for seat in world:
@@ -157,14 +161,28 @@ class Crew:
     def _enlist_for_own_ranks(self) -> None:
         known = self.running.keys() | self.exits.keys()
         for seat in range(len(self.seats), self.segment.seat_count):
-            if seat not in known and (offset := self.segment.seat(seat).recipe):  # noqa: SIM102
-                if notes.read_note(self.segment, offset)["parents"][0] in known:
+            if seat not in known and self.segment.seat(seat).recipe:  # noqa: SIM102
+                if self._recipe_at(seat)["parents"][0] in known:
                     self.enlist(seat)
 
-    def _record_exit(self, seat: int, ending: notes.Ending) -> None:
+    def _recipe_at(self, seat: int) -> Recipe:
+        from rankmesh.engines.shm import notes
+
+        recipe: Recipe = notes.read_note(self.segment, self.segment.seat(seat).recipe)
+        return recipe
+
+    def _record_exit(self, seat: int, ending: Ending) -> None:
         self.exits[seat] = ending
-        state = SeatState.failed if ending["code"] else SeatState.finished
-        notes.record_ending(self.segment, seat, state, ending)
+        if self.segment.seat(seat).cause:  # The rank has spoken for itself.
+            return
+        from rankmesh.engines.shm import notes
+
+        if ending["code"]:
+            notes.record_ending(self.segment, seat, SeatState.failed, ending)
+        else:
+            notes.record_ending(
+                self.segment, seat, SeatState.finished, ending | {"cause": notes.FINISHED}
+            )
 
     def say(self, text: str) -> None:
         self.screens[1].write(self, f"rankmesh: {printable(text.rstrip())}\n".encode())
@@ -207,23 +225,24 @@ class Crew:
             self.input.relay_typed()
         for relay in self._relays:
             relay.show_paused(is_prompting)
-        for seat, process in list(self.running.items()):
+        for seat, pid in list(self.running.items()):
             # It stays a zombie for now, so that nothing else can take its process group's id.
-            if status := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if status := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self._ended.append(self.running.pop(seat))
                 self._record_exit(seat, _describe_exit(status))
         self._enlist_for_own_ranks()  # Last, since a rank may spawn and then exit at once.
 
     def send_signal(self, number: int) -> None:
-        for process in (*self.running.values(), *self._ended):
+        for pid in (*self.running.values(), *self._ended):
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, number)
+                os.killpg(pid, number)
 
     def close(self) -> None:
         """Kills what is left, passes on the last output, and writes the trace. `drain` follows."""
         self.send_signal(signal.SIGKILL)
-        for process in (*self.running.values(), *self._ended):
-            process.wait()
+        for pid in (*self.running.values(), *self._ended):
+            with contextlib.suppress(ChildProcessError):  # The program may reap children itself.
+                os.waitpid(pid, 0)
         self.running, self._ended = {}, []
         for relay in self._relays:
             relay.pump()
@@ -234,8 +253,12 @@ class Crew:
             tether.close()
         self._selector.close()
         self.input.close()
+        self._null.close()
         try:
-            timeline.write_timeline(self.segment, self.say)
+            if any(self.segment.seat(seat).trace for seat in range(self.segment.seat_count)):
+                from rankmesh.engines.shm.timeline import write_timeline
+
+                write_timeline(self.segment, self.say)
         finally:
             del self.segment  # A traceback may keep this object, and must not keep the memory.
 

@@ -4,12 +4,18 @@ It adapts `pdb.Pdb` when that is imported, and so serves `breakpoint()`, `pdb.se
 mortem and `torch.distributed.breakpoint()` alike. The turn is a lock on the job's shared file.
 """
 
+from __future__ import annotations
+
+import fcntl
 import io
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, TextIO
+
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import Any, TextIO
 
 INPUT_VARIABLE = "RANKMESH_INPUT"  # The descriptor of the job's input.
 _TURN = (1, 1)  # The length and start of the lock. The trace's writer locks byte 0.
@@ -17,8 +23,6 @@ _TURN = (1, 1)  # The length and start of the lock. The trace's writer locks byt
 
 def is_prompting(job_fd: int) -> bool:
     """Whether another process of the job has the turn."""
-    import fcntl
-
     try:
         fcntl.lockf(job_fd, fcntl.LOCK_SH | fcntl.LOCK_NB, *_TURN)
     except BlockingIOError:
@@ -58,8 +62,6 @@ class _Finder:
         return spec
 
     def adapt(self, pdb: ModuleType) -> None:
-        import fcntl
-
         plain = pdb.Pdb.interaction
 
         def interaction(debugger: Any, *args: Any, **keywords: Any) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import threading
 import time
 
 
@@ -13,11 +12,14 @@ class Input:
 
     def __init__(self) -> None:
         self.is_terminal = os.isatty(0)
+        self._writer: int | None
         self.fd, self._writer = os.pipe() if self.is_terminal else (os.dup(0), None)
 
     def relay_always(self) -> None:
         """For a launcher that has no other use for its terminal."""
         if self._writer is not None:
+            import threading
+
             threading.Thread(target=_relay, args=(self._writer,), daemon=True).start()
             self._writer = None
 

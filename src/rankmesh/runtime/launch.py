@@ -5,7 +5,6 @@ import math
 import os
 import pickle
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, Pipe
@@ -62,9 +61,9 @@ class Workers:
         self._connections.append(ours)
         with theirs:
             command = rank_command("worker", str(theirs.fileno()))
-            # A terminal would stop a process outside its foreground group that reads it.
-            stdin = None if seat == 0 and not os.isatty(0) else subprocess.DEVNULL
-            self._crew.start(seat, command, environment, stdin, [theirs.fileno()])
+            # A terminal stays the caller's, except while a debugger prompts.
+            reads_input = seat == 0 and not self._crew.input.is_terminal
+            self._crew.start(seat, command, environment, reads_input, [theirs.fileno()])
 
     def call(self, payload: bytes, is_last: bool = False) -> list[Any]:
         """`payload` is a pickled function with its arguments."""

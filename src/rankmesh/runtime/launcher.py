@@ -2,15 +2,14 @@
 
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
 from rankmesh.diagnostics import limits
+from rankmesh.grace import GRACE_SECONDS
 from rankmesh.runtime.crew import Crew, naming_limits
 from rankmesh.runtime.recipes import rank_command
 from rankmesh.runtime.supervisor import Supervisor, describe_failure
-from rankmesh.settings import GRACE_SECONDS
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _CUT_OFF = ("raised BrokenPipeError: [Errno 32] Broken pipe", "was killed by SIGPIPE")
@@ -51,9 +50,7 @@ def _start_ranks(
             break
         try:
             with naming_limits(len(crew.seats), seat):
-                crew.start(
-                    seat, command, environment, subprocess.DEVNULL if seat else crew.input.fd
-                )
+                crew.start(seat, command, environment, reads_input=seat == 0)
         except OSError as error:
             return f"cannot start rank {seat}: {error.strerror}"
     return None

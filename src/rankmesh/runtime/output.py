@@ -1,5 +1,7 @@
 """Merging the ranks' output without mixing their lines."""
 
+from __future__ import annotations
+
 import codecs
 import contextlib
 import errno
@@ -8,9 +10,12 @@ import stat
 import sys
 import time
 from collections.abc import Callable
-from typing import IO, TextIO
 
-from rankmesh.runtime.outlet import Outlet
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import IO, TextIO
+
+    from rankmesh.runtime.outlet import Outlet
 
 # On a terminal, a prompt or a progress bar is shown once its rank has paused this long.
 PAUSE = 0.1
@@ -71,6 +76,8 @@ class Screen:
             status = os.fstat(fd := stream.buffer.fileno())
             if not stat.S_ISREG(status.st_mode):
                 if (key := (status.st_dev, status.st_ino)) not in self._outlets:
+                    from rankmesh.runtime.outlet import Outlet
+
                     self._outlets[key] = Outlet(fd)
                 self._outlet = self._outlets[key]
         return self._outlet

@@ -2,20 +2,24 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TypedDict
 
 MAX_RANKS = 256
 
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import TypedDict
 
-class Recipe(TypedDict):
-    """How to start a spawned world."""
+    class Recipe(TypedDict):
+        """How to start a spawned world."""
 
-    parents: list[int]
-    identity: str  # Of the intercommunicator, in hexadecimal.
-    commands: list[list[str]]  # One for each process.
-    directory: str
-    environment: dict[str, str]
-    function: int  # The offset of a note.
+        parents: list[int]
+        identity: str  # Of the intercommunicator, in hexadecimal.
+        commands: list[list[str]]  # One for each process.
+        directory: str
+        environment: dict[str, str]
+        function: int  # The offset of a note.
+else:
+    Recipe = dict
 
 
 def rank_command(*target: str) -> list[str]:

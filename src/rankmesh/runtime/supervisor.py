@@ -1,5 +1,7 @@
 """Watching a crew until it ends: which failure came first, and how long the others may go on."""
 
+from __future__ import annotations
+
 import math
 import signal
 import time
@@ -8,14 +10,17 @@ from collections.abc import Callable
 
 from rankmesh._native import SeatState
 from rankmesh.diagnostics.wording import name_ranks
-from rankmesh.engines.shm import notes
+from rankmesh.grace import GRACE_SECONDS
 from rankmesh.runtime.crew import Crew
-from rankmesh.settings import GRACE_SECONDS
+
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from rankmesh.engines.shm.notes import Ending
 
 _MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
-def describe_failure(seat: int, ending: notes.Ending) -> str:
+def describe_failure(seat: int, ending: Ending) -> str:
     text = ending.get("traceback")
     return f"rank {seat} " + (f"failed:\n{text}" if text else ending["cause"])
 
@@ -24,15 +29,15 @@ class Supervisor:
     def __init__(
         self,
         crew: Crew,
-        announce: Callable[[int, notes.Ending], None],
+        announce: Callable[[int, Ending], None],
         grace: float = GRACE_SECONDS,
     ) -> None:
         """`announce` is called once, with the root cause. SIGTERM gets a `grace` of its own."""
         self.crew = crew
-        self.failures: dict[int, notes.Ending] = {}
+        self.failures: dict[int, Ending] = {}
         self.forgiven: set[int] = set()  # Ranks that had failed before this crew began.
         self.root: int | None = None
-        self.abort: notes.Ending = {}
+        self.abort: Ending = {}
         self._announce = announce
         self._grace = grace
         self._terminate_at = self._kill_at = math.inf
@@ -81,7 +86,9 @@ class Supervisor:
             if seat in self.failures or seat in self.forgiven:
                 continue
             if segment.seat(seat).state is SeatState.failed:
-                self.failures[seat] = notes.read_ending(segment, seat)
+                from rankmesh.engines.shm.notes import read_ending
+
+                self.failures[seat] = read_ending(segment, seat)
             elif self.crew.exits.get(seat, {}).get("code"):  # It failed while exiting.
                 self.failures[seat] = self.crew.exits[seat] | {"time": time.monotonic()}
         if self.failures:
