@@ -4,7 +4,7 @@ Only the names listed here are public. Each is imported on first use, so that th
 without NumPy, and a script can still set NumPy's environment variables after importing this.
 """
 
-from importlib import import_module
+from rankmesh.importing import load as _load
 
 TYPE_CHECKING = False  # Importing it from typing would delay every job.
 if TYPE_CHECKING:
@@ -68,10 +68,10 @@ else:
 
     def __getattr__(name):
         if name == "__version__":
-            return import_module("importlib.metadata").version(__name__)
+            return _load("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(_load(f"{__name__}.{_HOMES[name]}"), name)
         return value
 
     def __dir__():

@@ -84,6 +84,27 @@ def test_a_rank_of_an_empty_job_loads_nothing_heavy(tmp_path, flags, program, de
     assert (result.code, result.lines) == (0, ["[]"] * 2)
 
 
+def test_imports_leave_the_collector_as_it_was(tmp_path):
+    source = """
+    import gc
+
+    def state():
+        print(gc.isenabled(), gc.get_freeze_count() > 1000)
+
+    state()
+    passes = []
+    gc.collect()
+    gc.callbacks.append(lambda *_: passes.append(1))
+    rm.world
+    assert len(passes) <= 2  # The start and the end of one.
+    state()
+    gc.freeze(), rm.connect, state()
+    gc.disable(), rm.launch, state()
+    """
+    result = jobs.run(tmp_path, 1, source)
+    assert result.out.splitlines() == ["True False"] * 2 + ["True True", "False True"], result
+
+
 def test_ml_dtypes_is_loaded_for_its_own_datatype_only(tmp_path):
     source = """
     from rankmesh import MPI

@@ -3,11 +3,11 @@
 import gc
 import sys
 
-from rankmesh.cli import plain_run
+from rankmesh.importing import load
 
 
 def main(prog_name: str | None = None) -> None:
-    if order := plain_run.read(sys.argv[1:]):
+    if order := load("rankmesh.cli.plain_run").read(sys.argv[1:]):
         code = order.run()
         gc.freeze()  # Nothing is left to finalize, so the exit need not look for garbage.
         sys.exit(code)

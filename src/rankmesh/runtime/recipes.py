@@ -24,7 +24,8 @@ else:
 
 def rank_command(*target: str) -> list[str]:
     """Python, set to run `target` as runtime/rank.py describes."""
-    start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
+    # It binds no name.
+    start = "__import__('rankmesh').importing.load('rankmesh.runtime.rank').main()"
     return [sys.executable, "-P", "-c", start, *target]
 
 
