@@ -2,10 +2,10 @@
 
 import sys
 
-from rankmesh import MPI
-from rankmesh.MPI.environment import process
+from rankmesh.importing import load
 
 from . import rc
 
-process.is_initialized = bool(rc.initialize)
+MPI = load("rankmesh.MPI")
+load("rankmesh.MPI.environment").process.is_initialized = bool(rc.initialize)
 sys.modules[__name__] = MPI
