@@ -180,6 +180,21 @@ def test_no_rank_needs_address_space_for_the_whole_file(tmp_path):
     assert jobs.run(tmp_path, 3, source).lines == ["32", "64", "96"]
 
 
+@pytest.mark.exhaustive
+def test_800_mib_on_4_ranks_of_600_mib_each(tmp_path):
+    source = """
+        import rankmesh.array as ra
+        ra.save("a.npy", ra.ones((800, 2**20), "u1"))
+        print(ra.load("a.npy").local.sum() >> 20)
+    """
+    command = ["prlimit", f"--as={600 * 2**20}", *jobs.RANKMESH, "run", "-n", 4]
+    result = jobs.execute(
+        [*command, jobs.write(tmp_path, source)], tmp_path, env={"OMP_NUM_THREADS": 1}
+    )
+    (tmp_path / "a.npy").unlink(missing_ok=True)
+    assert result.lines == ["200"] * 4
+
+
 @pytest.mark.ranks(3)
 def test_an_unsupported_function_is_not_sent_to_one_block(comm):
     a = ra.arange(6, over=comm)

@@ -140,6 +140,16 @@ def test_too_few_processes(tmp_path, limit):
     assert under_ulimit(tmp_path, "-u 10", *command).lines == []
 
 
+def test_a_rank_maps_the_jobs_tables_once(tmp_path):
+    """A second mapping would take an eighth of a `ulimit -v` of 600 MiB."""
+    source = """
+        rm.world()
+        maps = open("/proc/self/maps")
+        print(sum(" 00000000 " in line and "memfd:rankmesh" in line for line in maps))
+    """
+    assert jobs.run(tmp_path, 1, source).lines == ["1"]
+
+
 def test_a_handler_that_is_cut_short_is_told_of_grace(tmp_path):
     source = """
         if rm.world().rank:

@@ -112,6 +112,9 @@ def _install_hooks(pid: int) -> None:
         multiprocessing.util.Finalize(None, _leave_as_child, exitpriority=-1000)
     if rank.hooks:
         rank.hooks.on_failure, rank.hooks.on_exit = _fail, _leave_at_exit
+        for job in _own_jobs():
+            if job.supervised:
+                rank.hooks.segment = job.segment
         return
     atexit.register(_leave_at_exit)
     previous = sys.excepthook

@@ -25,7 +25,8 @@ from rankmesh.runtime.ticket import read_ticket
 class Hooks:
     """Set once the program joins a job, whose modules are too heavy to import before."""
 
-    def __init__(self) -> None:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment  # Then the job's own, which frees 72 MiB of address space.
         self.on_failure: Callable[[notes.Ending], None] = lambda ending: None
         self.on_exit: Callable[[], None] = lambda: None
 
@@ -82,9 +83,8 @@ def main() -> None:
     ticket, pid = read_ticket(), os.getpid()
     if not ticket or os.getppid() != ticket.launcher:
         sys.exit(1)  # The launcher died before it could tie this process to itself.
-    segment = Segment(ticket.fd)
-    share_input(segment.fd, ticket.seat)
-    own = hooks = Hooks()
+    share_input(ticket.fd, ticket.seat)
+    own = hooks = Hooks(Segment(ticket.fd))
     atexit.register(lambda: own.on_exit())  # First, so that it runs after the program's own.
     _, mode, *sys.argv = sys.argv
     try:
@@ -103,7 +103,7 @@ def main() -> None:
             from rankmesh.runtime.pickling import pickle_error
 
             ending["pickled"] = pickle_error(error).hex()
-        if not notes.record_ending(segment, ticket.seat, SeatState.failed, ending):
+        if not notes.record_ending(own.segment, ticket.seat, SeatState.failed, ending):
             raise  # A subprocess has had the seat, so the launcher will not hear of this.
         own.on_failure(ending)
         # The launcher prints the traceback, once for all ranks. A program's own hook still runs.
