@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 from rankmesh.array.distribution import Shape
 from rankmesh.buffers.dtypes import DType
 
-_MOST_HEADER = 2**24  # NumPy's own bound is too low for a record of some 600 fields.
+_MOST_HEADER = 2**24  # NumPy's own bound is too low for a record of 700 fields.
 _SPARE_DIGITS = 21  # NumPy leaves room for the first extent to grow.
 _ALIGNMENT = 64
 
