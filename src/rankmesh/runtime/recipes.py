@@ -1,26 +1,37 @@
 """How the processes of a world are started, for a crew and for the ranks that ask it for more."""
 
 import sys
-from typing import TypedDict
+from collections.abc import Sequence
 
 MAX_RANKS = 256
 
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import TypedDict
 
-class Recipe(TypedDict):
-    """How to start a spawned world."""
+    class Recipe(TypedDict):
+        """How to start a spawned world."""
 
-    parents: list[int]
-    identity: str  # Of the intercommunicator, in hexadecimal.
-    commands: list[list[str]]  # One for each process.
-    directory: str
-    environment: dict[str, str]
-    function: int  # The offset of a note.
+        parents: list[int]
+        identity: str  # Of the intercommunicator, in hexadecimal.
+        commands: list[list[str]]  # One for each process.
+        directory: str
+        environment: dict[str, str]
+        function: int  # The offset of a note.
+else:
+    Recipe = dict
 
 
 def rank_command(*target: str) -> list[str]:
     """Python, set to run `target` as runtime/rank.py describes."""
-    start = "__import__('rankmesh.runtime.rank').runtime.rank.main()"  # Binds no name.
+    # It binds no name.
+    start = "__import__('rankmesh').importing.load('rankmesh.runtime.rank').main()"
     return [sys.executable, "-P", "-c", start, *target]
+
+
+def is_rank_command(command: Sequence[str]) -> bool:
+    start = rank_command()
+    return list(command[1 : len(start)]) == start[1:]
 
 
 def check_rank_count(n: object, name: str = "n") -> int:

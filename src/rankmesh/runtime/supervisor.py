@@ -1,5 +1,7 @@
 """Watching a crew until it ends: which failure came first, and how long the others may go on."""
 
+from __future__ import annotations
+
 import math
 import signal
 import time
@@ -8,14 +10,17 @@ from collections.abc import Callable
 
 from rankmesh._native import SeatState
 from rankmesh.diagnostics.wording import name_ranks
-from rankmesh.engines.shm import notes
+from rankmesh.grace import GRACE_SECONDS
 from rankmesh.runtime.crew import Crew
-from rankmesh.settings import GRACE_SECONDS
+
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from rankmesh.engines.shm.notes import Ending
 
 _MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
-def describe_failure(seat: int, ending: notes.Ending) -> str:
+def describe_failure(seat: int, ending: Ending) -> str:
     text = ending.get("traceback")
     return f"rank {seat} " + (f"failed:\n{text}" if text else ending["cause"])
 
@@ -24,22 +29,35 @@ class Supervisor:
     def __init__(
         self,
         crew: Crew,
-        announce: Callable[[int, notes.Ending], None],
+        announce: Callable[[int, Ending], None],
         grace: float = GRACE_SECONDS,
     ) -> None:
         """`announce` is called once, with the root cause. SIGTERM gets a `grace` of its own."""
         self.crew = crew
-        self.failures: dict[int, notes.Ending] = {}
+        self.failures: dict[int, Ending] = {}
         self.forgiven: set[int] = set()  # Ranks that had failed before this crew began.
         self.root: int | None = None
-        self.abort: notes.Ending = {}
+        self.abort: Ending = {}
         self._announce = announce
         self._grace = grace
         self._terminate_at = self._kill_at = math.inf
         self._terminated: list[int] = []
+        self._signals: list[int] = []  # From outside.
+        self._overdue: list[int] = []
+
+    @property
+    def patience(self) -> float:
+        """How long the output's reader may stall, once the ranks have ended."""
+        if len(self._signals) > 1:
+            return 0
+        return max(self._grace, 1) if self._signals or self.failures else math.inf
 
     def forward(self, number: int) -> None:
         """Passes on a signal that asks the job to stop. Asked twice, it does not wait."""
+        self._signals.append(number)
+        self._stop(number)
+
+    def _stop(self, number: int) -> None:
         self.crew.send_signal(number)
         self.crew.send_signal(signal.SIGCONT)
         self._kill_at = 0 if self._kill_at < math.inf else time.monotonic() + self._grace
@@ -54,10 +72,12 @@ class Supervisor:
                 self._collect_failures()
             if not self.failures and satisfied():
                 return
-            if crew.running and not self._terminated and time.monotonic() >= self._terminate_at:
+            is_due = self._terminate_at <= time.monotonic() < self._kill_at
+            if crew.running and not self._terminated and is_due:
                 self._terminated = list(crew.running)
                 self._choose_root(list(self.failures))
-                self.forward(signal.SIGTERM)
+                self._stop(signal.SIGTERM)
+        self._overdue = list(crew.running)
         self._choose_root(list(self.failures))
 
     def _collect_failures(self) -> None:
@@ -66,7 +86,9 @@ class Supervisor:
             if seat in self.failures or seat in self.forgiven:
                 continue
             if segment.seat(seat).state is SeatState.failed:
-                self.failures[seat] = notes.read_ending(segment, seat)
+                from rankmesh.engines.shm.notes import read_ending
+
+                self.failures[seat] = read_ending(segment, seat)
             elif self.crew.exits.get(seat, {}).get("code"):  # It failed while exiting.
                 self.failures[seat] = self.crew.exits[seat] | {"time": time.monotonic()}
         if self.failures:
@@ -83,8 +105,21 @@ class Supervisor:
             self.crew.pump(0)  # What it printed last comes ahead of its error.
             self._announce(self.root, self.failures[self.root])
 
+    def name_killed(self) -> str | None:
+        """A line on the ranks that outlasted their grace after one signal from outside."""
+        if not self._overdue or len(self._signals) != 1 or self.abort:
+            return None
+        name = signal.Signals(self._signals[0]).name
+        return (
+            f"killed {name_ranks(self._overdue)}, still running {self._grace:g} s after {name}; "
+            "`rankmesh run --grace SECONDS` gives a handler longer"
+        )
+
     def aftermath(self) -> list[str]:
         """A line for each distinct thing that happened to the other ranks."""
+        return [*self._consequences(), *filter(None, [self.name_killed()])]
+
+    def _consequences(self) -> list[str]:
         if self.root is None or self.failures[self.root].get("aborts"):
             return []
         root_cause = self.failures[self.root]["cause"]
