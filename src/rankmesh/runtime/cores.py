@@ -16,14 +16,33 @@ def _read(path: str) -> str:
         return ""
 
 
+def _enclosing(mount: str, own: str) -> set[str]:
+    """The directories that may be the group at the path `own`, or above it.
+
+    A container may have mounted any group on that path as its root.
+    """
+    names = list(filter(None, own.split("/")))
+    tails = (names[start:] for start in range(len(names) + 1))
+    found = next((t for t in tails if os.path.isdir(os.path.join(mount, *t))), [])
+    return set(accumulate(found or names, os.path.join, initial=mount))
+
+
+def _v1_limit(group: str) -> str:
+    return " ".join(_read(f"{group}/cpu.cfs_{name}_us") for name in ("quota", "period"))
+
+
 def cpu_quota(root: str | os.PathLike[str] = "/") -> float:
     """How many cores' worth of time the tightest enclosing cgroup allows."""
     cgroups = os.path.join(root, "sys/fs/cgroup")
-    # Version 1 keeps the quota and the period in two files, and containers mount their own.
-    limits = [" ".join(_read(f"{cgroups}/cpu/cpu.cfs_{x}_us") for x in ("quota", "period"))]
-    own = _read(os.path.join(root, "proc/self/cgroup")).partition("0::/")[2].strip()
-    groups = accumulate(filter(None, own.split("/")), os.path.join, initial=cgroups)
-    limits += [_read(f"{group}/cpu.max") for group in groups]
+    limits = []
+    for line in _read(os.path.join(root, "proc/self/cgroup")).splitlines():
+        _, controllers, own = line.split(":", 2)
+        if not controllers:
+            limits += [_read(f"{group}/cpu.max") for group in _enclosing(cgroups, own)]
+        elif "cpu" in controllers.split(","):  # Version 1, whose mount has either name.
+            mounts = {f"{cgroups}/cpu", f"{cgroups}/{controllers}"}
+            limits += [_v1_limit(group) for mount in mounts for group in _enclosing(mount, own)]
+    limits.append(_v1_limit(f"{cgroups}/cpu"))
     pairs = [limit.split() for limit in limits]
     return min(
         (int(pair[0]) / int(pair[1]) for pair in pairs if len(pair) == 2 and pair[0].isdigit()),
