@@ -16,6 +16,7 @@ from rankmesh.runtime import cores
 from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.recipes import Recipe
 from rankmesh.runtime.ticket import VARIABLE, Ticket
+from rankmesh.runtime.torch_variables import torch_variables
 
 
 def _tether(reader: int, group: int) -> None:
@@ -87,6 +88,7 @@ class Crew:
     ) -> "subprocess.Popen[bytes]":
         fd, seats = self.segment.fd, world or self.seats
         ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
+        environment = {**environment, **torch_variables(ticket)}
         reader, writer = os.pipe()
         self._tethers.append(open(writer, "wb"))  # noqa: SIM115
         own_cpus = os.sched_getaffinity(0)
