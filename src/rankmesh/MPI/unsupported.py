@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from rankmesh.runtime.stray_mpi import WAY_OUT
+
 from .handles import Handle
 
 __all__ = [
@@ -20,12 +22,19 @@ __all__ = [
     "Session",
     "Unpublish_name",
     "Win",
+    "_addressof",
+    "_handleof",
+    "_sizeof",
 ]
 
 WINDOWS = "one-sided windows"
 FILES = "file I/O"
 SESSIONS = "sessions"
 PORTS = "ports or published names"
+C_HANDLES = (
+    "MPI's C handles, which a library such as parallel h5py or numba-mpi needs in order to call "
+    f"MPI from compiled code. {WAY_OUT}"
+)
 
 
 def refuse(name: str, feature: str) -> NoReturn:
@@ -80,3 +89,7 @@ Publish_name = refusing("Publish_name", PORTS)
 Unpublish_name = refusing("Unpublish_name", PORTS)
 Lookup_name = refusing("Lookup_name", PORTS)
 Register_datarep = refusing("Register_datarep", FILES)
+
+_addressof = refusing("_addressof", C_HANDLES)
+_handleof = refusing("_handleof", C_HANDLES)
+_sizeof = refusing("_sizeof", C_HANDLES)

@@ -18,6 +18,7 @@ from typing import Any
 from rankmesh._native import SeatState, Segment
 from rankmesh.engines.shm import notes
 from rankmesh.runtime.ending import ending_for, is_success
+from rankmesh.runtime.stray_mpi import Guard
 from rankmesh.runtime.ticket import read_ticket
 
 
@@ -87,7 +88,8 @@ def main() -> None:
     _, mode, *sys.argv = sys.argv
     try:
         try:
-            _RUNNERS[mode](sys.argv[0])
+            with Guard(ticket.seat - ticket.first_seat, ticket.size):
+                _RUNNERS[mode](sys.argv[0])
         except BaseException as error:
             # A peer's reaction to Ctrl-C can get here just ahead of this rank's own signal.
             if not is_success(error):
