@@ -53,6 +53,7 @@ def write(directory, source, name="job.py", prelude=PRELUDE):
 def environment(**variables):
     """This process's, less whatever says that it belongs to a job or sets how jobs behave."""
     foreign = ("RANKMESH_", "OMP_", "OPENBLAS_", "MKL_", "PMI_", "OMPI_", "SLURM_", "MASTER_")
+    foreign += ("PMIX_", "TORCHELASTIC_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     own = {name: text for name, text in os.environ.items() if not name.startswith(foreign)}
     for name in ("RANK", "WORLD_SIZE", "PYTHONUNBUFFERED"):
         own.pop(name, None)

@@ -27,3 +27,23 @@ def test_shares_are_equal_and_apart():
     shares = cores.divide_cpus(set(range(7)), 3)
     assert [len(share) for share in shares] == [2, 2, 2]
     assert len(set().union(*shares)) == 6
+
+
+@pytest.mark.parametrize(
+    ("mount", "own", "quotas", "quota"),
+    [
+        ("cpu", "/slurm/job", {"": -1, "slurm": -1, "slurm/job": 150000}, 1.5),
+        ("cpu,cpuacct", "/slurm/job", {"slurm": 200000, "slurm/job": 400000}, 2),
+        ("cpu", "/docker/id", {"": 300000}, 3),  # A container has mounted its own group.
+        ("cpu", "/docker/id/service", {"": 300000, "service": 100000}, 1),
+        ("cpu", "/mine", {"mine": -1, "other": 100000}, math.inf),
+    ],
+)
+def test_version_1_quota_of_the_own_group(tmp_path, mount, own, quotas, quota):
+    for group, microseconds in quotas.items():
+        (directory := tmp_path / "sys/fs/cgroup" / mount / group).mkdir(parents=True, exist_ok=True)
+        (directory / "cpu.cfs_quota_us").write_text(f"{microseconds}\n")
+        (directory / "cpu.cfs_period_us").write_text("100000\n")
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"5:cpuset:/other\n4:cpu,cpuacct:{own}\n0::/\n")
+    assert cores.cpu_quota(tmp_path) == quota

@@ -4,7 +4,7 @@ from typing import Any
 
 from rankmesh.comm.communicator import Communicator
 from rankmesh.runtime.joining import join
-from rankmesh.runtime.meetings import MpiMeeting, TorchMeeting, require
+from rankmesh.runtime.meetings import MpiMeeting, TorchMeeting, require, start_mpi
 from rankmesh.runtime.seating import check_engine
 from rankmesh.settings import resolve
 
@@ -14,7 +14,7 @@ def from_mpi4py(comm: Any, **settings: Any) -> Communicator:
 
     It is a world of its own, with separate traffic, and `comm` stays the caller's.
     """
-    mpi = require("mpi4py.MPI", "from_mpi4py needs")
+    mpi = start_mpi("from_mpi4py needs")
     if not isinstance(comm, mpi.Comm):
         raise TypeError(f"comm must be an mpi4py communicator, such as COMM_WORLD, not {comm!r}")
     if comm == mpi.COMM_NULL:

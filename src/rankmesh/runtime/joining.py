@@ -23,7 +23,7 @@ from rankmesh.geometry.placement import Placement
 from rankmesh.runtime import leaving
 from rankmesh.runtime.connect import connect_on_host, whereabouts
 from rankmesh.runtime.launchers import Launch
-from rankmesh.runtime.meetings import HostMeeting, Meeting, MpiMeeting, meet, require
+from rankmesh.runtime.meetings import HostMeeting, Meeting, MpiMeeting, meet, require, start_mpi
 from rankmesh.runtime.seating import as_world, check_engine
 from rankmesh.settings import GRACE_SECONDS, Settings
 
@@ -42,8 +42,8 @@ class _Introduction(NamedTuple):
 
 
 def join_launch(launch: Launch, settings: Settings) -> Communicator:
-    if launch.launcher.startswith("torch"):
-        check_engine(settings, launch.size)
+    if launch.is_torchs:
+        check_engine(settings, launch.least)
     comm = join(meet(launch, settings.engine, settings.timeout), settings, ends_job=True)
     leaving.notice_exit_codes()
     return comm
@@ -76,7 +76,7 @@ def join_from_host(comm: Communicator, job: Job) -> Communicator:
     with comm:
         meeting: Meeting = HostMeeting(comm)
         if job.settings.engine == "mpi":
-            meeting = MpiMeeting(require("mpi4py.MPI", "the 'mpi' engine needs").COMM_SELF)
+            meeting = MpiMeeting(start_mpi("the 'mpi' engine needs").COMM_SELF)
         return _span(meeting, job, _introduce(meeting, job.settings), ends_job=False)
 
 

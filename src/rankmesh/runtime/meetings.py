@@ -14,25 +14,46 @@ from typing import Any
 from rankmesh import errors
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_error, name_ranks
-from rankmesh.runtime.launchers import Launch
+from rankmesh.runtime import leaving
+from rankmesh.runtime.launchers import Launch, is_typed_into_slurm_shell, way_out
 from rankmesh.runtime.stores import Store
+from rankmesh.runtime.torch_variables import has_own_address
 
 _EXTRAS = {"mpi4py.MPI": "mpi", "torch.distributed": "torch"}
 
 
-def require(module: str, needer: str) -> Any:
+def require(module: str, needer: str, advice: str = "") -> Any:
     """`needer` completes "... mpi4py.MPI"."""
     try:
         return import_module(module)
     except ImportError as error:
         raise errors.Error(
-            f"{needer} {module}: install rankmesh with its [{_EXTRAS[module]}] extra"
+            f"{needer} {module}: install rankmesh with its [{_EXTRAS[module]}] extra{advice}"
         ) from error
     except RuntimeError as error:  # What mpi4py raises when it finds no library.
         raise errors.Error(
             f"{needer} {module}, which cannot load ({name_error(error).splitlines()[0]}): "
-            "install an MPI library, for example with `pip install mpich`"
+            f"install an MPI library, for example with `pip install mpich`{advice}"
         ) from error
+
+
+def start_mpi(needer: str, advice: str = "") -> Any:
+    """mpi4py.MPI, initialised. Any other call into MPI would kill the process."""
+    mpi = require("mpi4py.MPI", needer, advice)
+    if mpi.Is_finalized():
+        raise errors.Error(f"{needer} MPI, and the program has already called MPI.Finalize")
+    if not mpi.Is_initialized():
+        mpi.Init_thread()
+        # The program has turned mpi4py.rc.initialize off, so it may yet make these calls itself.
+        mpi.Init = lambda: None
+        mpi.Init_thread = lambda required=mpi.THREAD_MULTIPLE: mpi.Query_thread()
+
+        def finalize(has_failed: bool) -> None:
+            if not (has_failed or mpi.Is_finalized()):
+                mpi.Finalize()
+
+        leaving.after_leaving.append(finalize)
+    return mpi
 
 
 def _wait_until(
@@ -178,18 +199,41 @@ class TorchMeeting(Meeting):
         return self._store
 
 
+def _has_heard_from_launcher(mpi: Any) -> bool:
+    """A library that does not speak its launcher's protocol starts alone, and says nothing."""
+    if mpi.get_vendor()[0] == "Open MPI":  # It speaks only PMIx, and has an APPNUM even alone.
+        return any(name.startswith("PMIX_SERVER_URI") for name in os.environ)
+    return mpi.COMM_WORLD.Get_attr(mpi.APPNUM) is not None
+
+
+def _meet_on_mpi(launch: Launch, timeout: float | None) -> Meeting:
+    advice = way_out(launch)
+    if launch.size:
+        claim = f"{launch.launcher} started {launch.size} ranks"
+    else:
+        claim = f"{launch.launcher} started an unknown number of ranks"
+        claim += f" (at least {launch.least})" * (launch.least > 1)
+    if is_typed_into_slurm_shell():
+        raise errors.Error(f"{claim}, and only this one has left its shell to run Python{advice}")
+    mpi = start_mpi(f"{claim}, which need", advice)
+    comm = mpi.COMM_WORLD
+    is_unheard = comm.size == 1 and not _has_heard_from_launcher(mpi)
+    if is_unheard or comm.size < launch.least or comm.size != (launch.size or comm.size):
+        raise errors.Error(
+            f"{claim}, and mpi4py's MPI library sees {comm.size}: use the launcher that came with "
+            f"that library{advice}"
+        )
+    return MpiMeeting(comm, timeout)
+
+
 def meet(launch: Launch, engine: str | None, timeout: float | None) -> Meeting:
-    needer = f"{launch.launcher} started {launch.size} ranks, which need"
     has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
-    if not launch.launcher.startswith("torch") and not (engine in ("gloo", "nccl") and has_address):
-        comm = require("mpi4py.MPI", needer).COMM_WORLD
-        if comm.size != launch.size:
-            raise errors.Error(
-                f"{launch.launcher} started {launch.size} ranks, and mpi4py's MPI library sees "
-                f"{comm.size}: use the launcher that came with that library"
-            )
-        return MpiMeeting(comm, timeout)
-    distributed = require("torch.distributed", needer)
+    # An outer `rankmesh run` gives one address to all the jobs that its ranks start.
+    wants_torch = engine in ("gloo", "nccl") and has_address and not has_own_address()
+    if not (launch.size and (launch.is_torchs or wants_torch)):
+        return _meet_on_mpi(launch, timeout)
+    needer = f"{launch.launcher} started {launch.size} ranks, which need"
+    distributed = require("torch.distributed", needer, way_out(launch))
     if distributed.is_initialized() and distributed.get_world_size() == launch.size:
         store = distributed.distributed_c10d._get_default_store()
     elif has_address:
@@ -201,5 +245,6 @@ def meet(launch: Launch, engine: str | None, timeout: float | None) -> Meeting:
         raise errors.Error(
             f"RANK and WORLD_SIZE say that this is one of {launch.size} ranks, which need "
             "MASTER_ADDR and MASTER_PORT to find each other: set those, or use `rankmesh run`"
+            + way_out(launch)
         )
     return TorchMeeting(store, launch.rank, launch.size, timeout)

@@ -7,26 +7,26 @@ from typing import Any
 from rankmesh import errors
 from rankmesh._native import SeatState, Segment
 from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.user_warnings import warn_caller
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import SeatTaken
-from rankmesh.runtime import launchers
+from rankmesh.runtime import inheritance, launchers
 from rankmesh.runtime.seating import check_engine, on_named_engine, take_seat
-from rankmesh.runtime.ticket import VARIABLE, Ticket, read_ticket
+from rankmesh.runtime.ticket import Ticket, read_ticket
 from rankmesh.settings import Settings, resolve
-
-# Marks the launch that a process has joined, so that its subprocesses do not join it again.
-_JOINED = "RANKMESH_JOINED"
 
 
 class _State:
     def __init__(self) -> None:
-        self.reset()
+        self.reset(is_forked=False)
         os.register_at_fork(after_in_child=self.reset)
 
-    def reset(self) -> None:
+    def reset(self, is_forked: bool = True) -> None:
         self.lock = threading.Lock()
         self.world: Communicator | None = None
         self.settings = Settings()
+        self.is_forked = is_forked
+        self.may_be_outgrown = False  # The world has one rank for want of any sign of others.
 
 
 _state = _State()
@@ -34,6 +34,8 @@ _state = _State()
 
 def world() -> Communicator:
     """The job's communicator, joined on first use. With no launcher it has one rank."""
+    if _state.may_be_outgrown:
+        _warn_if_outgrown()
     return _state.world or init()
 
 
@@ -56,40 +58,45 @@ def launched_as() -> tuple[int, int] | None:
     """The rank and size of the world, if that is joined or a launcher has said what it will be."""
     if _state.world:
         return _state.world.rank, _state.world.size
-    if ticket := read_ticket():
-        return ticket.seat - ticket.first_seat, ticket.size
-    launch = launchers.find_launch()
-    return (launch.rank, launch.size) if launch and not _is_by_hand(launch) else None
+    launch = launchers.find_launch(signs := inheritance.own_signs())
+    if not (launch and launch.size) or launch.launcher == launchers.TORCH_GROUP:
+        return None
+    is_by_hand = launch.is_torchs and any(sign.is_by_hand for sign in signs)
+    return None if is_by_hand else (launch.rank, launch.size)
 
 
 def _join(settings: Settings) -> Communicator:
-    ticket, launch = read_ticket(), launchers.find_launch()
-    if ticket:
+    signs, ticket = inheritance.own_signs(), read_ticket()
+    launch, parents = launchers.find_launch(signs), inheritance.parents_seat()
+    if launch and inheritance.is_loader_worker():
+        return on_named_engine(_as_subprocess(settings, launch.rank, launch.size))
+    if parents and not launch:
+        _state.may_be_outgrown = True
+        return on_named_engine(_as_subprocess(settings, *parents))
+    if launch and launch.variables and not ticket:
+        launchers.check_agreement(signs)
+    if ticket and launch and launch.launcher == launchers.OWN:
         check_engine(settings, ticket.size)
         comm = on_named_engine(_take_ticket(ticket, settings))
-    elif _is_parents(launch):
-        return on_named_engine(_as_subprocess(settings))
-    elif launch and launch.size > 1:
+    elif launch and launch.size != 1:
         from rankmesh.runtime.joining import join_launch
 
         comm = join_launch(launch, settings)
     else:
         comm = on_named_engine(_alone(settings))
-    os.environ.pop(VARIABLE, None)
-    os.environ[_JOINED] = f"{comm.rank} of {comm.size}|{launch!r}"
+        _state.may_be_outgrown = True
+    inheritance.note_joined(comm.rank, comm.size)
     return comm
 
 
-def _is_parents(launch: launchers.Launch | None) -> bool:
-    seat, _, joined = os.environ.get(_JOINED, "").partition("|")
-    if not launch or joined == repr(launch):
-        return joined == repr(launch)
-    # A rank often sets torch's variables itself, to its own seat, once it has joined.
-    return _is_by_hand(launch) and seat == f"{launch.rank} of {launch.size}"
-
-
-def _is_by_hand(launch: launchers.Launch) -> bool:
-    return launch.launcher.startswith("torch") and "TORCHELASTIC_RUN_ID" not in os.environ
+def _warn_if_outgrown() -> None:
+    for running in launchers.ask_libraries()[:1]:
+        _state.may_be_outgrown = False
+        warn_caller(
+            f"rankmesh.world() has one rank, since it was first called before {running.launcher} "
+            f"started its {running.size}. Call it only after that, or use rankmesh."
+            + ("from_torch()" if running.is_torchs else "from_mpi4py(MPI.COMM_WORLD)")
+        )
 
 
 def _alone(settings: Settings) -> ShmEngine:
@@ -97,8 +104,15 @@ def _alone(settings: Settings) -> ShmEngine:
     return take_seat(segment.fd, 0, [0], settings)
 
 
-def _as_subprocess(settings: Settings) -> ShmEngine:
-    """It has inherited the settings of a rank, whose trace and engine are not for it."""
+def _as_subprocess(settings: Settings, rank: int, size: int | None) -> ShmEngine:
+    """It has inherited the settings of that rank, whose trace and engine are not for it."""
+    # Another program may well want a world of its own. A worker runs the rank's own code.
+    if size != 1 and (_state.is_forked or launchers.is_multiprocessing_child()):
+        warn_caller(
+            f"this process is a worker of rank {rank}, not a rank, so its rankmesh.world() is "
+            "rank 0 of 1. To divide data among the ranks, read comm.rank and comm.size in the "
+            "rank itself, for example in the data set's __init__, and pass them to the worker"
+        )
     return _alone(settings._replace(trace=None, engine=None))
 
 
@@ -116,7 +130,7 @@ def _take_ticket(ticket: Ticket, settings: Settings) -> ShmEngine:
         seat = Segment(fd).seat(ticket.seat)
         # A subprocess that was started before its parent joined still has the parent's ticket.
         if seat.state is SeatState.running and os.getppid() != ticket.launcher:
-            return _as_subprocess(settings)
+            return _as_subprocess(settings, ticket.seat - ticket.first_seat, ticket.size)
         raise errors.Error(
             f"process {seat.pid} has already joined as rank {ticket.seat}; a rank must call "
             "rankmesh.world() before it starts a process that does"

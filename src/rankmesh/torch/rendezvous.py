@@ -1,13 +1,15 @@
 """Lets torch's default `env://` rendezvous work under launchers that set none of its variables."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+from rankmesh.runtime import inheritance, launchers
 from rankmesh.runtime.meetings import HostMeeting
 from rankmesh.runtime.ticket import read_ticket
+from rankmesh.runtime.torch_variables import has_own_address
 from rankmesh.runtime.world import launched_as, world
 
 _HANDLERS = import_module("torch.distributed.rendezvous")._rendezvous_handlers
@@ -16,21 +18,31 @@ _TORCHS_OWN = _HANDLERS["env"]
 
 def install() -> None:
     _HANDLERS["env"] = _meet
-    # Programs read these before they call init_process_group.
-    if ticket := read_ticket():
-        rank = ticket.seat - ticket.first_seat
-        _publish(RANK=rank, WORLD_SIZE=ticket.size, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=ticket.size)
 
 
 def _publish(**variables: int) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
 
 
+def _numbering() -> Mapping[str, str]:
+    """The environment, unless its RANK and WORLD_SIZE were meant for a process further up."""
+    if not any(sign.is_torchs for sign in launchers.read_signs()):
+        return os.environ
+    signs = inheritance.own_signs()
+    if not (read_ticket() or inheritance.has_joined()):
+        launchers.check_agreement(signs)
+    return os.environ if any(sign.is_torchs for sign in launchers.nearest(signs)) else {}
+
+
 def _meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
     given = dict(parse_qsl(urlparse(url).query))
-    rank = given.get("rank", os.environ.get("RANK"))
-    size = given.get("world_size", os.environ.get("WORLD_SIZE"))
-    has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+    variables = {} if {"rank", "world_size"} <= given.keys() else _numbering()
+    rank = given.get("rank", variables.get("RANK"))
+    size = given.get("world_size", variables.get("WORLD_SIZE"))
+    # Torch's own store would listen on every interface, which our launcher's ranks do not need.
+    has_address = (
+        os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT") and not has_own_address()
+    )
     # A program that numbers its ranks itself, as under mp.spawn, must also say where they meet.
     is_numbered = rank is not None or size is not None
     if is_numbered and (has_address or (rank, size) != tuple(map(str, launched_as() or ()))):

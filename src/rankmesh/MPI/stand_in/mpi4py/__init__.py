@@ -4,6 +4,8 @@ import sys
 from types import SimpleNamespace
 from typing import NoReturn
 
+from . import _nesting
+
 __version__ = "4.1.2"  # Of the interface.
 
 
@@ -23,7 +25,10 @@ rc = _Options(
     irecv_bufsz=32768,
     errors="exception",
 )
-sys.modules[f"{__name__}.rc"] = rc  # type: ignore[assignment]  # For `import mpi4py.rc`.
+if _nesting.is_in_another_job():
+    _nesting.make_way()
+else:
+    sys.modules[f"{__name__}.rc"] = rc  # type: ignore[assignment]  # For `import mpi4py.rc`.
 
 
 def get_config() -> dict[str, str]:
