@@ -288,16 +288,20 @@ LIBRARY = Path(sys.prefix, "lib/libmpi.so.12")
 
 
 @needs_mpich
-def test_a_compiled_library_that_starts_mpi_is_stopped_at_its_import(tmp_path):
-    """The real mpi4py plays that library."""
-    source = """
-        sys.path = [path for path in sys.path if not path.endswith("stand_in")]
-        import mpi4py.MPI
-        say("a wrong answer")
+@pytest.mark.parametrize(
+    ("start", "culprit"),
+    [("import mpi4py.MPI", "mpi4py.MPI"), (f"CDLL('{LIBRARY}').MPI_Init(None, None)", LIBRARY)],
+    ids=["extension", "ctypes"],
+)
+def test_a_compiled_library_that_starts_mpi_is_stopped_at_once(tmp_path, start, culprit):
+    """The real mpi4py plays the extension."""
+    source = f"""
+        from ctypes import CDLL; sys.path = [p for p in sys.path if not p.endswith("stand_in")]
+        {start}; print("a wrong answer")
     """
     result = run(tmp_path, source, "--mpi4py")
     assert (result.code, result.out) == (1, "")
-    assert "a compiled library (mpi4py.MPI) has started its own MPI" in result.err
+    assert f"a compiled library ({culprit}) has started its own MPI" in result.err
     assert 'job.py", line 3' in result.err and "under the mpiexec of its MPI" in result.err
 
 
@@ -312,7 +316,15 @@ def test_a_compiled_library_that_starts_mpi_is_stopped_at_its_import(tmp_path):
     ids=["on the adapter", "with no adapter", "only loaded"],
 )
 def test_mpi_that_starts_later_is_reported_at_the_end(tmp_path, call, flags, code, message):
-    result = run(tmp_path, f"import ctypes; ctypes.CDLL({str(LIBRARY)!r}){call}; exit()", *flags)
+    source = f"""
+        import ctypes
+        library = ctypes.CDLL({str(LIBRARY)!r})
+        for _ in range(10**5):
+            id(library)
+        library{call}
+        exit()
+    """
+    result = run(tmp_path, source, *flags)
     assert result.code == code and message in result.err and bool(result.err) == bool(message)
 
 

@@ -1,7 +1,7 @@
 """Noticing an MPI library that starts in a rank of our own launcher, where it sees only one rank.
 
 Compiled code calls MPI_Init directly, so all that can be done is to ask MPI_Initialized: closely
-after an extension that is linked to MPI has loaded, which is when most do it, and again at the end.
+after a file that is linked to MPI has loaded, which is when most do it, and again at the end.
 """
 
 import functools
@@ -49,7 +49,7 @@ class Guard:
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
         self._has_stand_in = _STAND_IN in sys.path
-        self._linked = ""  # The last extension to load that is linked to MPI.
+        self._linked = ""  # The last file to load that is linked to MPI.
 
     def _refusal(self, culprit: str) -> UnsupportedError:
         return UnsupportedError(
@@ -68,10 +68,21 @@ class Guard:
             sys.setprofile(self._on_event)
 
     def _on_event(self, frame: object, event: str, argument: object) -> None:
-        if event == "return" and self._has_started():
+        if event in ("return", "c_call") and self._has_started():
             raise self._refusal(self._linked)  # Which also ends the profiling.
         if next(self._events, None) is None:
             sys.setprofile(None)
+
+    def _watch_ctypes(self, module: ModuleType) -> None:
+        dlopen = module.dlopen
+
+        def watched(path: str | None, mode: int = os.RTLD_LOCAL) -> int:
+            handle: int = dlopen(path, mode)
+            if path and not mode & os.RTLD_NOLOAD:  # Not for `_probe` itself.
+                self._watch(os.fsdecode(path), path)
+            return handle
+
+        vars(module)["dlopen"] = watched
 
     def __enter__(self) -> None:
         if not self._has_stand_in:
@@ -84,6 +95,8 @@ class Guard:
                 execute(loader, module)
             finally:
                 self._watch(loader.name, loader.path)
+            if loader.name == "_ctypes":
+                self._watch_ctypes(module)
 
         ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
 
