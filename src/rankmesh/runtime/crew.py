@@ -24,6 +24,7 @@ from rankmesh.runtime.output import PAUSE, Relay, Screen
 from rankmesh.runtime.processes import start_process
 from rankmesh.runtime.recipes import Recipe, is_rank_command
 from rankmesh.runtime.ticket import VARIABLE, Ticket
+from rankmesh.runtime.torch_variables import torch_variables
 
 TYPE_CHECKING = False  # Importing it from typing would delay every job.
 if TYPE_CHECKING:
@@ -121,6 +122,7 @@ class Crew:
             pass_fds = (*pass_fds, self.input.fd)
         fd, seats = self.segment.fd, world or self.seats
         ticket = Ticket(os.getpid(), fd, os.fstat(fd).st_ino, seat, seats.start, len(seats))
+        environment = {**environment, **torch_variables(ticket)}
         reader, writer = os.pipe()
         self._tethers.append(open(writer, "wb"))  # noqa: SIM115
         with contextlib.ExitStack() as undo:
