@@ -86,7 +86,7 @@ Collective::Turn Collective::take_turn(int spins) {
   consume(step_);
   if (++step_ == steps_) {
     // An owner that gave up may have changed its array under this rank's reads.
-    return finish(reads_directly_ && team().broken() ? Failure{Outcome::broken} : Failure{});
+    return finish(reads_directly_ && team().broken() ? Failure{Outcome::broken} : verdict_);
   }
   stage_.note_zones_used();
   stage_.begin_step();
@@ -113,7 +113,8 @@ Collective::Turn Collective::settle_first_step() {
   }
   try {
     steps_ = plan();
-  } catch (const std::exception&) {  // A peer's pool could not be mapped.
+  } catch (const std::exception&) {
+    shortage = std::current_exception();
   }
   if (steps_ > 0) return Turn::stepped;
   team().break_with(-1 - rank_);

@@ -5,6 +5,8 @@
 // class is a barrier: it agrees and moves nothing.
 #pragma once
 
+#include <exception>
+
 #include "collectives/agreement.hpp"
 #include "job/pool.hpp"
 #include "job/team.hpp"
@@ -34,6 +36,8 @@ class Collective : public Operation {
   Call call;
   bool is_open = false;     // Its first step has been stamped already; see instant.hpp.
   std::vector<i64> counts;  // The length that came from each rank, if the call wants them.
+
+  std::exception_ptr shortage;  // Why a peer's pool could not be mapped.
 
   // What each rank called, after a mismatch or a misfit.
   struct Testimony {
@@ -68,6 +72,8 @@ class Collective : public Operation {
   }
   const char* direct_source(int rank);  // Null unless that rank's `x` is read where it is.
   bool detach_input();                  // Copies `x`, which `out` would overwrite too early.
+  // The rank takes all steps for its peers' sake, and then fails.
+  void forgo_result() { verdict_ = {Outcome::no_memory}; }
   Store choose_store(i64 bytes) const;
 
   CollectiveQueue& queue_ = team().collectives();

@@ -76,14 +76,19 @@ void Move::publish(i64 step, char* to) {
   }
 }
 
+void Move::stop_receiving() {
+  forgo_result();
+  receives_ = false;
+  for (Share& share : queue_.shares) share.bytes = 0;
+}
+
 i64 Move::plan() {
   const Records records = queue_.records;
   const bool has_out = bool(out);
   receives_ = find_result_form(records, rank_, out);
   if (receives_ && !has_out) {
     block = allocate_block(out.bytes());
-    if (!block) return 0;
-    out.lay_over(block.get());
+    block ? out.lay_over(block.get()) : stop_receiving();
   }
   i64 steps = 1, start = 0;
   bool any_direct = false;
@@ -121,7 +126,10 @@ i64 Move::plan() {
   if (is_from_root(call.kind) && size_ > 1) spare_until_ = steps - 1;
   if (!receives_) return steps + any_direct;
   const bool overlapping = has_out && may_overlap(call.x, out);
-  if (overlapping && !safe_in_place() && !detach_input()) return 0;
+  if (overlapping && !safe_in_place() && !detach_input()) {
+    stop_receiving();
+    return steps + any_direct;
+  }
   // From a root, a rank either reads an array or writes one.
   store_ = choose_store(out.bytes() / (is_from_root(call.kind) ? 2 : 1));
   trades_ = size_ == 2 && steps > 1 && !any_direct && can_trade();

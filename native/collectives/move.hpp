@@ -27,6 +27,7 @@ class Move final : public Collective {
   int first_piece(int sender) const { return (size_ - sender) % size_; }
   View piece_for(int receiver) const;
   View destination(const Share& share) const;
+  void stop_receiving();
   bool safe_in_place() const;
   bool goes_abreast(i64 stream_bytes) const {
     return size_ == 2 && call.kind == Kind::all_to_all && stream_bytes > chunk_for(stream_bytes);

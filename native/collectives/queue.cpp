@@ -12,14 +12,20 @@ constexpr int kStepsPerTurn = 32;
 
 }  // namespace
 
+void CollectiveQueue::open() try {
+  stage.open();
+  shares.resize(team_.size());
+  sources.resize(team_.size());
+  records.resize(team_.size());
+} catch (const std::exception&) {
+  // Otherwise the peers would take this rank's next call for the one that it has missed.
+  team_.break_with(-1 - team_.rank());
+  throw;
+}
+
 i64 CollectiveQueue::push(Collective& collective) {
   std::lock_guard lock(links_);
-  if (records.empty()) {
-    stage.open();
-    shares.resize(team_.size());
-    sources.resize(team_.size());
-    records.resize(team_.size());
-  }
+  if (records.empty()) open();
   if (tail_) {
     tail_->next = &collective;
   } else {

@@ -43,6 +43,7 @@ class CollectiveQueue {
   bool listed = false;  // Belongs to Process::activate.
 
  private:
+  void open();
   void finish_head(Failure failure);
   void fail_all(Failure failure);
 

@@ -11,7 +11,9 @@ i64 Stage::choose_chunk(int size, i64 requested, bool crowded) {
   // With a core each, a chunk should stay in the core's own cache. Without, each step costs a
   // context switch and fewer are better. Either way a rank reads two chunks of every peer, and
   // that must stay small beside its arrays.
-  const i64 tuned = std::min(crowded ? kMiB : 128 * kKiB, 8 * kMiB / size);
+  // Under `ulimit -v`, the zones of many communicators must fit beside those arrays.
+  const i64 affordable = sys::address_space_limit() / kTeamsInAddressSpace / (kZones * size);
+  const i64 tuned = std::min({crowded ? kMiB : 128 * kKiB, 8 * kMiB / size, affordable});
   const i64 least = size * kLine;  // A reduction cuts a chunk into a part for each rank.
   return round_up(std::max(requested > 0 ? requested : tuned, least), kLine);
 }
@@ -25,7 +27,9 @@ void Stage::open() {
   size_ = team_.size();
   chunk_ = entry.chunk_bytes;
   entry.region_used = true;
-  mapping_ = team_.process().segment().map(entry.region, region_bytes(size_, chunk_));
+  mapping_ = team_.process().segment().map(
+      entry.region, region_bytes(size_, chunk_),
+      "a communicator's collectives; free other communicators, or lower the setting chunk_bytes");
   zones_ = mapping_.data() + slots_bytes(size_);
 }
 

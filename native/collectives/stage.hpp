@@ -76,6 +76,7 @@ class Stage {
 
  private:
   static constexpr int kZones = 5;
+  static constexpr int kTeamsInAddressSpace = 512;
 
   static i64 slots_bytes(int size) { return round_up(2 * size * kSlotBytes + kLine, 4 * kKiB); }
   std::atomic<u64>& voucher() const {

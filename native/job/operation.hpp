@@ -52,7 +52,7 @@ class Operation {
 
   // A few spare blocks serve a run of calls: malloc is slow at this size.
   static void* operator new(size_t bytes);
-  static void operator delete(void* block);
+  static void operator delete(void* block, size_t bytes);
 
   virtual void start() = 0;
   // Lets other threads advance it. A call that finishes at once spares itself that.

@@ -12,55 +12,87 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 }  // namespace
 
+sys::Mapping Pool::map(const Seat& seat) const {
+  return segment_.map(seat.pool_offset, seat.pool_bytes,
+                      "a rank's shared pool; lower the setting pool_bytes", kHugePage);
+}
+
+void Pool::reshape(Gaps::iterator gap, i64 offset, i64 length) {
+  auto sized = by_length_.extract({gap->second, gap->first});
+  sized.value() = {length, offset};
+  by_length_.insert(std::move(sized));
+  auto placed = gaps_.extract(gap);
+  placed.key() = offset;
+  placed.mapped() = length;
+  gaps_.insert(std::move(placed));
+}
+
+void Pool::erase(Gaps::iterator gap) {
+  by_length_.erase({gap->second, gap->first});
+  gaps_.erase(gap);
+}
+
+// Takes the smallest gap that is large enough.
 char* Pool::allocate(i64 bytes) {
   bytes = padded(bytes);
   std::lock_guard lock(lock_);
-  const auto gap = std::ranges::find_if(gaps_, [&](auto& each) { return each.second >= bytes; });
-  if (gap == gaps_.end()) return nullptr;
+  const auto best = by_length_.lower_bound({bytes, 0});
+  if (best == by_length_.end()) return nullptr;
   if (!base_) {
     Seat& seat = segment_.seat(seat_);
     seat.pool_offset = round_up(segment_.allocate(bytes_ + kHugePage), kHugePage);
     seat.pool_bytes = bytes_;
-    base_ = (mappings_[seat_] = segment_.map(seat.pool_offset, bytes_)).data();
+    base_ = (mappings_[seat_] = map(seat)).data();
   }
-  const auto [offset, length] = *gap;
-  gaps_.erase(gap);
-  if (length > bytes) gaps_[offset + bytes] = length - bytes;
+  const auto [length, offset] = *best;
+  const auto gap = gaps_.find(offset);
+  length > bytes ? reshape(gap, offset + bytes, length - bytes) : erase(gap);
+  unused_ -= bytes;
   return base_ + offset;
 }
 
 void Pool::release(char* data, i64 bytes) {
+  const i64 start = data - base_, end = start + padded(bytes);
   std::lock_guard lock(lock_);
-  const auto join_next = [&](auto gap) {
-    const auto next = std::next(gap);
-    if (next == gaps_.end() || gap->first + gap->second != next->first) return;
-    gap->second += next->second;
-    gaps_.erase(next);
-  };
-  const auto gap = gaps_.emplace(data - base_, padded(bytes)).first;
-  join_next(gap);
-  if (gap != gaps_.begin()) join_next(std::prev(gap));
+  unused_ += end - start;
+  const auto next = gaps_.lower_bound(start);
+  const auto previous = next == gaps_.begin() ? gaps_.end() : std::prev(next);
+  const bool joins_next = next != gaps_.end() && next->first == end;
+  const i64 joined_end = joins_next ? end + next->second : end;
+  if (previous != gaps_.end() && previous->first + previous->second == start) {
+    if (joins_next) erase(next);
+    reshape(previous, previous->first, joined_end - previous->first);
+  } else if (joins_next) {
+    reshape(next, start, joined_end - start);
+  } else {
+    gaps_.emplace(start, end - start);
+    by_length_.emplace(end - start, start);
+  }
 }
 
 i64 Pool::unused_bytes() {
   std::lock_guard lock(lock_);
-  i64 total = 0;
-  for (const auto& [offset, length] : gaps_) total += length;
-  return total;
+  return unused_;
+}
+
+i64 Pool::find(const View& view, i64 bytes) const {
+  return bytes >= kLeastDirectBytes && zero_copy_ ? offset_of(view) : kOutside;
 }
 
 i64 Pool::offer(const View& view, i64 bytes) {
-  if (bytes < kLeastDirectBytes) return kOutside;
   note_use(view, bytes);
-  return zero_copy_ ? offset_of(view) : kOutside;
+  return find(view, bytes);
 }
 
 void Pool::note_use(const View& view, i64 bytes) {
   const i64 offset = bytes < kHugePage ? kOutside : offset_of(view);
   if (offset == kOutside) return;
-  std::lock_guard lock(lock_);
+  std::unique_lock lock(lock_);
   for (i64 at = round_up(offset, kHugePage); at + kHugePage <= offset + bytes; at += kHugePage) {
-    if (++uses_[at] == kUsesWorthAMove) sys::move_to_huge_page(base_ + at);
+    if (++uses_[at] != kUsesWorthAMove) continue;
+    lock.unlock();  // Other threads need it to read from any pool.
+    sys::move_to_huge_page(base_ + at);
+    lock.lock();
   }
 }
 
@@ -74,9 +106,7 @@ i64 Pool::offset_of(const View& view) const {
 const char* Pool::locate(int seat, i64 offset) {
   std::lock_guard lock(lock_);
   sys::Mapping& mapping = mappings_[seat];
-  if (!mapping.data()) {
-    mapping = segment_.map(segment_.seat(seat).pool_offset, segment_.seat(seat).pool_bytes);
-  }
+  if (!mapping.data()) mapping = map(segment_.seat(seat));
   return mapping.data() + offset;
 }
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "arrays/view.hpp"
@@ -22,13 +23,19 @@ class Pool {
   i64 unused_bytes();
 
   // Where peers find the view, or kOutside if it is to be copied to them.
-  i64 offer(const View& view, i64 bytes);
+  i64 find(const View& view, i64 bytes) const;
+  i64 offer(const View& view, i64 bytes);  // The same, and it counts as a use.
   // Of an array that a call reads or writes whole. Memory that is used often gets huge pages.
   void note_use(const View& view, i64 bytes);
   const char* locate(int seat, i64 offset);
 
  private:
+  using Gaps = std::map<i64, i64>;  // Offset to length.
+
   i64 offset_of(const View& view) const;
+  void reshape(Gaps::iterator gap, i64 offset, i64 length);
+  void erase(Gaps::iterator gap);
+  sys::Mapping map(const Seat& seat) const;
 
   Segment& segment_;
   const int seat_;
@@ -36,8 +43,10 @@ class Pool {
   const bool zero_copy_;
   std::atomic<char*> base_ = nullptr;
   std::mutex lock_;
-  std::map<i64, i64> gaps_{{0, bytes_}};  // Offset to length.
-  std::unordered_map<i64, i64> uses_;     // By the offset of a huge page.
+  Gaps gaps_{{0, bytes_}};
+  std::set<std::pair<i64, i64>> by_length_{{bytes_, 0}};  // The same gaps, as length and offset.
+  i64 unused_ = bytes_;
+  std::unordered_map<i64, i64> uses_;  // By the offset of a huge page.
   std::unordered_map<int, sys::Mapping> mappings_;
 };
 

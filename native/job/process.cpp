@@ -8,8 +8,9 @@ namespace rankmesh {
 namespace {
 
 constexpr i64 kSpinTime = 20 * kMicrosecond;
-constexpr i64 kYieldTime = 2 * kMillisecond;
 constexpr i64 kInspectionGap = 2 * kMillisecond;
+// An inspection visits every pending transfer, and must stay a small share of the time.
+constexpr i64 kInspectionGapPerTransfer = 4 * kMicrosecond;
 // Nothing rings the bell when a peer is killed, so a sleeper looks around this often.
 constexpr i64 kLongestSleep = 50 * kMillisecond;
 constexpr i64 kContendedSleep = 200 * kMicrosecond;
@@ -51,7 +52,7 @@ bool Process::take_seat() {
   }
   // The kernel releases the lifeline when its thread ends, so it gets a thread of its own.
   auto held = std::make_shared<std::promise<void>>();
-  lifeline_ = sys::start_thread("rankmesh-alive", [this, held] {
+  lifeline_ = sys::start_thread("rankmesh-alive", "show that this rank is alive", [this, held] {
     std::lock_guard lock(seat().lifeline);
     held->set_value();
     while (!closed_) sys::futex_wait(closed_, 0, 3'600'000 * kMillisecond);
@@ -111,9 +112,9 @@ Progress Process::advance(bool idle) {
 
 bool Process::inspect() {
   const i64 now = sys::now();
-  if (now - last_inspection_.load() < kInspectionGap) return false;
-  last_inspection_ = now;
-  mailbox_.inspect();
+  if (now < next_inspection_.load()) return false;
+  next_inspection_ = now + kInspectionGap;
+  next_inspection_ += mailbox_.inspect() * kInspectionGapPerTransfer;
   for_each_active([](Team& team) { team.collectives().inspect(); });
   return true;
 }
@@ -144,7 +145,7 @@ bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
   if (!wanted()) return true;
   const i64 limit = progress.contended ? kContendedSleep
                     : inspected        ? kLongestSleep
-                                       : kInspectionGap;
+                                       : std::max<i64>(next_inspection_ - sys::now(), 0);
   return sys::futex_wait(seat().bell, bell, std::min(timeout_ns, limit));
 }
 
@@ -161,27 +162,32 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
   const i64 spin_time = crowded() ? 0 : kSpinTime;
   i64 now = sys::now();
   const i64 deadline = now + timeout_ns;
-  i64 idle_since = eager ? now : now - kYieldTime;
+  i64 idle_since = eager ? now : now - Patience::kMost;
   i64 passes = busy_passes();
   while (!any_done()) {
     advance(timeout_ns == 0 || now - idle_since > kSpinTime);
     if (any_done()) break;
     now = sys::now();
     if (now >= deadline) {
+      if (eager && now - idle_since >= Patience::kMost) patience_.note_wait(now - idle_since);
       inspect();
       return any_done();
     }
     if (const i64 latest = busy_passes(); latest != passes) {
+      if (std::exchange(eager, true)) patience_.note_wait(now - idle_since);
       passes = latest;
       idle_since = now;
     } else if (now - idle_since < spin_time) {
       sys::relax();
-    } else if (now - idle_since < kYieldTime) {
+    } else if (now - idle_since < patience_.yield_time()) {
       sys::yield();
-    } else if (!sleep(deadline - now, watch)) {
+    } else if (sleep(deadline - now, watch)) {
+      now = sys::now();
+    } else {
       return any_done();
     }
   }
+  if (eager) patience_.note_wait(now - idle_since);
   return true;
 }
 

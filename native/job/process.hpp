@@ -5,6 +5,7 @@
 
 #include "job/handover.hpp"
 #include "job/operation.hpp"
+#include "job/patience.hpp"
 #include "job/pool.hpp"
 #include "job/streams.hpp"
 #include "messages/mailbox.hpp"
@@ -34,6 +35,7 @@ class Process : public std::enable_shared_from_this<Process> {
   Seat& seat() const { return segment_.seat(seat_index_); }
   bool crowded() const { return segment_.crowded(); }
   bool forked() const { return fork_depth_ != sys::fork_depth; }
+  Patience& patience() { return patience_; }
   Pool& pool() { return pool_; }
   Handover& handover() { return handover_; }
   Mailbox& mailbox() { return mailbox_; }
@@ -81,13 +83,14 @@ class Process : public std::enable_shared_from_this<Process> {
   const int fork_depth_ = sys::fork_depth;
   Pool pool_{segment_, seat_index_, options_.pool_bytes, options_.zero_copy};
   Handover handover_;
+  Patience patience_;
   Mailbox mailbox_{*this};
   Streams streams_{*this};
 
   std::mutex active_lock_;
   std::vector<std::weak_ptr<Team>> active_;
   std::atomic<int> active_count_ = 0;
-  std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, last_inspection_ = 0, nudges_ = 0;
+  std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, next_inspection_ = 0, nudges_ = 0;
 
   std::thread lifeline_;
   std::atomic<u32> closed_ = 0;

@@ -83,7 +83,9 @@ class Segment {
 
   const sys::SharedFile& file() const { return file_; }
   i64 allocate(i64 bytes);
-  sys::Mapping map(i64 offset, i64 bytes) const { return {file_, offset, bytes}; }
+  sys::Mapping map(i64 offset, i64 bytes, const char* purpose, i64 alignment = 0) const {
+    return {file_, offset, bytes, purpose, alignment};
+  }
 
   Seat& seat(int index) const { return control_->seats[index]; }
   int seat_count() const { return control_->seat_count.load(std::memory_order_relaxed); }
@@ -133,7 +135,7 @@ class Segment {
   u32& bucket(const Identity& identity) const;
 
   sys::SharedFile file_;
-  sys::Mapping mapping_{file_, 0, sizeof(Control)};
+  sys::Mapping mapping_{file_, 0, sizeof(Control), "the job's table of ranks"};
   Control* control_ = reinterpret_cast<Control*>(mapping_.data());
 };
 

@@ -23,7 +23,9 @@ void Streams::adopt(Operation& operation) {
       started_ < wanted) {
     std::lock_guard lock(threads_lock_);
     if (const int index = started_; !stopping_ && index < wanted) {
-      threads_.push_back(sys::start_thread("rankmesh-stream", [this, index] { run(index); }));
+      threads_.push_back(sys::start_thread(
+          "rankmesh-stream", "advance requests; the setting streams bounds their number",
+          [this, index] { run(index); }));
       ++started_;
     }
   }

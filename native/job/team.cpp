@@ -39,7 +39,7 @@ Team::~Team() {
 void Team::drop_user() {
   if (--users_ > 0 || process_->forked()) return;
   segment_.close_entry(entry_, rank_, Stage::region_bytes(size(), entry_.chunk_bytes));
-  process_->mailbox().request_sweep();
+  process_->mailbox().request_sweep(context_);
 }
 
 void Team::break_with(i64 reason) {

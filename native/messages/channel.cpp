@@ -7,6 +7,7 @@ namespace rankmesh {
 namespace {
 
 constexpr i64 kRingBytesPerCell = kKiB;
+constexpr char kPurpose[] = "the messages between two ranks";
 
 // Any pair of processes may come to have a channel, so in a large job each is smaller.
 i64 choose_ring(int processes) {
@@ -25,7 +26,7 @@ Channel::Channel(Segment& segment, i64 offset, i64 ring_bytes)
     : offset_(offset ? offset : segment.allocate(region_bytes(ring_bytes))),
       ring_bytes_(ring_bytes),
       cell_count_(ring_bytes / kRingBytesPerCell),
-      mapping_(segment.map(offset_, region_bytes(ring_bytes))),
+      mapping_(segment.map(offset_, region_bytes(ring_bytes), kPurpose)),
       head_(*reinterpret_cast<Head*>(mapping_.data())),
       cells_(reinterpret_cast<Cell*>(&head_ + 1)),
       ring_(reinterpret_cast<char*>(cells_ + cell_count_)) {}
@@ -69,8 +70,10 @@ void ChannelWriter::commit(FrameType type, i64 bytes) {
 }
 
 ChannelReader::ChannelReader(Segment& segment, i64 offset)
-    : Channel(segment, offset,
-              reinterpret_cast<Head*>(segment.map(offset, sizeof(Head)).data())->ring_bytes) {}
+    : Channel(
+          segment, offset,
+          reinterpret_cast<Head*>(segment.map(offset, sizeof(Head), kPurpose).data())->ring_bytes) {
+}
 
 void ChannelReader::pop(const Frame& frame) {
   bytes_done_ = end_after(frame.bytes);

@@ -20,12 +20,6 @@ struct Announcement {
   const char* rest;
 };
 
-bool wants(const Receive& receive, const Envelope& envelope) {
-  return receive.team().context() == envelope.context && receive.lane == envelope.lane &&
-         (receive.peer == kAnyRank || receive.peer == envelope.source) &&
-         (receive.tag == kAnyTag || receive.tag == envelope.tag);
-}
-
 bool fits_loosely(const Array& out, Description message) {
   const bool is_same_type = out.dtype == message.dtype() && out.text == message.text();
   const bool is_untyped = out.dtype == Dtype::uint8 || message.dtype() == Dtype::uint8;
@@ -57,46 +51,35 @@ void Inbox::hold(Message& message, i64 bytes) {
 }
 
 Inbox::Message& Inbox::enqueue(const Envelope& envelope, Description description) {
-  Message& message = queues_[{envelope.context, envelope.lane, envelope.source}].emplace_back();
+  std::list<Message> made(1);  // Aside, so that running out of memory changes nothing.
+  Message& message = made.front();
   message.envelope = envelope;
   message.words.assign(description.words().begin(), description.words().end());
-  message.arrival = arrivals_++;
   message.bytes = description.bytes();
+  message.place = made.begin();
+  message.owner = messages_.try_emplace(envelope.context).first;
+  message.owner->second.splice(message.owner->second.end(), made);
+  unclaimed_.number(message);
+  unclaimed_.push_back(message);
   return message;
 }
 
 void Inbox::erase(Message& message) {
-  const auto remove_from = [&](auto& list, auto is_it) {
-    const auto found = std::ranges::find_if(list, is_it);
-    if (found != list.end()) list.erase(found);
-  };
   hold(message, 0);
+  if (!message.claimer) unclaimed_.erase(message);
   if (!message.complete) {
     incomplete_.erase({message.seat, message.offer.id});
-    remove_from(message.accepted ? fetching_ : unaccepted_,
-                [&](Message* each) { return each == &message; });
+    message.accepted ? fetching_.erase(message.order) : unaccepted_.erase(message.size_order());
   }
-  const Envelope& envelope = message.envelope;
-  const auto queue = queues_.find({envelope.context, envelope.lane, envelope.source});
-  remove_from(queue->second, [&](const Message& each) { return &each == &message; });
-  if (queue->second.empty()) queues_.erase(queue);
+  const auto owner = message.owner;
+  owner->second.erase(message.place);
+  if (owner->second.empty()) messages_.erase(owner);
 }
 
-Inbox::Message* Inbox::find_unclaimed(const Receive& receive) {
-  const u64 context = receive.team().context();
-  const bool any = receive.peer == kAnyRank;
-  const Source last{context, receive.lane, any ? kMaxMembers : receive.peer};
-  Message* oldest = nullptr;
-  for (auto queue = queues_.lower_bound({context, receive.lane, receive.peer});
-       queue != queues_.end() && queue->first <= last; ++queue) {
-    const auto found = std::ranges::find_if(queue->second, [&](const Message& message) {
-      return !message.claimer && wants(receive, message.envelope);
-    });
-    if (found != queue->second.end() && (!oldest || found->arrival < oldest->arrival)) {
-      oldest = &*found;
-    }
-  }
-  return oldest;
+std::optional<Address> Inbox::find_other_tag(const Receive& receive) {
+  const Message* message = unclaimed_.find(receive.address().widened(Address::kAnyTagBit));
+  if (!message || receive.address().covers(message->address())) return std::nullopt;
+  return message->address();
 }
 
 // Completes a probe, or a strict receive that the message does not fit, and leaves it queued.
@@ -119,20 +102,24 @@ bool Inbox::settle_without_payload(Receive& receive, const Envelope& envelope,
 }
 
 Receive* Inbox::take_posted(const Envelope& envelope, Description description) {
-  for (auto each = posted_.begin(); each != posted_.end();) {
-    Receive* receive = *each;
-    if (!wants(*receive, envelope)) {
-      ++each;
-      continue;
-    }
-    each = posted_.erase(each);
+  while (Receive* receive = posted_.find(envelope_address(envelope))) {
+    posted_.erase(*receive);
     if (!settle_without_payload(*receive, envelope, description)) return receive;
   }
   return nullptr;
 }
 
+// The message is not complete.
+void Inbox::offer_to_posted(Message& message) {
+  while (!message.claimer) {
+    Receive* receive = take_posted(message.envelope, message.description());
+    if (!receive) return;
+    claim(message, *receive);
+  }
+}
+
 bool Inbox::match(Receive& receive) {
-  Message* message = find_unclaimed(receive);
+  Message* message = unclaimed_.find(receive.address());
   if (message && !settle_without_payload(receive, message->envelope, message->description())) {
     claim(*message, receive);
   }
@@ -141,8 +128,8 @@ bool Inbox::match(Receive& receive) {
 
 void Inbox::post(Receive& receive) {
   if (receive.team().broken()) return receive.complete({Outcome::broken});
-  receive.posting = postings_++;
-  if (queues_.empty() || !match(receive)) posted_.push_back(&receive);
+  posted_.number(receive);
+  if (unclaimed_.empty() || !match(receive)) posted_.push_back(receive);
 }
 
 void Inbox::claim(Message& message, Receive& receive) {
@@ -152,7 +139,9 @@ void Inbox::claim(Message& message, Receive& receive) {
   } else if (!message.buffer && !(message.buffer = allocate_block(message.bytes))) {
     return receive.complete({Outcome::no_memory});
   }
+  unclaimed_.erase(message);
   message.claimer = &receive;
+  receive.offer = {message.seat, message.offer.id};
   receive.obstacle = {};
   hold(message, 0);
   if (message.complete) return deliver(message);
@@ -161,9 +150,9 @@ void Inbox::claim(Message& message, Receive& receive) {
 
 void Inbox::accept(Message& message) {
   message.accepted = true;
-  unaccepted_.erase(std::ranges::find(unaccepted_, &message));
+  unaccepted_.erase(message.size_order());
   if (message.offer.pool_offset >= 0) {
-    fetching_.push_back(&message);
+    fetching_[message.order] = &message;
   } else {
     outbox_.notify(message.seat, FrameType::accept, {message.offer.id, false});
   }
@@ -190,11 +179,19 @@ void Inbox::deliver(Message& message) {
 void Inbox::on_whole(const Frame& frame) {
   const auto [envelope, description, payload] = Announcement(frame);
   const i64 bytes = description.bytes();
-  if (Receive* receive = take_posted(envelope, description)) {
-    if (!receive->out) hand_over(*receive, description, allocate_or_throw(bytes));
+  while (Receive* receive = take_posted(envelope, description)) {
+    if (!receive->out) {
+      Block block = allocate_block(bytes);
+      if (!block) {
+        receive->complete({Outcome::no_memory});
+        continue;
+      }
+      hand_over(*receive, description, std::move(block));
+    }
     if (!receive->discards) View(receive->out).write(0, bytes, payload);
-    receive->deliver();
-  } else if (process_.segment().is_open(envelope.context, envelope.dest)) {
+    return receive->deliver();
+  }
+  if (process_.segment().is_open(envelope.context, envelope.dest)) {
     Block buffer = allocate_or_throw(bytes);
     Message& message = enqueue(envelope, description);
     message.buffer = std::move(buffer);
@@ -207,19 +204,26 @@ void Inbox::on_whole(const Frame& frame) {
 void Inbox::on_offer(int seat, const Frame& frame) {
   const auto [envelope, description, rest] = Announcement(frame);
   if (!process_.segment().is_open(envelope.context, envelope.dest)) return;
+  const auto offer = read_as<Offer>(rest);
+  if (!offer.eager) outbox_.open(seat);  // If this fails, the frame is read again.
   Message& message = enqueue(envelope, description);
   message.seat = seat;
-  message.offer = read_as<Offer>(rest);
-  incomplete_[{seat, message.offer.id}] = &message;
-  message.accepted = message.offer.eager;
-  if (!message.accepted) unaccepted_.push_back(&message);
-  if (Receive* receive = take_posted(envelope, description)) claim(message, *receive);
-  if (!message.offer.eager || message.claimer) return;
-  if (!(message.buffer = allocate_block(message.bytes))) {
-    erase(message);  // Its frame stays in the channel, and is read again.
-    throw std::bad_alloc();
+  message.offer = offer;
+  message.accepted = offer.eager;
+  try {
+    incomplete_[{seat, offer.id}] = &message;
+    offer_to_posted(message);
+    if (message.claimer) return;
+    if (offer.eager) {
+      message.buffer = allocate_or_throw(message.bytes);
+      hold(message, message.bytes + kBookkeepingBytes);
+    } else if (!envelope.synchronous) {
+      unaccepted_[message.size_order()] = &message;
+    }
+  } catch (const std::bad_alloc&) {
+    if (!message.claimer) erase(message);  // Its frame stays in the channel, and is read again.
+    throw;
   }
-  hold(message, message.bytes + kBookkeepingBytes);
 }
 
 void Inbox::on_data(int seat, const Frame& frame) {
@@ -240,32 +244,30 @@ void Inbox::on_withdraw(int seat, u64 id) {
   erase(*found->second);
   if (!receive) return;
   receive->found_source = kAnyRank;
-  if (match(*receive)) return;
-  posted_.insert(std::ranges::upper_bound(posted_, receive->posting, {}, &Receive::posting),
-                 receive);
+  if (!match(*receive)) posted_.restore(*receive);
 }
 
 bool Inbox::fetch() {
   if (fetching_.empty()) return false;
-  Message& message = *fetching_.front();
+  Message& message = *fetching_.begin()->second;
   const char* payload = process_.pool().locate(message.seat, message.offer.pool_offset);
   store(message, payload + message.received,
         std::min(kFetchBytesPerTurn, message.bytes - message.received));
   if (message.received == message.bytes) {
-    fetching_.pop_front();
+    fetching_.erase(fetching_.begin());
     outbox_.notify(message.seat, FrameType::accept, {message.offer.id, true});
   }
   return true;
 }
 
+// Smallest first, so the first that finds no room ends the search.
 bool Inbox::take_in() {
   bool moved = false;
-  for (auto each = unaccepted_.begin(); each != unaccepted_.end();) {
-    Message& message = **each++;
-    if (message.envelope.synchronous) continue;
+  while (!unaccepted_.empty()) {
+    Message& message = *unaccepted_.begin()->second;
     const i64 cost = message.bytes + kBookkeepingBytes;
-    if (held_ + cost > process_.options().unexpected_bytes) continue;
-    if (!(message.buffer = allocate_block(message.bytes))) continue;
+    if (held_ + cost > process_.options().unexpected_bytes) break;
+    if (!(message.buffer = allocate_block(message.bytes))) break;
     hold(message, cost);
     accept(message);
     moved = true;
@@ -274,35 +276,39 @@ bool Inbox::take_in() {
 }
 
 void Inbox::sweep() {
-  for (auto queue = queues_.begin(); queue != queues_.end();) {
-    Queue& messages = (queue++)->second;
-    const Envelope envelope = messages.front().envelope;
-    if (process_.segment().is_open(envelope.context, envelope.dest)) continue;
-    for (size_t left = messages.size(); left > 0; --left) erase(messages.front());
+  for (auto each = messages_.begin(); each != messages_.end();) {
+    const Envelope envelope = (each++)->second.front().envelope;
+    if (!process_.segment().is_open(envelope.context, envelope.dest)) forget(envelope.context);
   }
+}
+
+void Inbox::forget(u64 context) {
+  const auto found = messages_.find(context);
+  if (found == messages_.end()) return;
+  for (size_t left = found->second.size(); left > 0; --left) erase(found->second.front());
 }
 
 void Inbox::drop(Receive& receive, Failure failure) {
   if (!is_matched(receive)) {
-    posted_.erase(std::ranges::find(posted_, &receive));
+    posted_.erase(receive);
     return receive.complete(failure);
   }
-  Message& message = *std::ranges::find_if(incomplete_, [&](const auto& each) {
-                        return each.second->claimer == &receive;
-                      })->second;
-  message.claimer = nullptr;
+  Message& message = *incomplete_.at(receive.offer);
   const bool can_finish = failure.outcome == Outcome::abandoned;
   if (can_finish && !message.buffer && (message.buffer = allocate_block(message.bytes))) {
     View(receive.out).read(0, message.received, message.buffer.get());
   }
   receive.complete(failure);
   if (!can_finish || !message.buffer) return erase(message);
+  message.claimer = nullptr;
   hold(message, message.bytes + kBookkeepingBytes);
-  if (Receive* next = take_posted(message.envelope, message.description())) claim(message, *next);
+  unclaimed_.restore(message);
+  offer_to_posted(message);
 }
 
 std::vector<Receive*> Inbox::pending() const {
-  std::vector<Receive*> receives = posted_;
+  std::vector<Receive*> receives;
+  posted_.for_each([&](Receive& receive) { receives.push_back(&receive); });
   for (const auto& [key, message] : incomplete_) {
     if (message->claimer) receives.push_back(message->claimer);
   }

@@ -3,7 +3,6 @@
 
 #include <list>
 #include <map>
-#include <tuple>
 
 #include "messages/outbox.hpp"
 
@@ -22,17 +21,23 @@ class Inbox {
   bool fetch();    // Copies on from senders' pools.
   bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
   void sweep();    // Forgets the messages of communicators that were freed.
+  void forget(u64 context);  // Those of one.
 
   bool is_matched(const Receive& receive) const { return receive.found_source != kAnyRank; }
   void drop(Receive& receive, Failure failure);  // What it had received so far is kept.
   std::vector<Receive*> pending() const;
+  std::optional<Address> find_other_tag(const Receive& receive);
 
  private:
-  // It stays in its queue until it is delivered, so that an abandoned receive loses nothing.
-  struct Message {
+  struct Message;
+  using Messages = std::map<u64, std::list<Message>>;  // By context.
+
+  // It is kept until it is delivered, so that an abandoned receive loses nothing.
+  struct Message : Queued<Message> {
+    Messages::iterator owner;
+    std::list<Message>::iterator place;
     Envelope envelope;
     std::vector<i64> words;
-    u64 arrival;
     i64 bytes, received = 0, held = 0;
     int seat = -1;
     Offer offer{0, -1, false};
@@ -41,13 +46,16 @@ class Inbox {
     Receive* claimer = nullptr;
 
     Description description() const { return Description(words.data()); }
+    Address address() const { return envelope_address(envelope); }
+    std::pair<i64, u64> size_order() const { return {bytes, order}; }
   };
-  using Source = std::tuple<u64, u8, int>;  // Context, lane and rank.
-  using Queue = std::list<Message>;
 
+  static Address envelope_address(const Envelope& envelope) {
+    return {envelope.tag, envelope.context, envelope.source, envelope.lane};
+  }
   Message& enqueue(const Envelope& envelope, Description description);
   void erase(Message& message);
-  Message* find_unclaimed(const Receive& receive);
+  void offer_to_posted(Message& message);
   Receive* take_posted(const Envelope& envelope, Description description);
   bool settle_without_payload(Receive& receive, const Envelope& envelope, Description description);
   bool match(Receive& receive);
@@ -59,11 +67,12 @@ class Inbox {
 
   Process& process_;
   Outbox& outbox_;
-  std::vector<Receive*> posted_;
-  std::map<Source, Queue> queues_;
+  Messages messages_;
+  MatchQueue<Receive, true> posted_;
+  MatchQueue<Message, false> unclaimed_;
   std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's seat and the offer's id.
-  std::list<Message*> unaccepted_, fetching_;
-  u64 arrivals_ = 0, postings_ = 0;
+  std::map<std::pair<i64, u64>, Message*> unaccepted_;  // Those that `take_in` may accept.
+  std::map<u64, Message*> fetching_;                    // Oldest first.
   i64 held_ = 0;
 };
 

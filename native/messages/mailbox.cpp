@@ -72,8 +72,25 @@ bool Mailbox::drain(ChannelReader& channel) {
   return true;
 }
 
+std::optional<Address> Mailbox::find_other_tag(const Receive& receive) {
+  std::lock_guard lock(lock_);
+  return inbox_.find_other_tag(receive);
+}
+
+void Mailbox::request_sweep(u64 context) {
+  std::lock_guard lock(freed_lock_);
+  if (const size_t index = freed_count_++; index < freed_.size()) freed_[index] = context;
+}
+
+void Mailbox::sweep() {
+  std::lock_guard lock(freed_lock_);
+  const size_t count = freed_count_.exchange(0);
+  if (count > freed_.size()) return inbox_.sweep();
+  for (size_t index = 0; index < count; ++index) inbox_.forget(freed_[index]);
+}
+
 bool Mailbox::pump() {
-  if (sweep_.load(std::memory_order_relaxed) && sweep_.exchange(false)) inbox_.sweep();
+  if (freed_count_.load(std::memory_order_relaxed) > 0) sweep();
   open_new_channels();
   bool moved = false;
   for (const auto& channel : channels_) moved |= drain(*channel);
@@ -102,17 +119,19 @@ Progress Mailbox::advance_until(const Transfer& transfer, int spins) {
 
 // Obstacles are noted first and the channels drained second, so that what a peer sent before it
 // left still arrives.
-void Mailbox::inspect() {
+i64 Mailbox::inspect() {
   std::unique_lock lock(lock_, std::try_to_lock);
-  if (!lock) return;
+  if (!lock) return 0;
   bool any = false;
-  for (Send* send : outbox_.pending())
-    any |= bool(send->obstacle = send->find_obstacle(send->peer));
-  for (Receive* receive : inbox_.pending()) {
+  const std::vector<Send*> sends = outbox_.pending();
+  const std::vector<Receive*> receives = inbox_.pending();
+  const i64 count = i64(sends.size() + receives.size());
+  for (Send* send : sends) any |= bool(send->obstacle = send->find_obstacle(send->peer));
+  for (Receive* receive : receives) {
     const int source = inbox_.is_matched(*receive) ? receive->found_source : receive->peer;
     any |= bool(receive->obstacle = receive->find_obstacle(source));
   }
-  if (!any) return;
+  if (!any) return count;
   pump();
   for (Send* send : outbox_.pending()) {
     if (send->obstacle) outbox_.drop(*send, send->obstacle);
@@ -121,6 +140,7 @@ void Mailbox::inspect() {
     if (receive->obstacle) inbox_.drop(*receive, receive->obstacle);
   }
   outbox_.advance();
+  return count;
 }
 
 }  // namespace rankmesh

@@ -18,11 +18,13 @@ class Mailbox {
 
   Progress advance(bool idle);
   Progress advance_until(const Transfer& transfer, int spins);
-  void inspect();
-  void request_sweep() { sweep_ = true; }
+  i64 inspect();  // Returns how many transfers it has looked at.
+  std::optional<Address> find_other_tag(const Receive& receive);
+  void request_sweep(u64 context);  // Of a communicator that was freed. The lock may be held.
 
  private:
   bool pump();
+  void sweep();
   void open_new_channels();
   bool drain(ChannelReader& channel);
 
@@ -32,7 +34,10 @@ class Mailbox {
   Inbox inbox_{process_, outbox_};
   std::vector<std::unique_ptr<ChannelReader>> channels_;
   i64 newest_channel_ = 0;
-  std::atomic<bool> sweep_ = false;
+
+  std::mutex freed_lock_;
+  std::array<u64, 64> freed_;  // Contexts. If more were freed, all are checked.
+  std::atomic<size_t> freed_count_ = 0;
 };
 
 }  // namespace rankmesh

@@ -24,8 +24,12 @@ void Outbox::post(Send& send) {
     return send.complete({Outcome::lost, send.peer});
   }
   Route& to = route(team.seat_index(send.peer));
-  if (to.unannounced.empty() && announce(to, send)) return to.reader.wake();
-  to.unannounced.push_back(&send);
+  if (to.unannounced.empty()) {
+    const Announced announced = announce(to, send);
+    if (announced == Announced::sent) send.complete();
+    if (announced != Announced::no_room) return to.reader.wake();
+  }
+  to.unannounced.push_back(send);
   mark_busy(to);
 }
 
@@ -45,12 +49,11 @@ bool Outbox::fits_now(Route& route, i64 head, i64 payload) {
                              std::max(offer, data_head + part));
 }
 
-// Writes all of the message, or offers it. False if the channel has no room.
-bool Outbox::announce(Route& route, Send& send) {
+Outbox::Announced Outbox::announce(Route& route, Send& send) {
   const View view(send.x);
-  const i64 payload = send.x.bytes();
+  const i64 payload = send.bytes;
   const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
-  const i64 pool_offset = process_.pool().offer(view, payload);
+  const i64 pool_offset = process_.pool().find(view, payload);
   const bool synchronous = send.lane & kSynchronous;
   const bool eager = !synchronous && head + payload <= route.channel.ring_bytes() / 2 &&
                      pool_offset == Pool::kOutside && !route.reader.mailbox_full.load() &&
@@ -58,7 +61,7 @@ bool Outbox::announce(Route& route, Send& send) {
   const bool whole = eager && payload <= kLargestWhole;
   const i64 bytes = head + (whole ? payload : i64(sizeof(Offer)));
   char* const body = route.channel.reserve(bytes);
-  if (!body) return false;
+  if (!body) return Announced::no_room;
 
   // A body within the cell is written in one burst, since the receiver is polling that line.
   alignas(8) char draft[120];
@@ -72,9 +75,10 @@ bool Outbox::announce(Route& route, Send& send) {
   if (whole) {
     process_.handover().copy(view, 0, payload, to + head, false);
   } else {
-    const Offer offer{send.id = ++offers_made_, pool_offset, eager};
+    const Offer offer{++offers_made_, pool_offset, eager};
+    if (!eager) route.offered[offer.id] = &send;
+    send.id = offer.id;
     std::memcpy(to + head, &offer, sizeof offer);
-    if (!eager) route.offered[send.id] = &send;
   }
   if (to == draft) std::memcpy(body, draft, bytes);
   route.channel.commit(whole ? FrameType::whole : FrameType::offer, bytes);
@@ -82,8 +86,7 @@ bool Outbox::announce(Route& route, Send& send) {
     route.reader.wake();
     while (send.sent < payload) pour(route, send);
   }
-  if (eager) send.complete();
-  return true;
+  return eager ? Announced::sent : Announced::offered;
 }
 
 void Outbox::notify(int seat, FrameType type, Notice notice) {
@@ -97,14 +100,14 @@ void Outbox::on_accept(int seat, Notice notice) {
   const auto offer = to.offered.extract(notice.id);
   if (!offer) return;
   Send* send = offer.mapped();
-  if (notice.fetched) send->sent = send->x.bytes();
-  to.flowing.push_back(send);
+  if (notice.fetched) send->sent = send->bytes;
+  to.flowing.push_back(*send);
   mark_busy(to);
 }
 
 // Writes one data frame. False if the channel has no room.
 bool Outbox::pour(Route& route, Send& send) {
-  const i64 total = send.x.bytes(), part = std::min(part_bytes(route, total), total - send.sent);
+  const i64 total = send.bytes, part = std::min(part_bytes(route, total), total - send.sent);
   char* const body = route.channel.reserve(sizeof(DataHead) + part);
   if (!body) return false;
   std::memcpy(body, &send.id, sizeof send.id);
@@ -125,14 +128,18 @@ bool Outbox::advance(Route& route) {
     std::memcpy(body, &route.notices.front().second, sizeof(Notice));
     route.channel.commit(route.notices.front().first, sizeof(Notice));
   }
-  for (; !route.unannounced.empty(); route.unannounced.pop_front(), moved = true) {
-    if (!announce(route, *route.unannounced.front())) return moved;
+  for (; !route.unannounced.empty(); moved = true) {
+    Send& send = *route.unannounced.front();
+    const Announced announced = announce(route, send);
+    if (announced == Announced::no_room) return moved;
+    route.unannounced.erase(send);
+    if (announced == Announced::sent) send.complete();
   }
   for (int frames = 0; frames < kFramesPerTurn && !route.flowing.empty(); ++frames, moved = true) {
     Send& send = *route.flowing.front();
     if (!pour(route, send)) break;
-    if (send.sent < send.x.bytes()) continue;
-    route.flowing.pop_front();
+    if (send.sent < send.bytes) continue;
+    route.flowing.erase(send);
     send.complete();
   }
   return moved;
@@ -155,11 +162,10 @@ void Outbox::drop(Send& send, Failure failure) {
   const int seat = send.team().seat_index(send.peer);
   Route& to = route(seat);
   if (send.id == 0) {
-    to.unannounced.erase(std::ranges::find(to.unannounced, &send));
+    to.unannounced.erase(send);
   } else {
-    to.offered.erase(send.id);
-    to.flowing.remove(&send);
     notify(seat, FrameType::withdraw, {send.id, false});
+    if (!to.offered.erase(send.id)) to.flowing.erase(send);
   }
   send.complete(failure);
 }
@@ -170,10 +176,11 @@ bool Outbox::is_accepted(const Send& send) {
 
 std::vector<Send*> Outbox::pending() const {
   std::vector<Send*> sends;
+  const auto add = [&](Send& send) { sends.push_back(&send); };
   for (const auto& route : routes_) {
     if (!route) continue;
-    sends.insert(sends.end(), route->unannounced.begin(), route->unannounced.end());
-    sends.insert(sends.end(), route->flowing.begin(), route->flowing.end());
+    route->unannounced.for_each(add);
+    route->flowing.for_each(add);
     for (const auto& [id, send] : route->offered) sends.push_back(send);
   }
   return sends;

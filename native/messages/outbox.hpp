@@ -2,7 +2,6 @@
 #pragma once
 
 #include <deque>
-#include <list>
 #include <map>
 
 #include "messages/channel.hpp"
@@ -17,6 +16,7 @@ class Outbox {
   explicit Outbox(Process& process) : process_(process) {}
 
   void post(Send& send);
+  void open(int seat) { route(seat); }  // After this, `notify` needs no new mapping.
   void notify(int seat, FrameType type, Notice notice);
   void on_accept(int seat, Notice notice);
   bool advance();
@@ -33,14 +33,16 @@ class Outbox {
     ChannelWriter channel;
     Seat& reader;
     std::deque<std::pair<FrameType, Notice>> notices;
-    std::list<Send*> unannounced, flowing;
+    LinkedList<Send> unannounced, flowing;
     std::map<u64, Send*> offered;
     bool busy = false;
   };
 
+  enum class Announced { no_room, offered, sent };
+
   Route& route(int seat);
   void mark_busy(Route& route);
-  bool announce(Route& route, Send& send);
+  Announced announce(Route& route, Send& send);
   i64 part_bytes(const Route& route, i64 payload) const;
   bool fits_now(Route& route, i64 head, i64 payload);
   bool pour(Route& route, Send& send);

@@ -43,12 +43,24 @@ Failure Transfer::find_obstacle(int rank) const {
   return any_remain ? Failure{} : last;
 }
 
-void Send::start() { team().process().mailbox().post(*this); }
+void Send::start() {
+  Process& process = team().process();
+  bytes = x.bytes();
+  // Not under the mailbox's lock, since it may move pages.
+  if (bytes >= kHugePage) process.pool().note_use(View(x), bytes);
+  process.mailbox().post(*this);
+}
+
 void Send::abandon(i64) { team().process().mailbox().abandon(*this, true); }
 bool Send::withdraw() { return team().process().mailbox().abandon(*this, false); }
 
 void Receive::start() { team().process().mailbox().post(*this); }
 void Receive::abandon(i64) { team().process().mailbox().abandon(*this, true); }
 bool Receive::cancel() { return team().process().mailbox().abandon(*this, false); }
+Address Receive::address() const { return {tag, team().context(), peer, lane}; }
+
+std::optional<Address> Receive::find_other_tag() {
+  return team().process().mailbox().find_other_tag(*this);
+}
 
 }  // namespace rankmesh

@@ -1,8 +1,10 @@
 // A send and a receive, as their owner sees them.
 #pragma once
 
+#include <optional>
+
 #include "job/operation.hpp"
-#include "messages/wire.hpp"
+#include "messages/match_queue.hpp"
 
 namespace rankmesh {
 
@@ -22,7 +24,7 @@ class Transfer : public Operation {
   Failure obstacle;  // The mailbox's note of that, while it takes a last look.
 };
 
-class Send final : public Transfer {
+class Send final : public Transfer, public Linked<Send> {
  public:
   using Transfer::Transfer;
 
@@ -34,16 +36,19 @@ class Send final : public Transfer {
 
   // The outbox's.
   u64 id = 0;
-  i64 sent = 0;
+  i64 bytes = 0, sent = 0;
 };
 
-class Receive final : public Transfer {
+class Receive final : public Transfer, public Queued<Receive> {
  public:
   using Transfer::Transfer;
 
   void start() override;
   void abandon(i64 reason = 0) override;
   bool cancel();  // False once a message has matched.
+  Address address() const;
+  // The oldest message that it would match but for its tag.
+  std::optional<Address> find_other_tag();
 
   bool peek = false;    // A probe: it describes the message and leaves it queued.
   bool pickle = false;  // It takes an object and not an array.
@@ -53,7 +58,7 @@ class Receive final : public Transfer {
   bool fills_out() const { return out && !discards; }
   void deliver() { complete(discards ? Failure{Outcome::mismatch, found_source} : Failure{}); }
 
-  u64 posting = 0;  // Its place in the inbox's order.
+  std::pair<int, u64> offer;  // The sender's seat and the id of the one that it has claimed.
 
   // Of the message that matched, whether or not it fitted.
   int found_source = kAnyRank;

@@ -15,7 +15,7 @@ constexpr i64 kLargestWhole = 32 * kKiB;  // Of the payload of a `whole` frame.
 constexpr int kAnyRank = -1;
 constexpr i64 kAnyTag = -1;
 // Bits of a send's or a receive's lane, which `Lane` in contract.py explains.
-constexpr u8 kLoose = 2, kSynchronous = 4;
+constexpr u8 kCollective = 1, kLoose = 2, kSynchronous = 4;
 
 // Starts a `whole` frame and an `offer`. The array's description follows, then the payload or an
 // Offer.

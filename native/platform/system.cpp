@@ -5,12 +5,14 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <climits>
 #include <ctime>
+#include <string>
 #include <system_error>
 #include <utility>
 
@@ -19,8 +21,40 @@ namespace {
 
 constexpr i64 kSecond = 1000 * kMillisecond;
 
-[[noreturn]] void fail(const char* what, int code = errno) {
+[[noreturn]] void fail(const std::string& what, int code = errno) {
   throw std::system_error(code, std::generic_category(), what);
+}
+
+std::string name_size(i64 bytes) {
+  return bytes < 4 * kMiB ? std::to_string(divide_up(bytes, kKiB)) + " KiB"
+                          : std::to_string(divide_up(bytes, kMiB)) + " MiB";
+}
+
+std::string name_address_space() {
+  const i64 limit = address_space_limit();
+  return limit == INT64_MAX ? "unlimited" : name_size(limit);
+}
+
+[[noreturn]] void fail_to_map(i64 bytes, const char* purpose, int code) {
+  const std::string what = "cannot map " + name_size(bytes) + " for " + purpose;
+  if (code != ENOMEM) fail(what, code);
+  fail(what + (address_space_limit() == INT64_MAX
+                   ? " (a process may have only vm.max_map_count mappings)"
+                   : " (`ulimit -v` limits the address space to " + name_address_space() + ")"),
+       code);
+}
+
+// Inaccessible addresses that start at a multiple of `alignment`, or MAP_FAILED.
+void* reserve_aligned(i64 bytes, i64 alignment) {
+  const i64 length = round_up(bytes, sysconf(_SC_PAGESIZE));
+  void* const wide =
+      mmap(nullptr, length + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (wide == MAP_FAILED) return wide;
+  const i64 lead = -reinterpret_cast<std::uintptr_t>(wide) % alignment;
+  char* const start = static_cast<char*>(wide) + lead;
+  if (lead > 0) munmap(wide, lead);
+  munmap(start + length, alignment - lead);
+  return start;
 }
 
 i64 read_clock(clockid_t clock) {
@@ -56,9 +90,17 @@ void SharedFile::discard(i64 offset, i64 bytes) const {
       fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
 }
 
-Mapping::Mapping(const SharedFile& file, i64 offset, i64 bytes) : bytes_(bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd(), offset);
-  if (data == MAP_FAILED) fail("cannot map shared memory");
+Mapping::Mapping(const SharedFile& file, i64 offset, i64 bytes, const char* purpose, i64 alignment)
+    : bytes_(bytes) {
+  void* const place = alignment > 0 ? reserve_aligned(bytes, alignment) : nullptr;
+  if (place == MAP_FAILED) fail_to_map(bytes, purpose, errno);
+  void* const data = mmap(place, bytes, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | (place ? MAP_FIXED : 0), file.fd(), offset);
+  if (data == MAP_FAILED) {
+    const int code = errno;
+    if (place) munmap(place, bytes);
+    fail_to_map(bytes, purpose, code);
+  }
   madvise(data, bytes, MADV_DONTDUMP);  // A core dump would fill every hole.
   data_ = static_cast<char*>(data);
 }
@@ -116,6 +158,12 @@ int usable_cpus() {
   return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : CPU_SETSIZE;
 }
 
+i64 address_space_limit() {
+  rlimit limit;
+  getrlimit(RLIMIT_AS, &limit);
+  return i64(std::min<rlim_t>(limit.rlim_cur, INT64_MAX));
+}
+
 i64 last_level_cache_bytes() {
   i64 reported = 0;
 #ifdef _SC_LEVEL3_CACHE_SIZE
@@ -136,7 +184,7 @@ void move_to_huge_page(char* data) {
   madvise(data, kHugePage, kCollapse);
 }
 
-std::thread start_thread(const char* name, std::function<void()> body) {
+std::thread start_thread(const char* name, const char* purpose, std::function<void()> body) {
   struct BlockedSignals {
     BlockedSignals() {
       sigset_t all;
@@ -146,9 +194,16 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
     sigset_t before;
   } inherited;
-  std::thread thread(std::move(body));
-  pthread_setname_np(thread.native_handle(), name);
-  return thread;
+  try {
+    std::thread thread(std::move(body));
+    pthread_setname_np(thread.native_handle(), name);
+    return thread;
+  } catch (const std::system_error& error) {
+    fail(std::string("cannot start a thread to ") + purpose +
+             " (it counts against `ulimit -u`, and its stack against `ulimit -v`, which is " +
+             name_address_space() + ")",
+         error.code().value());
+  }
 }
 
 }  // namespace rankmesh::sys

@@ -49,7 +49,8 @@ class SharedFile {
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(const SharedFile& file, i64 offset, i64 bytes);
+  // `purpose` completes "cannot map 4 MiB for ...". An `alignment` of zero is the page's.
+  Mapping(const SharedFile& file, i64 offset, i64 bytes, const char* purpose, i64 alignment = 0);
   Mapping(Mapping&& other) noexcept { *this = std::move(other); }
   Mapping& operator=(Mapping&& other) noexcept;
   ~Mapping();
@@ -82,13 +83,16 @@ i64 coarse_now();  // The same, a few milliseconds stale and several times cheap
 void yield();
 int process_id();
 int usable_cpus();
+i64 address_space_limit();  // INT64_MAX if there is none.
 i64 last_level_cache_bytes();
 void advise_huge_pages(char* data, i64 bytes);
 // For shared memory, which most systems never give huge pages unasked. It keeps its contents.
+// Both the address and its offset in the file must be multiples of kHugePage.
 void move_to_huge_page(char* data);
 
 // The thread takes no signals, so that they interrupt the waits of the user's threads.
-std::thread start_thread(const char* name, std::function<void()> body);
+// `purpose` completes "cannot start a thread to ...".
+std::thread start_thread(const char* name, const char* purpose, std::function<void()> body);
 
 // Counts the forks between the first process and this one.
 extern int fork_depth;

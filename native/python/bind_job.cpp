@@ -110,6 +110,10 @@ void bind_process(nb::module_& module) {
           "allocate_in_pool",
           [](Process& self, i64 bytes) { return allocate_in_pool(self.shared_from_this(), bytes); })
       .def_prop_ro("unused_pool_bytes", [](Process& self) { return self.pool().unused_bytes(); })
+      .def_prop_ro("yield_seconds",
+                   [](Process& self) { return double(self.patience().yield_time()) / 1e9; })
+      .def("note_wait",
+           [](Process& self, double seconds) { self.patience().note_wait(nanoseconds(seconds)); })
       .def("nudge", &Process::nudge)
       .def_prop_ro("nudges", &Process::nudges)
       .def("wait_any", &wait_any, nb::arg(), nb::arg(), nb::arg(), nb::arg("nudges") = INT64_MAX);

@@ -69,6 +69,24 @@ nb::list misfit_edges(const OperationHandle& self) {
   return all;
 }
 
+// The source and the tag of a message that a receive would match but for its tag.
+nb::object other_tag(const OperationHandle& self) {
+  auto* receive = dynamic_cast<Receive*>(self.operation.get());
+  const bool is_users = receive && !(receive->lane & kCollective);
+  const std::optional<Address> found = is_users ? receive->find_other_tag() : std::nullopt;
+  return found ? nb::object(nb::make_tuple(found->source, found->tag)) : nb::none();
+}
+
+nb::str shortage(const OperationHandle& self) {
+  const auto* collective = dynamic_cast<const Collective*>(self.operation.get());
+  try {
+    if (collective && collective->shortage) std::rethrow_exception(collective->shortage);
+  } catch (const std::exception& error) {
+    return nb::str(error.what());
+  }
+  return nb::str("");
+}
+
 }  // namespace
 
 void bind_operation(nb::module_& module) {
@@ -111,6 +129,8 @@ void bind_operation(nb::module_& module) {
       .def_prop_ro("testimonies", &testimonies)
       .def_prop_ro("misfit_edges", &misfit_edges)
       .def_prop_ro("address", &address)
+      .def_prop_ro("other_tag", &other_tag)
+      .def_prop_ro("shortage", &shortage)
       .def_prop_ro("found",
                    [](Self& self) {
                      const Receive& receive = self.as<Receive>();

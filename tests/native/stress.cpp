@@ -17,6 +17,7 @@
 // one. The linker sends the engine's mmap calls here, where they get parts of a single mapping.
 extern "C" void* __real_mmap(void*, size_t, int, int, int, off_t);
 extern "C" void* __wrap_mmap(void*, size_t bytes, int protection, int flags, int fd, off_t offset) {
+  if (flags & MAP_ANONYMOUS) return __real_mmap(nullptr, bytes, protection, flags, fd, offset);
   constexpr size_t kAll = size_t{8} << 30;
   static char* const all = static_cast<char*>(__real_mmap(nullptr, kAll, protection, flags, fd, 0));
   return all != MAP_FAILED && offset + bytes <= kAll ? all + offset : MAP_FAILED;

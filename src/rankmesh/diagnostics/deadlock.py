@@ -8,7 +8,7 @@ was seen in that look, so none can ever move again. A slow or suspended rank pos
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from rankmesh.diagnostics.wording import name_ranks, table
 
@@ -22,6 +22,7 @@ class Waiting(TypedDict):
     site: str
     since: float
     awaited: list[int]
+    hint: NotRequired[str]
 
 
 class Board(TypedDict, total=False):
@@ -64,7 +65,8 @@ def report_deadlock(boards: Mapping[int, Board]) -> str:
     for rank, board in sorted(boards.items()):
         for wait in board["waits"]:
             call = f"{wait['call']} on {wait['communicator']!r}"
-            groups.setdefault((call, wait["site"], name_ranks(wait["awaited"])), []).append(rank)
+            awaited = "; ".join(filter(None, [name_ranks(wait["awaited"]), wait.get("hint")]))
+            groups.setdefault((call, wait["site"], awaited), []).append(rank)
     rows = [
         (name_ranks(ranks), call, site, f"waiting for {awaited}")
         for (call, site, awaited), ranks in groups.items()

@@ -56,10 +56,16 @@ def broken(failed: str, note: Breakage) -> errors.Error:
     return errors.DeadlockError(f"{failed}: the communicator broke because {note['text']}")
 
 
-def lost(failed: str, rank: int, cause: str, orderly: bool) -> errors.PeerError:
-    error = errors.PeerError(f"{failed}: rank {rank} {cause}", rank, cause)
+def lost(failed: str, rank: int, cause: str, orderly: bool, hint: str = "") -> errors.PeerError:
+    message = f"{failed}: rank {rank} {cause}" + f"; {hint}" * bool(hint)
+    error = errors.PeerError(message, rank, cause)
     error._is_orderly = orderly
     return error
+
+
+def other_tag(sender: int, tag: int) -> str:
+    """For a receive that would match a queued message but for its tag."""
+    return f"a message from rank {sender} with tag {tag} is waiting to be received"
 
 
 def misfit(
@@ -83,5 +89,5 @@ def misfit(
     )
 
 
-def no_memory(failed: str) -> MemoryError:
-    return MemoryError(f"{failed}: there is no memory for its result")
+def no_memory(failed: str, reason: str = "") -> MemoryError:
+    return MemoryError(f"{failed}: {reason or 'there is no memory for its result'}")

@@ -20,6 +20,16 @@ class _Token:
 class ServiceThread(threading.Thread):
     """One of rankmesh's own threads, which never decides anything for the program."""
 
+    def start(self) -> None:
+        try:
+            super().start()
+        except RuntimeError as error:
+            error.add_note(
+                f"The thread is {self.name}. It counts against `ulimit -u`, and its stack against "
+                "`ulimit -v`."
+            )
+            raise
+
 
 def _note_caller() -> None:
     if not isinstance(threading.current_thread(), ServiceThread):

@@ -99,6 +99,11 @@ class Transfer(ABC, Generic[T]):
         engine = self.engine
         return name_failure(call, engine.label, site, engine.members[engine.rank])
 
+    def hint(self) -> str:
+        """A likely reason why it is not done, for a report."""
+        hints = (leaf.hint() for leaf in self.leaves() if leaf is not self)
+        return next(filter(None, hints), "")
+
     def finish_soon(self) -> bool:
         """Whether it is done after whatever brief wait costs the engine little to set up."""
         return self.done()

@@ -24,7 +24,8 @@ def _timeout_error(transfer: Transfer[Any], seconds: float) -> errors.TimeoutErr
     engine = transfer.engine
     return errors.TimeoutError(
         f"{call} on {engine.label!r} at {site} timed out on rank {engine.members[engine.rank]} "
-        f"after {seconds:g} s, waiting for {name_ranks(awaited)} of the world",
+        f"after {seconds:g} s, waiting for {name_ranks(awaited)} of the world"
+        + (f"; {hint}" if (hint := transfer.hint()) else ""),
         awaited,
     )
 

@@ -31,7 +31,6 @@ _FRAME_TAG = 0
 # With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
 _SECONDS_FOR_ABORT = 4
 _TESTS_PER_YIELD = range(20)
-_MOMENT = 0.002
 _LEVELS = {
     MPI.THREAD_SINGLE: "SINGLE",
     MPI.THREAD_FUNNELED: "FUNNELED",
@@ -102,7 +101,7 @@ class MpiLink(Link):
                 if test():
                     return True
             now = time.monotonic()
-            deadline = deadline or now + _MOMENT
+            deadline = deadline or now + self.yield_seconds()
             if now > deadline:
                 return False
             os.sched_yield()

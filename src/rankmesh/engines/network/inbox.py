@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,7 @@ class Message:
         self.peer = peer
         self.lane = lane
         self.tag = tag
+        self.address = lane, peer, tag
         self.form = form
         self.nbytes = nbytes
 
@@ -64,19 +66,21 @@ class Inbox:
         self._network = network
         self._link = network.link
         self._offers: dict[tuple[int, int], Message] = {}  # Until they are here or withdrawn.
-        self.unasked: dict[Message, None] = {}  # Offers that no receive has matched, oldest first.
+        self.unasked: dict[Message, None] = {}  # Offers that no receive has matched.
+        self._fresh: OrderedDict[Message, None] = OrderedDict()  # Those of them within _PATIENCE.
+        # A heap of the others' sizes, tickets and senders, where some may be no longer unasked.
+        self._due: list[tuple[int, int, int]] = []
         self.pulling = 0
         self._held = 0
         self._repaid: Counter[int] = Counter()
 
     def post(self, receive: Receive) -> None:
         mailbox = receive.engine.mailbox
-        for message in mailbox.queue:
-            if receive.wants(message):
-                if self._match(receive, message):
-                    mailbox.queue.remove(message)
-                return
-        mailbox.receives.append(receive)
+        message = mailbox.queue.find(receive.address)
+        if message is None:
+            mailbox.receives.append(receive)
+        elif self._match(receive, message):
+            mailbox.queue.discard(message)
 
     def on_message(
         self,
@@ -108,14 +112,14 @@ class Inbox:
         if mailbox.is_closed:
             self.drop(message)
             return
-        for receive in [each for each in mailbox.receives if each.wants(message)]:
-            mailbox.receives.remove(receive)
+        while receive := mailbox.receives.find(message.address):
+            mailbox.receives.discard(receive)
             if self._match(receive, message):
                 return
         mailbox.queue.append(message)
         if not lane & Lane.COLLECTIVE and data is None:
             message.since = time.monotonic()
-            self.unasked[message] = None
+            self.unasked[message] = self._fresh[message] = None
             self._network.ring()
         elif not lane & Lane.COLLECTIVE:
             self._hold(message)
@@ -181,7 +185,7 @@ class Inbox:
         message.array = np.empty(form.shape, form.dtype) if array is None else array
         data = frames.bytes_of(message.array)[: message.nbytes]
         parts = [data[at : at + PART_BYTES] for at in range(0, data.size or 1, PART_BYTES)]
-        self.unasked.pop(message, None)
+        self._unlist(message)
         self._pull_parts(message, parts, partial(self._on_pulled, message))
         if message.wants_acceptance:
             self._network.post(message.peer, frames.ACCEPTED, message.ticket)
@@ -228,8 +232,7 @@ class Inbox:
         message = self._offers.pop((peer, ticket), None)
         if message is None:
             return
-        if message in message.mailbox.queue:
-            message.mailbox.queue.remove(message)
+        message.mailbox.queue.discard(message)
         self._release(message)
         message.is_withdrawn, message.awaits_seal = True, False
         if message.array is None:  # The library cannot take a send back, so it goes to waste.
@@ -241,15 +244,27 @@ class Inbox:
             self._settle(message)
 
     def take_in(self) -> None:
-        """Pulls what nobody has asked for, so that its senders can go on."""
-        limit, now = self._network.settings.unexpected_bytes, time.monotonic()
-        for message in list(self.unasked):
-            if now - message.since >= _PATIENCE and self._held + cost_of(message.nbytes) <= limit:
+        """Pulls what nobody has asked for, smallest first, so that its senders can go on."""
+        limit, now, due = self._network.settings.unexpected_bytes, time.monotonic(), self._due
+        while self._fresh and now - next(iter(self._fresh)).since >= _PATIENCE:
+            aged = self._fresh.popitem(last=False)[0]
+            heapq.heappush(due, (aged.nbytes, aged.ticket, aged.peer))
+        while due and self._held + cost_of(due[0][0]) <= limit:
+            _, ticket, peer = due[0]
+            if (message := self._offers.get((peer, ticket))) and message in self.unasked:
                 try:
                     self._pull(message, None)
                 except MemoryError:
                     return
                 self._hold(message)
+            heapq.heappop(due)
+        if len(due) > 2 * len(self.unasked):
+            aged_ones = (each for each in self.unasked if each not in self._fresh)
+            due[:] = sorted((each.nbytes, each.ticket, each.peer) for each in aged_ones)
+
+    def _unlist(self, message: Message) -> None:
+        self.unasked.pop(message, None)
+        self._fresh.pop(message, None)
 
     def drop(self, message: Message) -> None:
         """Its communicator has been let go."""
@@ -265,7 +280,8 @@ class Inbox:
     def _release(self, message: Message) -> None:
         self._held -= message.held
         message.held = 0
-        self.unasked.pop(message, None)
+        if message.ticket:
+            self._unlist(message)
         peer = message.peer
         if not message.ticket and not message.lane & Lane.COLLECTIVE and peer != self._link.rank:
             self._repaid[peer] += cost_of(message.nbytes)

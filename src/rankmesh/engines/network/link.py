@@ -67,6 +67,7 @@ class Link(ABC):
     is_polled: bool  # Nothing happens unless `poll` is called.
     aborts_all: bool  # Its `abort` ends the other ranks too.
     has_quick_collectives: bool  # A tiny one costs less than frames do.
+    yield_seconds: Callable[[], float]  # How long to poll before sleeping. The network sets it.
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank

@@ -1,12 +1,12 @@
 """What a rank knows of one communicator's traffic across the link."""
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rankmesh.diagnostics.failures import Breakage
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.link import Library
+from rankmesh.engines.network.matching import MatchQueue
 
 if TYPE_CHECKING:
     from rankmesh.engines.network.inbox import Message
@@ -19,8 +19,8 @@ class Mailbox:
     def __init__(self, identity: bytes, endings: Mapping[int, Departure]) -> None:
         self.identity = identity
         self.others: Sequence[int] | None = None  # Known once this rank has made the communicator.
-        self.queue: deque[Message] = deque()
-        self.receives: deque[Receive] = deque()
+        self.queue: MatchQueue[Message] = MatchQueue(of_receives=False)
+        self.receives: MatchQueue[Receive] = MatchQueue(of_receives=True)
         self.pending: set[NetworkTransfer] = set()
         self.messages_taken = 0
         self.turns = 0

@@ -24,7 +24,6 @@ from rankmesh.engines.shm.job import Job
 from rankmesh.engines.shm.transfer import native_operations
 from rankmesh.settings import Settings
 
-_SPIN_SECONDS = 0.002
 _LONGEST_NAP = 0.002  # Between two polls of a long wait.
 _SHORTEST_NAP = 20e-6
 
@@ -43,6 +42,8 @@ class Network:
         """`hosts` has a number for each rank's host. With `ends_job`, one failure ends all."""
         self.link = link
         self.lock = link.lock
+        process = job.process
+        link.yield_seconds = lambda: process.yield_seconds
         self.job = job
         self.hosts = hosts
         self.settings = settings
@@ -127,8 +128,9 @@ class Network:
             if note:  # The peer may not have heard yet, and would blame this rank for leaving.
                 self.post(peer, frames.BROKEN, mailbox.identity, frames.abridged(note))
             self.post(peer, frames.LEFT, mailbox.identity, mailbox.turns, self.cause_of_leaving)
-        while mailbox.queue:
-            self.inbox.drop(mailbox.queue.popleft())
+        for message in mailbox.queue.items():
+            mailbox.queue.discard(message)
+            self.inbox.drop(message)
         self._forget_if_deserted(mailbox)
 
     def _shut(self, mailbox: Mailbox) -> None:
@@ -184,26 +186,34 @@ class Network:
     ) -> None:
         """It sleeps in the native wait, which keeps shared memory moving too."""
         link, inbox, process = self.link, self.inbox, self.job.process
-        began = time.monotonic()
+        began, is_idle = time.monotonic(), eager
         while True:
             rings = process.nudges
             with self.lock:
                 link.poll()
                 if inbox.unasked:
                     inbox.take_in()
+            waited = time.monotonic() - began
             for leaf in leaves:
                 if leaf.done():
+                    if is_idle and link.is_polled:
+                        process.note_wait(waited)
                     return
-            waited = time.monotonic() - began
-            left, is_fresh = max(seconds - waited, 0), eager and waited < _SPIN_SECONDS
-            is_urgent = link.is_polled and (is_fresh or self.flowing or inbox.pulling)
+            left, is_fresh = max(seconds - waited, 0), eager and waited < process.yield_seconds
+            is_flowing = bool(self.flowing or inbox.pulling)
+            is_idle = is_idle and not is_flowing
+            is_urgent = link.is_polled and (is_fresh or is_flowing)
             if is_urgent and not native and left:
                 os.sched_yield()
                 if not is_fresh:
                     process.wait_any([], 0, False)
                 continue
             nap = _LONGEST_NAP if link.is_polled or inbox.unasked else left
+            if link.is_polled and eager:  # A short wait should not be made much longer.
+                nap = min(nap, 2 * waited)
             nap = min(_SHORTEST_NAP if is_urgent else nap, left)
             process.wait_any(native, nap, is_fresh and bool(native), rings)
             if not left:
+                if is_idle and link.is_polled and waited >= _LONGEST_NAP:
+                    process.note_wait(waited)
                 return

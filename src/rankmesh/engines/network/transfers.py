@@ -13,6 +13,7 @@ from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.engines.contract import WILDCARD, Arrival, Lane, Transfer, to_raise
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.link import Handle
+from rankmesh.engines.network.matching import covers
 
 if TYPE_CHECKING:
     from rankmesh.engines.network.inbox import Message
@@ -74,7 +75,7 @@ class NetworkTransfer(Transfer[Arrival]):
 
     def fail_by_loss(self, peer: int, departure: Departure) -> None:
         cause, is_orderly, _ = departure
-        self.abandon(failures.lost(self.name_failure(), peer, cause, is_orderly))
+        self.abandon(failures.lost(self.name_failure(), peer, cause, is_orderly, self.hint()))
 
     def detach(self) -> None:
         self.engine.network.courier.wake()
@@ -160,15 +161,19 @@ class Receive(NetworkTransfer):
         self.lane = lane
         self.peek = peek
         self.peer = WILDCARD if source == WILDCARD else engine.members[source]
+        self.address = lane, self.peer, tag
         self._source = source
         self._pickle = pickle
 
-    def wants(self, message: "Message") -> bool:
-        return (
-            self.lane == message.lane
-            and self.peer in (message.peer, WILDCARD)
-            and self.tag in (message.tag, WILDCARD)
-        )
+    def hint(self) -> str:
+        if self.message or self.lane & Lane.COLLECTIVE:
+            return ""
+        engine = self.engine
+        with engine.network.lock:
+            message = engine.mailbox.queue.find((self.lane, self.peer, WILDCARD))
+        if message is None or covers(self.address, message.address):
+            return ""
+        return failures.other_tag(message.peer, message.tag)
 
     def fits(self, form: Form, nbytes: int) -> bool:
         if not (out := self.out):
@@ -191,7 +196,7 @@ class Receive(NetworkTransfer):
         with self.engine.network.lock:
             if self.outcome is not None or self.message:
                 return False
-            self.engine.mailbox.receives.remove(self)
+            self.engine.mailbox.receives.discard(self)
             self.finish(Arrival())
             return True
 
@@ -219,8 +224,8 @@ class Receive(NetworkTransfer):
     def _give_up(self, reason: BaseException) -> None:
         if self.message:  # It is lost, and the sender's later messages must not take its place.
             self.engine.poison(reason)
-        elif self in self.engine.mailbox.receives:
-            self.engine.mailbox.receives.remove(self)
+        else:
+            self.engine.mailbox.receives.discard(self)
 
 
 class Flight(NetworkTransfer):

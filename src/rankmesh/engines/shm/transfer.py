@@ -23,6 +23,8 @@ _NOTHING = Arrival()
 
 
 class ShmTransfer(Transfer[Arrival]):
+    _last_hint = ""
+
     def __init__(self, engine: Engine, job: Job, operation: Operation, allocates: bool) -> None:
         self.engine = engine
         # Dropped once it is done, since it keeps the communicator from being let go.
@@ -92,6 +94,14 @@ class ShmTransfer(Transfer[Arrival]):
         operation = self.operation
         return operation and (operation.parts_done, operation.done)
 
+    def hint(self) -> str:
+        if operation := self.operation:
+            found = operation.other_tag
+            self._last_hint = (
+                failures.other_tag(self.engine.members[found[0]], found[1]) if found else ""
+            )
+        return self._last_hint
+
     def _describe(self, operation: Operation) -> tuple[str, str]:
         if address := operation.address:
             name, peer, tag, form = address
@@ -139,7 +149,7 @@ class ShmTransfer(Transfer[Arrival]):
                 failed, sender, tag, Form(*operation.form), wanted, operation.discards
             )
         if outcome is Outcome.no_memory:
-            return failures.no_memory(failed)
+            return failures.no_memory(failed, operation.shortage)
         # The first rank to hear of a deadlock may end, or break the communicator, before the rest.
         if deadlock := self._job.watch.verdict_since():
             return deadlock
@@ -151,7 +161,7 @@ class ShmTransfer(Transfer[Arrival]):
             failures.FREED if operation.has_freed(rank) else "gave up a collective"
         )
         orderly = outcome is Outcome.lost and not self._job.has_failed(seat)
-        return failures.lost(failed, seat, cause, orderly)
+        return failures.lost(failed, seat, cause, orderly, self.hint())
 
 
 def _name_form(fields: tuple[Any, ...] | None) -> str:

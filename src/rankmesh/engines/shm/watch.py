@@ -129,6 +129,7 @@ def _rows(wait: Wait) -> list[Waiting]:
                 site=site,
                 since=wait.since,
                 awaited=transfer.awaited(),
+                hint=transfer.hint(),
             )
         )
     return rows

@@ -55,7 +55,8 @@ class EitherReceive(Transfer[Arrival]):
             self._withdraw_near()  # The far half may have failed without asking.
         if self._is_near_withdrawn or _is_dead_end(near):
             if far.done():
-                return far
+                # Of two dead ends, the one whose error has more to say.
+                return near if _is_dead_end(far) and _is_dead_end(near) and near.hint() else far
             if self._is_near_withdrawn or far.engine.wildcard_senders:
                 return None
         return near if near.done() else None

@@ -1,0 +1,150 @@
+// Posted receives or unexpected messages, of which a search finds the oldest that matches.
+//
+// A search walks a list. If it passes over more than a few items, it moves them to an index, so no
+// later search walks them again. Traffic that is matched about in order never pays for the index,
+// and any other order costs a logarithm.
+#pragma once
+
+#include <map>
+
+#include "messages/linked_list.hpp"
+#include "messages/wire.hpp"
+
+namespace rankmesh {
+
+// A message's, or with wildcards a receive's.
+struct Address {
+  // A "pattern" says which fields are wildcards.
+  static constexpr int kAnySourceBit = 1, kAnyTagBit = 2, kPatterns = 4;
+
+  i64 tag;
+  u64 context;
+  int source;
+  u8 lane;
+
+  auto operator<=>(const Address&) const = default;
+  int pattern() const {
+    return (source == kAnyRank) * kAnySourceBit + (tag == kAnyTag) * kAnyTagBit;
+  }
+  Address widened(int pattern) const {
+    return {pattern & kAnyTagBit ? kAnyTag : tag, context,
+            pattern & kAnySourceBit ? kAnyRank : source, lane};
+  }
+  bool covers(const Address& message) const {
+    return (tag == message.tag || tag == kAnyTag) && context == message.context &&
+           (source == message.source || source == kAnyRank) && lane == message.lane;
+  }
+};
+
+template <class Item>
+struct Queued : Linked<Item> {
+  u64 order = 0;
+  bool is_indexed = false;
+};
+
+// An item derives from Queued and has an `address()`. Either the items have wildcards, or the
+// searches do.
+template <class Item, bool kItemsHaveWildcards>
+class MatchQueue {
+ public:
+  bool empty() const { return listed_.empty() && indexed_.empty(); }
+  void number(Item& item) { item.order = numbered_++; }
+  void push_back(Item& item) { listed_.push_back(item); }  // It is the last to be numbered.
+
+  // Gives an item that was erased its old place.
+  void restore(Item& item) {
+    listed_.push_back(item);
+    index_until(nullptr);
+  }
+
+  void erase(Item& item) {
+    if (!item.is_indexed) return listed_.erase(item);
+    erase_keys(item);
+    item.is_indexed = false;
+    indexed_.erase(item);
+    if (indexed_.empty()) patterns_ = 0;
+  }
+
+  Item* find(const Address& address) {
+    if (!indexed_.empty()) {
+      if (Item* found = look_up(address)) return found;
+    }
+    Item* item = listed_.front();
+    int passed = 0;
+    for (; item && !matches(*item, address); item = item->next) ++passed;
+    if (passed > kMostPassed) index_until(item);
+    return item;
+  }
+
+  void for_each(auto visit) const {
+    indexed_.for_each(visit);
+    listed_.for_each(visit);
+  }
+
+ private:
+  static constexpr int kMostPassed = 16;
+
+  static bool matches(const Item& item, const Address& address) {
+    return kItemsHaveWildcards ? item.address().covers(address) : address.covers(item.address());
+  }
+  void for_each_pattern(auto visit) const {
+    for (int pattern = 0; pattern < Address::kPatterns; ++pattern) {
+      if (patterns_ >> pattern & 1) visit(pattern);
+    }
+  }
+  void for_each_key(const Item& item, auto visit) const {
+    if (kItemsHaveWildcards) return visit(Key{item.address(), item.order});
+    for_each_pattern([&](int pattern) { visit(Key{item.address().widened(pattern), item.order}); });
+  }
+  [[gnu::noinline]] void erase_keys(const Item& item) {
+    for_each_key(item, [&](const Key& key) { index_.erase(key); });
+  }
+
+  [[gnu::noinline]] void index_until(Item* end) {
+    while (listed_.front() != end) {
+      Item& item = *listed_.front();
+      Index keys;  // Built aside, so that running out of memory changes nothing.
+      for_each_key(item, [&](const Key& key) { keys.emplace(key, &item); });
+      index_.merge(keys);
+      if (kItemsHaveWildcards) patterns_ |= 1 << item.address().pattern();
+      listed_.erase(item);
+      indexed_.push_back(item);
+      item.is_indexed = true;
+    }
+  }
+
+  Item* oldest_at(const Address& address) const {
+    const auto found = index_.lower_bound({address, 0});
+    return found != index_.end() && found->first.first == address ? found->second : nullptr;
+  }
+
+  [[gnu::noinline]] Item* look_up(const Address& address) {
+    if (kItemsHaveWildcards) {
+      Item* oldest = nullptr;
+      for_each_pattern([&](int pattern) {
+        Item* const found = oldest_at(address.widened(pattern));
+        if (found && (!oldest || found->order < oldest->order)) oldest = found;
+      });
+      return oldest;
+    }
+    if (const int pattern = address.pattern(); !(patterns_ >> pattern & 1)) {
+      Index keys;
+      indexed_.for_each([&](Item& item) {
+        keys.emplace(Key{item.address().widened(pattern), item.order}, &item);
+      });
+      index_.merge(keys);
+      patterns_ |= 1 << pattern;
+    }
+    return oldest_at(address);
+  }
+
+  using Key = std::pair<Address, u64>;
+  using Index = std::map<Key, Item*>;
+
+  LinkedList<Item> indexed_, listed_;  // All of the first are older than all of the second.
+  Index index_;
+  int patterns_ = 0;  // A bit for each that the index has keys of.
+  u64 numbered_ = 0;
+};
+
+}  // namespace rankmesh
