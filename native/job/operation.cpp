@@ -7,24 +7,24 @@ namespace rankmesh {
 namespace {
 
 // A receive fits the smaller size, which matters when thousands are pending.
-constexpr size_t kBlockBytes[] = {3 * kKiB / 2, 4 * kKiB};
-static_assert(sizeof(Receive) <= kBlockBytes[0]);
+constexpr size_t kOperationBytes[] = {3 * kKiB / 2, 4 * kKiB};
+static_assert(sizeof(Receive) <= kOperationBytes[0]);
 std::atomic<void*> spare_operations[2][4];
 
 }  // namespace
 
 void* Operation::operator new(size_t bytes) {
-  const bool is_large = bytes > kBlockBytes[0];
+  const bool is_large = bytes > kOperationBytes[0];
   for (std::atomic<void*>& spare : spare_operations[is_large]) {
-    if (bytes > kBlockBytes[1] || !spare.load(std::memory_order_relaxed)) continue;
+    if (bytes > kOperationBytes[1] || !spare.load(std::memory_order_relaxed)) continue;
     if (void* block = spare.exchange(nullptr)) return block;
   }
-  return ::operator new(std::max(bytes, kBlockBytes[is_large]));
+  return ::operator new(std::max(bytes, kOperationBytes[is_large]));
 }
 
 void Operation::operator delete(void* block, [[maybe_unused]] size_t bytes) {
 #ifndef __SANITIZE_ADDRESS__  // Reuse would hide a use after free.
-  for (std::atomic<void*>& spare : spare_operations[bytes > kBlockBytes[0]]) {
+  for (std::atomic<void*>& spare : spare_operations[bytes > kOperationBytes[0]]) {
     if (!spare.load(std::memory_order_relaxed) && !(block = spare.exchange(block))) return;
   }
 #endif

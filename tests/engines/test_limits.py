@@ -29,7 +29,7 @@ def address_space(spare_bytes):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_a_rank_with_no_memory_for_its_result_fails_alone(size):
     def main(comm):
         x, root = np.full(80 * MIB, comm.rank + 1, np.uint8), comm.size - 1

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -66,7 +67,7 @@ class MpiLink(Link):
         self._frame = bytearray(FRAME_BYTES)
         self._next_frame: MPI.Request | None = None
         self._status = MPI.Status()
-        self._posted: list[MPI.Request] = []
+        self._posted: deque[MPI.Request] = deque()
         self._followed: dict[Then, list[Handle]] = {}
         self._open_peers = len(self.peers)
         self._is_handling_news = self._is_closing = self._is_closed = False
@@ -111,8 +112,8 @@ class MpiLink(Link):
             return False
         try:
             self._take_frames()
-            if self._posted and MPI.Request.Testsome(self._posted):
-                self._posted = [request for request in self._posted if request]
+            while self._posted and self._posted[0].Test():  # Any test advances them all.
+                self._posted.popleft()
             if self._followed:
                 # Each test moves a little of a large message, so little else should come between.
                 tests = range(max(len(_TESTS_PER_YIELD) // len(self._followed), 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics import failures
 from rankmesh.engines.contract import Arrival, Lane
 from rankmesh.engines.network import frames
-from rankmesh.engines.network.link import PART_BYTES, Then
+from rankmesh.engines.network.link import PART_BYTES
 from rankmesh.engines.network.mailbox import Mailbox
 from rankmesh.engines.network.outbox import cost_of
 from rankmesh.engines.network.transfers import Receive
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # A receive that is posted within this time spares the copy that taking its message in would cost.
 _PATIENCE = 0.0005
+# Of the parts from one peer. Each costs a thread, or a test in each poll.
+_MOST_PULLING = 64
 
 
 @lru_cache(maxsize=256)
@@ -71,6 +73,10 @@ class Inbox:
         # A heap of the others' sizes, tickets and senders, where some may be no longer unasked.
         self._due: list[tuple[int, int, int]] = []
         self.pulling = 0
+        self._pulling_from: Counter[int] = Counter()
+        # By peer, the messages that wait their turn to be pulled, with their parts.
+        self._postponed: defaultdict[int, OrderedDict[Message, list[Array]]]
+        self._postponed = defaultdict(OrderedDict)
         self._held = 0
         self._repaid: Counter[int] = Counter()
 
@@ -186,17 +192,30 @@ class Inbox:
         data = frames.bytes_of(message.array)[: message.nbytes]
         parts = [data[at : at + PART_BYTES] for at in range(0, data.size or 1, PART_BYTES)]
         self._unlist(message)
-        self._pull_parts(message, parts, partial(self._on_pulled, message))
+        if self._pulling_from[message.peer] < _MOST_PULLING:
+            self._accept(message, parts)
+        else:
+            self._postponed[message.peer][message] = parts
+
+    def _accept(self, message: Message, parts: list[Array]) -> None:
+        self._pull_parts(message, parts)
         if message.wants_acceptance:
             self._network.post(message.peer, frames.ACCEPTED, message.ticket)
 
-    def _pull_parts(self, message: Message, parts: list[Array], then: Then) -> None:
+    def _pull_parts(self, message: Message, parts: list[Array]) -> None:
         self.pulling += len(parts)
+        self._pulling_from[message.peer] += len(parts)
+        then = partial(self._on_pulled, message)
         for part in parts:
             self._link.follow(self._link.pull(message.peer, message.ticket, part), then)
 
     def _on_pulled(self, message: Message, error: Exception | None) -> None:
+        peer = message.peer
         self.pulling -= 1
+        self._pulling_from[peer] -= 1
+        postponed = self._postponed[peer]
+        while postponed and self._pulling_from[peer] < _MOST_PULLING:
+            self._accept(*postponed.popitem(last=False))
         if not error:
             message.missing -= 1
             self._settle(message)
@@ -239,8 +258,9 @@ class Inbox:
             waste = np.empty(min(message.nbytes, PART_BYTES), np.uint8)
             starts = range(0, message.nbytes or 1, PART_BYTES)
             parts = [waste[: message.nbytes - start] for start in starts]
-            self._pull_parts(message, parts, partial(self._on_pulled, message))
+            self._pull_parts(message, parts)
         else:
+            self._pull_parts(message, self._postponed[peer].pop(message, []))
             self._settle(message)
 
     def take_in(self) -> None:

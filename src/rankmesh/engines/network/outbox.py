@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _MOST_CREDIT = 2**22
 # Following a send costs a thread or a test in each poll, so further ones wait to be accepted.
 _MOST_FOLLOWED_UNASKED = 8
+# The library searches all the payloads that it holds for each frame, so further ones are held back.
+_MOST_PUSHED_UNASKED = 64
 _LONG_BYTES = 2**21  # A shorter message is through before its sender's polling has slackened.
 
 
@@ -56,15 +58,19 @@ class Outbox:
             is_put_by = len(self._offers) > _MOST_FOLLOWED_UNASKED
             wishes = self._seals, is_put_by or (self._link.is_polled and nbytes >= _LONG_BYTES)
             network.post(peer, frames.MESSAGE, *head, array.shape, None, ticket, *wishes)
-            for start in range(0, nbytes or 1, PART_BYTES):
-                send.unfollowed.append(
-                    self._link.push(peer, ticket, data[start : start + PART_BYTES])
-                )
-            send.parts_left = len(send.unfollowed)
+            send.unpushed = [data[at : at + PART_BYTES] for at in range(0, nbytes or 1, PART_BYTES)]
+            send.parts_left = len(send.unpushed)
             if not is_put_by:
                 self._follow(send)
+            elif len(self._offers) <= _MOST_PUSHED_UNASKED:
+                self._push(send)
+
+    def _push(self, send: Send) -> None:
+        while send.unpushed:
+            send.unfollowed.append(self._link.push(send.peer, send.ticket, send.unpushed.pop(0)))
 
     def _follow(self, send: Send) -> None:
+        self._push(send)
         then = partial(self._on_pushed, send)
         while send.unfollowed:
             self._link.follow(send.unfollowed.pop(0), then)

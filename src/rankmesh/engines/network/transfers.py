@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rankmesh import _native, errors
 from rankmesh._native import Dtype
 from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import describe_message_call
 from rankmesh.diagnostics.wording import name_error, name_site
@@ -110,6 +111,7 @@ class Send(NetworkTransfer):
     def __init__(self, engine: "MessageEngine", x: Buffer, dest: int, tag: int) -> None:
         super().__init__(engine)
         self.peer = engine.members[dest]
+        self.unpushed: list[Array] = []
         self.unfollowed: list[Handle] = []
         self._address = dest, tag, x
 
