@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -31,7 +32,6 @@ _FRAME_TAG = 0
 # With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
 _SECONDS_FOR_ABORT = 4
 _TESTS_PER_YIELD = range(20)
-_MOMENT = 0.002
 _LEVELS = {
     MPI.THREAD_SINGLE: "SINGLE",
     MPI.THREAD_FUNNELED: "FUNNELED",
@@ -67,7 +67,7 @@ class MpiLink(Link):
         self._frame = bytearray(FRAME_BYTES)
         self._next_frame: MPI.Request | None = None
         self._status = MPI.Status()
-        self._posted: list[MPI.Request] = []
+        self._posted: deque[MPI.Request] = deque()
         self._followed: dict[Then, list[Handle]] = {}
         self._open_peers = len(self.peers)
         self._is_handling_news = self._is_closing = self._is_closed = False
@@ -102,7 +102,7 @@ class MpiLink(Link):
                 if test():
                     return True
             now = time.monotonic()
-            deadline = deadline or now + _MOMENT
+            deadline = deadline or now + self.yield_seconds()
             if now > deadline:
                 return False
             os.sched_yield()
@@ -112,8 +112,8 @@ class MpiLink(Link):
             return False
         try:
             self._take_frames()
-            if self._posted and MPI.Request.Testsome(self._posted):
-                self._posted = [request for request in self._posted if request]
+            while self._posted and self._posted[0].Test():  # Any test advances them all.
+                self._posted.popleft()
             if self._followed:
                 # Each test moves a little of a large message, so little else should come between.
                 tests = range(max(len(_TESTS_PER_YIELD) // len(self._followed), 1))
