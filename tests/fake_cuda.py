@@ -1,6 +1,6 @@
 """A stand-in for `rankmesh.buffers.cuda`: host memory that acts as a GPU's, and Gloo for NCCL."""
 
-import contextlib
+import itertools
 import threading
 from unittest import mock
 
@@ -8,6 +8,8 @@ import torch
 import torch.distributed as distributed
 
 from rankmesh.buffers import cuda
+
+STREAMS_IN_POOL = 32
 
 
 class DeviceTensor(torch.Tensor):
@@ -61,6 +63,7 @@ class FakeCuda:
     def __init__(self, devices):
         self._devices = devices
         self._slow_kernels = []
+        self._streams = itertools.cycle([threading.Lock() for _ in range(STREAMS_IN_POOL)])
         self.selected = None
 
     def installed(self):
@@ -101,10 +104,14 @@ class FakeCuda:
     def pinned(self, shape, dtype):
         return torch.empty(shape, dtype=dtype)
 
+    def make_stream(self, device):
+        """A lock, since a stream runs one thing at a time. Torch hands out its pool in turn."""
+        return next(self._streams)
+
     def using(self, stream):
-        return contextlib.nullcontext()
+        return stream
 
     def drain(self, _):
         pass
 
-    adopt = make_stream = drain
+    adopt = drain

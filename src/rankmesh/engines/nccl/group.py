@@ -21,6 +21,9 @@ class Gpus:
         """`identities` has that of each rank's GPU."""
         self.store = store
         self.device = device
+        # Torch has only 32 streams to hand out, and NCCL's collectives run one at a time anyway.
+        self.nccl_stream = cuda.make_stream(device)
+        self.staging_stream = cuda.make_stream(device)
         self.groups: set[Group] = set()  # Those that NCCL holds memory for.
         self._identities = identities
 
@@ -36,17 +39,12 @@ class Gpus:
 
 
 class Group:
-    """One communicator's use of the GPU. Apart from `close`, one helper thread uses it at a time.
-
-    It has a stream of its own. On the caller's, the kernels of two communicators could be queued in
-    different orders on different ranks, and wait for each other for good.
-    """
+    """One communicator's use of the GPU. Apart from `close`, one thread uses it at a time."""
 
     def __init__(self, gpus: Gpus, identity: bytes, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
         self.device = gpus.device
-        self.stream = cuda.make_stream(gpus.device)
         self._gpus = gpus
         self._name = f"nccl/{identity.hex()}"
         self._nccl: Any = None
@@ -61,6 +59,7 @@ class Group:
             store = distributed.PrefixStore(self._name, self._gpus.store.clone())
             self._nccl = cuda.connect_nccl(store, self.rank, self.size, self.device, NEVER)
             self._gpus.groups.add(self)
+        cuda.drain(self.device)  # What is read after the call has failed must not be sent.
         if self._is_closed:
             self.close()
             raise RuntimeError("the communicator is broken")

@@ -10,7 +10,7 @@ import torch.distributed as distributed
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers import cuda
-from rankmesh.buffers.buffer import Form
+from rankmesh.buffers.buffer import Buffer, Form
 from rankmesh.buffers.staging import copy_on, download, overwrite
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.diagnostics.calls import CUT, JOINED, Call
@@ -29,39 +29,46 @@ _INTEGERS = ("int8", "uint8", "int32", "int64")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def suits_nccl(call: Call, largest: Form, size: int, reproducible: bool) -> bool:
-    """Whether NCCL gives the promised result. It goes only by what all ranks know."""
-    if not math.prod(largest.shape) or call.kind in (Kind.scan, Kind.exclusive_scan):
+def suits_nccl(call: Call, form: Form, size: int, reproducible: bool) -> bool:
+    """Whether NCCL gives the promised result. Ranks that agree on the call agree on this."""
+    if call.kind in (Kind.scan, Kind.exclusive_scan):
         return False
     if call.op is Op.none:
         return True
-    if largest.dtype.name in _INTEGERS:
+    if form.dtype.name in _INTEGERS:
         return call.op in _OPS and call.op is not Op.mean
     is_order_free = size <= 2 or not reproducible
     keeps_nan = call.op in (Op.sum, Op.prod, Op.mean)
-    return largest.dtype.name in _FLOATS and keeps_nan and is_order_free
+    return form.dtype.name in _FLOATS and keeps_nan and is_order_free
 
 
-def carry_by_nccl(group: Group, call: Call, agreed: Arrival, largest: Form) -> Arrival:
-    """Where the call has no `out`, the arrival's array is a tensor on the group's device."""
+def carry_by_nccl(group: Group, call: Call, agreed: Arrival, largest: Form, private: bool) -> Any:
+    """The result, if this rank gets one, in memory of its own: a kernel may outlive its call.
+
+    A `private` call does not show NCCL the program's `x` either.
+    """
     x = None
     if call.x:
         assert call.x.mirror
         x = call.x.mirror.tensor.reshape(call.x.array.shape)
-        x = x if x.device == group.device else copy_on(group.device, x)
-    out = call.out.mirror.tensor if call.out and call.out.mirror else None
+        is_copied_anyway = call.kind in (Kind.all_reduce, Kind.reduce, Kind.broadcast)
+        if x.device != group.device or (private and not is_copied_anyway):
+            x = copy_on(group.device, x)
     if call.op is Op.none:
         result = _move(group, call, x, agreed, largest)
     else:
-        result = _reduce(group, call, x, out)
-    if not call.out:
-        return agreed._replace(array=result)
+        result = _reduce(group, call, x)
+    if call.out and not call.out.mirror:
+        return download(result.to(torch_dtype(call.out.array.dtype)))
+    return result
+
+
+def fill(out: Buffer, result: Any) -> None:
     filled = tuple(map(slice, result.shape)) or ...  # `out` may be longer.
-    if out is None:
-        call.out.array[filled] = download(result.to(torch_dtype(call.out.array.dtype)))
-    elif result is not out:
-        overwrite(out[filled], result)
-    return agreed
+    if out.mirror:
+        overwrite(out.mirror.tensor[filled], result)
+    else:
+        out.array[filled] = result
 
 
 def _flat(tensor: Any) -> Any:
@@ -135,8 +142,8 @@ def _move(group: Group, call: Call, x: Any, agreed: Arrival, largest: Form) -> A
     return result if agreed.form else None
 
 
-def _reduce(group: Group, call: Call, x: Any, out: Any) -> Any:
-    """The result, perhaps still in float32, or `out` itself if that holds it."""
+def _reduce(group: Group, call: Call, x: Any) -> Any:
+    """The result, perhaps still in float32."""
     carry = torch.float32 if x.dtype in (torch.float16, torch.bfloat16) else x.dtype
     if call.kind is Kind.reduce_scatter:
         pieces: list[Any] = pieces_of(x, call, group.size)
@@ -150,7 +157,7 @@ def _reduce(group: Group, call: Call, x: Any, out: Any) -> Any:
         group.run("_reduce_scatter_base", padded, source, options)
         total = _places(padded, [pieces[group.rank]])[0]
     else:
-        total = _accumulator(group, x, out, carry)
+        total = copy_on(group.device, x, carry)
         if call.kind is Kind.reduce:
             method, options = "reduce", distributed.ReduceOptions()
             options.rootRank = call.root
@@ -161,14 +168,3 @@ def _reduce(group: Group, call: Call, x: Any, out: Any) -> Any:
     if call.op is Op.mean:  # Given a plain number, CUDA would multiply by its rounded inverse.
         overwrite(total, total / total.new_full((), group.size))
     return total if call.out else None
-
-
-def _accumulator(group: Group, x: Any, out: Any, carry: Any) -> Any:
-    """Contiguous and holding `x`'s values: `out` if it can serve."""
-    if out is not None and (out.dtype, out.device) == (carry, group.device) and out.is_contiguous():
-        if x.is_contiguous() and x.data_ptr() == out.data_ptr():
-            return out
-        if x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr():
-            overwrite(out, x)
-            return out
-    return copy_on(group.device, x, carry)
