@@ -4,8 +4,8 @@ import builtins
 from collections.abc import Sequence
 
 
-class Error(Exception):
-    """The base of rankmesh's own errors."""
+class Error(RuntimeError):
+    """The base of rankmesh's own errors. Those of torch.distributed are RuntimeErrors too."""
 
     __module__ = "rankmesh"
 

@@ -80,6 +80,9 @@ def test_a_hook_may_wait_in_any_way(comm, tmp_path):
             future.value()
 
         def in_cpp(work, future):
+            torch._C.Future.wait(future)
+
+        def collect(work, future):
             torch.futures.collect_all([future]).wait()
 
         def hook(pause, bucket):
@@ -88,7 +91,7 @@ def test_a_hook_may_wait_in_any_way(comm, tmp_path):
             return future.then(lambda done: done.value()[0])
 
         expected, began = gradients(layers_and_model()[1], comm.rank), time.monotonic()
-        for pause in (poll, through_the_work, in_cpp):
+        for pause in (poll, through_the_work, in_cpp, collect):
             assert torch.equal(gradients(layers_and_model(hook, pause)[1], comm.rank), expected)
         assert time.monotonic() - began < 9  # The helper's last resort takes longer.
 

@@ -16,7 +16,7 @@ from rankmesh.runtime.meetings import TorchMeeting
 from rankmesh.runtime.seating import check_engine
 from rankmesh.runtime.world import launched_as, world
 from rankmesh.settings import resolve
-from rankmesh.torch import rendezvous
+from rankmesh.torch import collecting, rendezvous
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.group import NAME, ProcessGroup
 
@@ -24,6 +24,7 @@ from rankmesh.torch.group import NAME, ProcessGroup
 def register() -> None:
     dist.Backend.register_backend(NAME, _make_group, extended_api=True, devices=["cpu"])
     rendezvous.install()
+    collecting.install()
     load_torch()
     never_traced(Request._orphan)  # It runs wherever the program drops a work.
     for path in (os.path.dirname(torch.__file__) + os.sep, contextlib.__file__):

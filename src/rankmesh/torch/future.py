@@ -19,11 +19,12 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
+from rankmesh.comm.request import Request
 from rankmesh.torch.compiling import never_traced
 
 _LOOK_SECONDS = 0.01
@@ -38,6 +39,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         super().__init__()
         self._stand_in = stand_in
         self._outcome: Callable[[], Any] | None = None
+        self._requests: Sequence[Request[Any]] = ()
         self._parent: Future | None = None
         self._backlog: _Backlog | None = None
         self._claim = threading.Lock()
@@ -46,11 +48,15 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     @classmethod
     def of(
-        cls, outcome: Callable[[], Any], stand_in: Any, is_ready: Callable[[], bool]
+        cls,
+        outcome: Callable[[], Any],
+        stand_in: Any,
+        is_ready: Callable[[], bool],
+        requests: Sequence[Request[Any]],
     ) -> "Future":
-        """`outcome` blocks until it has the value, and may be called by several threads."""
+        """`outcome` waits for `requests` and gives the value. Several threads may call it."""
         future = cls(stand_in)
-        future._outcome = outcome
+        future._outcome, future._requests = outcome, requests
         if _this_thread.is_driving:  # A callback's own call goes ahead of the backlog.
             future._complete()
         elif _is_ending_backward():  # DDP's wait comes next, and in C++ would hide a deadlock.
@@ -84,6 +90,12 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         self.add_done_callback(lambda _: derived._resolve(lambda: callback(self), BaseException))
         return derived
 
+    def _needs(self) -> Request[Any] | None:
+        """The next request that it waits for."""
+        if parent := self._parent:
+            return parent._needs()
+        return next((each for each in self._requests if not each.done()), None)
+
     def _drive(self) -> None:
         if parent := self._parent:
             parent._drive()
@@ -96,16 +108,20 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             self._resolve(outcome, Exception)
 
     def _resolve(self, outcome: Callable[[], Any], failures: type[BaseException]) -> None:
-        failure = None
+        value = failure = None
         try:
             value = outcome()
         except failures as error:
-            value, failure = self._stand_in, error
+            failure = error
+        self._end(value, failure)
+
+    def _end(self, value: Any, failure: BaseException | None) -> None:
         if self._claim.acquire(blocking=False):
             self._outcome = self._parent = None
+            self._requests = ()
             if failure:
                 self._set_unwrap_func(_raiser(failure))
-            self.set_result(value)
+            self.set_result(self._stand_in if failure else value)
 
 
 @never_traced

@@ -15,6 +15,13 @@ from rankmesh.diagnostics.calls import Purpose
 from rankmesh.torch import moves, quick, reductions
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.operands import Operands
+from rankmesh.torch.refusals import (
+    ArgumentError,
+    as_runtime_error,
+    count_modes,
+    is_tracing,
+    refuse_tracing,
+)
 from rankmesh.torch.work import Plan, Work
 
 NAME = "rankmesh"
@@ -31,7 +38,7 @@ def _only(items: Any) -> Any:
     if type(items) is not list and isinstance(items, torch.Tensor):  # The second test is slow.
         return items
     if len(items) != 1:
-        raise ValueError(f"a rank passes one tensor or one list to a call, not {len(items)}")
+        raise ArgumentError(f"a rank passes one tensor or one list to a call, not {len(items)}")
     return items[0]
 
 
@@ -74,11 +81,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _run(self, kind: Kind, later: bool, results: Tensors, planner: Planner, *args: Any) -> Work:
         operands = Operands(later)
         try:
-            plan = planner(operands, self.comm, *args)
-        except Exception:
-            with self.comm._refusing(kind, Purpose.ARRAYS):
-                raise
-        requests = plan(later)
+            try:
+                refuse_tracing()
+                plan = planner(operands, self.comm, *args)
+            except Exception:
+                with self.comm._refusing(kind, Purpose.ARRAYS):
+                    raise
+            requests = plan(later)
+        except (TypeError, ValueError) as error:
+            raise as_runtime_error(error) from None
         if not later:
             for finish in operands.finishers:
                 finish()
@@ -91,7 +102,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     def _may_hurry(self, opts: Any) -> bool:
-        return not (opts is None or opts.asyncOp or self._unfinished)
+        return not (
+            opts is None or opts.asyncOp or self._unfinished or is_tracing() or count_modes()
+        )
 
     def _remember(self, work: Work, finishers: list[Callable[[], object]]) -> None:
         """Only until it is finished, since it holds on to its tensors."""
@@ -184,6 +197,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         call = moves.gather, parts, _only(inputs), opts.rootRank
         return self._run(Kind.gather, opts.asyncOp, parts, *call)
 
+    def gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        opts = _options(opts, _c10d.GatherOptions, "rootRank")
+        call = moves.gather_single, output, tensor, opts.rootRank
+        return self._run(Kind.gather, opts.asyncOp, [output], *call)
+
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         opts, output = _options(opts, _c10d.ScatterOptions, "rootRank"), _only(outputs)
         call = moves.scatter, output, _list_of(inputs), opts.rootRank
@@ -212,10 +230,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None) -> Work:
         """As on Gloo, it also waits for the group's earlier collectives."""
+        if is_tracing() or count_modes():
+            with self.comm._refusing(Kind.barrier, Purpose.ARRAYS):
+                refuse_tracing()
         timeout = _NO_TIME if opts is None else opts.timeout
         if not (self._unfinished or _is_async(opts) or timeout > _NO_TIME):
             self.comm.barrier()
@@ -227,14 +249,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         # torch's messages have no shape: a receiver may lay the elements out as it likes.
-        tensor = _only(tensors)
-        x = Operands(True).array(tensor).reshape(-1)
-        return Work([self.comm.isend(x, dstRank, tag)], [], [tensor])
+        refuse_tracing()
+        try:
+            tensor = _only(tensors)
+            x = Operands(True).array(tensor).reshape(-1)
+            return Work([self.comm.isend(x, dstRank, tag)], [], [tensor])
+        except (TypeError, ValueError) as error:
+            raise as_runtime_error(error) from None
 
     def recv(self, tensors: Any, srcRank: Any, tag: int = 0) -> Work:
-        tensor, operands = _only(tensors), Operands(True)
-        out = operands.output(tensor, (tensor.numel(),))
-        return Work([self.comm.irecv(srcRank, tag, out=out)], operands.finishers, [tensor])
+        refuse_tracing()
+        try:
+            tensor, operands = _only(tensors), Operands(True)
+            out = operands.output(tensor, (tensor.numel(),))
+            return Work([self.comm.irecv(srcRank, tag, out=out)], operands.finishers, [tensor])
+        except (TypeError, ValueError) as error:
+            raise as_runtime_error(error) from None
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self.recv(tensors, ANY, tag)
@@ -248,6 +278,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if not self.comm._freed:
             self.comm._engine.poison(errors.Error("the process group was aborted"))
         self.comm.free()
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self.comm._configure(patience=timeout.total_seconds())
+
+    def _get_backend(self, device: Any) -> "ProcessGroup":
+        """The group stands in for the compiled object that torch asks what it supports."""
+        return self
+
+    get_backend = _get_backend
+    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
 
     def getBackendName(self) -> str:
         return NAME

@@ -65,14 +65,18 @@ def all_gather(operands: Operands, comm: Communicator, outputs: Sequence[Any], t
     return lambda later: [comm.all_to_all(copies, recv_counts=counts, out=flat, async_op=later)]
 
 
-def all_gather_single(operands: Operands, comm: Communicator, output: Any, tensor: Any) -> Plan:
-    x = operands.array(tensor)
+def _stacked(operands: Operands, comm: Communicator, output: Any, tensor: Any, x: Array) -> Array:
     if output.numel() != comm.size * x.size or output.dtype != tensor.dtype:
         raise ValueError(
             f"the output is {str(output.dtype).removeprefix('torch.')}{list(output.shape)}, and "
             f"must hold {comm.size} times the input, {describe_array(x.dtype, x.shape)}"
         )
-    out = operands.output(output, (comm.size, *x.shape))
+    return operands.output(output, (comm.size, *x.shape))
+
+
+def all_gather_single(operands: Operands, comm: Communicator, output: Any, tensor: Any) -> Plan:
+    x = operands.array(tensor)
+    out = _stacked(operands, comm, output, tensor, x)
     return lambda later: [comm.all_gather(x[None], out=out, async_op=later)]
 
 
@@ -84,6 +88,14 @@ def gather(
         parts = one_for_each_rank(comm, operands.arrays(outputs, written=True), "gather_list")
         _check_alike(parts, x, "gather_list")
         out = _collector(operands, parts).reshape(comm.size, *x.shape)
+    return lambda later: [comm.gather(x[None], root, out=out, async_op=later)]
+
+
+def gather_single(
+    operands: Operands, comm: Communicator, output: Any, tensor: Any, root: int
+) -> Plan:
+    x = operands.array(tensor)
+    out = _stacked(operands, comm, output, tensor, x) if comm.rank == root else None
     return lambda later: [comm.gather(x[None], root, out=out, async_op=later)]
 
 

@@ -91,7 +91,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return None
 
     def get_future(self) -> Future:
-        return Future.of(self.result, self._results, self.is_completed)
+        return Future.of(self.result, self._results, self.is_completed, self._requests)
 
     def _source_rank(self) -> int:
         self.wait()

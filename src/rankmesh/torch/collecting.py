@@ -1,0 +1,72 @@
+"""`torch.futures.collect_all` and `wait_all`, for lists that hold futures of ours.
+
+Torch's own ends early only for an error set in C++, which loses its type. It would keep one of our
+errors back until every other future is complete, and its wait would hide a deadlock.
+"""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rankmesh.comm.request import await_first
+from rankmesh.torch.compiling import never_traced
+from rankmesh.torch.future import Future
+
+_LOOK_SECONDS = 0.01
+_collect_in_cpp = torch._C._collect_all
+_is_complete = torch._C.Future.done  # Unlike our own `done`, it never waits.
+
+
+def install() -> None:
+    torch._C._collect_all = _collect_all
+
+
+@never_traced
+def _collect_all(futures: Sequence[Any]) -> Any:
+    ours = [each for each in futures if isinstance(each, Future)]
+    return _Collection(list(futures), ours[0]._stand_in) if ours else _collect_in_cpp(futures)
+
+
+@never_traced
+class _Collection(Future):
+    """Complete once all of its members are, or one has failed."""
+
+    def __init__(self, members: list[Any], stand_in: Any) -> None:
+        super().__init__(stand_in)
+        self._members = members
+        backlogs = (getattr(each, "_backlog", None) for each in members)
+        self._backlog = next(filter(None, backlogs), None)
+        self._has_ended = threading.Event()
+        count = itertools.count(1)
+
+        def notice(member: Any) -> None:
+            try:
+                torch._C.Future.wait(member)
+            except BaseException as error:
+                self._end(None, error)
+            else:
+                if next(count) == len(members):
+                    self._end(members, None)
+
+        for member in members:
+            member.add_done_callback(lambda _, member=member: notice(member))
+
+    def _end(self, value: Any, failure: BaseException | None) -> None:
+        super()._end(value, failure)
+        self._members = []
+        self._has_ended.set()
+
+    def _drive(self) -> None:
+        for member in self._members:
+            if getattr(member, "_backlog", None) and not self._claim.locked():
+                member._drive()
+        while pending := [each for each in self._members if not _is_complete(each)]:
+            needed = [each._needs() if isinstance(each, Future) else None for each in pending]
+            requests = [each for each in needed if each is not None]
+            if len(requests) == len(pending):
+                await_first(requests)
+            else:  # Some member is up to another thread. Helpers see to the rest.
+                self._has_ended.wait(_LOOK_SECONDS)
