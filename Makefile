@@ -12,9 +12,9 @@ PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
 WORKERS ?= 2
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format docs install-check bench bench-calls bench-variants \
-	bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite mistakes soak \
-	tsan asan clean
+.PHONY: demo test conformance lint format docs install-check versions bench bench-calls \
+	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
+	mistakes soak tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -48,6 +48,10 @@ docs: $(VENV)/tools
 # Builds the last commit, and installs it in every way. ARGS may name the interpreters.
 install-check:
 	$(PYTHON) tests/packaging/install_check.py $(ARGS)
+
+# The oldest and the newest releases of what we depend on. ARGS="--only newest-torch" picks one.
+versions:
+	$(PYTHON) tests/packaging/versions.py $(ARGS)
 
 bench: $(VENV)/tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)

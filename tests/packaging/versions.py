@@ -1,0 +1,104 @@
+"""Runs tests on the oldest and on the newest releases of what rankmesh depends on.
+
+Each environment is kept under build/versions, and holds an editable build of the checkout.
+Any other arguments go to pytest, in place of the environment's own selection of tests.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+PROJECT = PYPROJECT["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+PYTHONS = [
+    each.rpartition(" ")[2]
+    for each in PROJECT["classifiers"]
+    if each.startswith("Programming Language :: Python :: 3.")
+]
+
+CORE = PYPROJECT["build-system"]["requires"] + PROJECT["dependencies"] + EXTRAS["mpi"]
+TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout"]
+CORE_TESTS = [
+    "tests/buffers",
+    "tests/comm/test_against_mpi.py",
+    "tests/comm/test_collectives.py",
+    "tests/comm/test_messages.py",
+    "tests/comm/test_requests.py",
+    "tests/array/test_interface.py",
+    "tests/runtime/test_launch.py",
+]
+TORCH_TESTS = ["tests/training", "tests/gpu", "tests/comm/test_kinds.py", "tests/gradients"]
+
+
+class Environment(NamedTuple):
+    python: str
+    requirements: list[str]
+    tests: list[str]
+
+
+def lowest(requirements):
+    return [each.replace(">=", "==") for each in requirements]
+
+
+# PyPI's torch takes 5 GB, so only one environment holds the newest.
+ENVIRONMENTS = {
+    "oldest": Environment(PYTHONS[0], lowest(CORE + EXTRAS["torch"]), CORE_TESTS + TORCH_TESTS),
+    "newest-torch": Environment(PYTHONS[0], CORE + EXTRAS["torch"], TORCH_TESTS),
+    "newest-python": Environment(PYTHONS[-1], CORE, CORE_TESTS),
+}
+
+
+def prepare(name):
+    """Gives the directory of its programs."""
+    environment, directory = ENVIRONMENTS[name], CHECKOUT / "build/versions" / name
+    python = directory / "bin/python"
+    if not python.exists():
+        if not (base := shutil.which(f"python{environment.python}")):
+            sys.exit(f"{name} needs python{environment.python} on PATH")
+        subprocess.run([base, "-m", "venv", directory], check=True)
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+    subprocess.run([*install, "--upgrade", *environment.requirements, *TOOLS], check=True)
+    build = ["--no-deps", "--no-build-isolation", f"-Cbuild-dir={directory / 'cmake'}"]
+    subprocess.run([*install, *build, "--editable", CHECKOUT], check=True, env=inside(directory))
+    return directory
+
+
+def inside(directory):
+    return os.environ | {"PATH": f"{directory / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def describe(directory):
+    found = directory.glob("lib/python*/site-packages/*.dist-info")
+    names = [each.stem for each in found if each.name.startswith(("torch-", "numpy-", "mpi4py-"))]
+    return ", ".join([next(directory.glob("lib/python*")).name, *sorted(names)])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--only", action="append", choices=ENVIRONMENTS, help="may be repeated")
+    options, for_pytest = parser.parse_known_args()
+    outcomes = {}
+    for name in options.only or ENVIRONMENTS:
+        directory = prepare(name)
+        command = [
+            directory / "bin/python",
+            "-m",
+            "pytest",
+            *(for_pytest or ENVIRONMENTS[name].tests),
+        ]
+        done = subprocess.run(command, cwd=CHECKOUT, env=inside(directory))
+        outcomes[f"{name}: {describe(directory)}"] = done.returncode == 0
+    for name, has_passed in outcomes.items():
+        print("ok    " if has_passed else "FAILED", name)
+    sys.exit(not all(outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()
