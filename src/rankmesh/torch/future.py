@@ -52,7 +52,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         outcome: Callable[[], Any],
         stand_in: Any,
         is_ready: Callable[[], bool],
-        requests: Sequence[Request[Any]],
+        requests: Sequence[Request[Any]] = (),
     ) -> "Future":
         """`outcome` waits for `requests` and gives the value. Several threads may call it."""
         future = cls(stand_in)
