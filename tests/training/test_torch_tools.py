@@ -44,12 +44,6 @@ def test_a_tracer_never_drops_a_call(comm, tmp_path):
                 with pytest.raises(RuntimeError, match=None if group else "trace"):
                     torch.jit.trace(then_double(call), x)
 
-        def total(x):
-            ops = torch.ops._c10d_functional
-            return ops.wait_tensor(ops.all_reduce(x, "sum", dist.group.WORLD.group_name))
-
-        assert torch.jit.trace(total, x)(3 * x).tolist() == [6, 6]
-
 
 @pytest.mark.exhaustive  # It imports the compiler.
 def test_make_fx_never_drops_a_call(comm, tmp_path):

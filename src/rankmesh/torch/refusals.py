@@ -27,5 +27,5 @@ def refuse_tracing() -> None:
     if is_tracing() or (count_modes() and torch._C._get_dispatch_mode(_MAKE_FX)):
         raise errors.UnsupportedError(
             "torch.jit.trace and make_fx cannot record this call, and the trace would leave it "
-            "out; use torch.distributed._functional_collectives, or torch.compile"
+            "out; use torch.compile, or under make_fx a functional collective"
         )
