@@ -114,16 +114,13 @@ def test_an_interrupted_wait_loses_no_message(comm):
 
 
 @pytest.mark.ranks(2)
-def test_a_receive_that_needs_unpacking_is_not_freed_in_silence(comm):
+def test_a_freed_receive_that_needs_unpacking_is_written_by_a_later_call(comm):
     MPI, world = adapted(comm)
     scattered = MPI.DOUBLE.Create_indexed([1, 2], [3, 0]).Commit()
-    request = world.Irecv([out := np.zeros(4), 1, scattered], 1 - world.rank, 1)
-    with pytest.raises(NotImplementedError, match="while it is pending"):
-        request.Free()
+    world.Irecv([out := np.zeros(4), 1, scattered], 1 - world.rank, 1).Free()
     world.Barrier()
     world.Send(np.arange(1.0, 4), 1 - world.rank, 1)
     world.sendrecv(None, 1 - world.rank, 2, recvtag=2)
-    request.Free()
     assert out.tolist() == [2, 3, 0, 1]
 
 

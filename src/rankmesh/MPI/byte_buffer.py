@@ -27,6 +27,7 @@ class buffer(_Exporter):  # type: ignore[misc]
     obj: object = None
     format = "B"
     _released = False
+    _bare_address: int | None = None  # From `fromaddress`, whose length bounds no datatype.
 
     def __new__(cls, buf: object = _NO_BYTES, /) -> buffer:
         return cls._over(export(buf, False).memory, None if buf is _NO_BYTES else buf)
@@ -35,6 +36,7 @@ class buffer(_Exporter):  # type: ignore[misc]
     def _over(data: NDArray[np.uint8], obj: object = None) -> buffer:
         view: buffer = _Exporter.view(data, buffer)
         view.obj = obj.obj if isinstance(obj, buffer) else obj
+        view._bare_address = obj._bare_address if isinstance(obj, buffer) else None
         return view
 
     @staticmethod
@@ -51,13 +53,17 @@ class buffer(_Exporter):  # type: ignore[misc]
         address, nbytes = operator.index(address), operator.index(nbytes)
         if nbytes < 0 or (nbytes and not address):
             raise ValueError(f"there are no {nbytes} bytes at address {address}")
-        return buffer._over(memory_at(address, nbytes, bool(readonly)))
+        view = buffer._over(memory_at(address, nbytes, bool(readonly)))
+        view._bare_address = address
+        return view
 
     def __array__(self, *args: object, **kwargs: object) -> NDArray[np.uint8]:
         return _NO_BYTES if self._released else np.asarray(self)
 
     @property
     def address(self) -> int:
+        if self._bare_address is not None:
+            return self._bare_address
         data = self.__array__()
         return 0 if self.obj is None and not len(data) else int(data.ctypes.data)
 
@@ -83,7 +89,7 @@ class buffer(_Exporter):  # type: ignore[misc]
         return self._over(data, self)
 
     def release(self) -> None:
-        self._released, self.obj = True, None
+        self._released, self.obj, self._bare_address = True, None, None
 
     def _part(self, item: slice) -> NDArray[np.uint8]:
         if item.step not in (None, 1):
@@ -95,7 +101,10 @@ class buffer(_Exporter):  # type: ignore[misc]
 
     def __getitem__(self, item: int | slice) -> Any:
         if isinstance(item, slice):
-            return self._over(self._part(item), self)
+            part = self._over(self._part(item), self)
+            if part._bare_address is not None:
+                part._bare_address += item.indices(len(self))[0]
+            return part
         return self.__array__().data[operator.index(item)]
 
     def __setitem__(self, item: int | slice, value: Any) -> None:

@@ -2,23 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import Any
 
 from rankmesh._native import Kind, find_site
 from rankmesh.comm.arguments import listed
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.diagnostics.wording import name_site
-from rankmesh.errors import MismatchError
 
 from . import constants as c
 from .comm_context import Context, HasContext
-from .ops import SUM, Op
+from .object_folds import Fold
+from .ops import SUM
 from .pickling import pickle
+from .under_way import catch_up, under_way
 
 
-def _run(context: Context, kind: Kind, content: object, root: int = 0) -> Any:
-    return context.whole._objects(kind, content, root, pickler=pickle)
+def _run(
+    context: Context, kind: Kind, content: object, root: int = 0, pickler: object = pickle
+) -> Any:
+    result = context.whole._objects(kind, content, root, pickler=pickler)
+    if under_way:
+        catch_up()
+    return result
 
 
 def _role(context: Context, kind: Kind, root: int) -> tuple[bool, list[int]]:
@@ -39,13 +44,15 @@ def trade(
     dests: Sequence[int],
     objects: Sequence[Any],
     sources: Sequence[int],
+    pickler: object = pickle,
 ) -> list[Any]:
     """What each of the sources sends. All ranks find out if their lists do not go together."""
     whole, parcels = context.whole, defaultdict(list)
     for dest, each in zip(dests, objects, strict=True):
         parcels[dest].append(each)
     label = name, name_site(*find_site()), list(dests), list(sources)
-    arrived = _run(context, Kind.all_to_all, [(label, parcels[to]) for to in range(whole.size)])
+    labelled = [(label, parcels[to]) for to in range(whole.size)]
+    arrived = _run(context, Kind.all_to_all, labelled, 0, pickler)
     names, sites, said, heard = zip(*(each[0] for each in arrived), strict=True)
     sent = sorted((rank, to) for rank, each in enumerate(said) for to in each if to >= 0)
     due = sorted((by, rank) for rank, each in enumerate(heard) for by in each if by >= 0)
@@ -63,21 +70,19 @@ def _from_root(context: Context, name: str, objects: Any, is_root: bool, served:
     return received[0] if received else None
 
 
-def _terms(everyone: list[Any]) -> list[Any]:
-    """Of objects that were sent with the name of their operation."""
-    if len(names := {name for name, _ in everyone}) > 1:
-        ops = ", ".join(sorted(name or "another" for name in names))
-        raise MismatchError(f"ranks reduce with different ops ({ops}) at {name_site(*find_site())}")
-    return [term for _, term in everyone]
-
-
-def _labelled(sendobj: Any, op: Any) -> tuple[str | None, Any]:
-    return op._live().core_name if isinstance(op, Op) else None, sendobj
+def _gather(context: Context, name: str, obj: object, root: int, pickler: object) -> Any:
+    is_root, served = _role(context, Kind.gather, root)
+    if not context.is_inter:
+        return _run(context, Kind.gather, obj, served[0], pickler)
+    sources = context.peers if is_root else ()
+    return trade(context, name, served, [obj] * len(served), sources, pickler) or None
 
 
 class ObjectCollectives(HasContext):
     def barrier(self) -> None:
         self._live().whole.barrier()
+        if under_way:
+            catch_up()
 
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
         context = self._live()
@@ -95,12 +100,7 @@ class ObjectCollectives(HasContext):
         return _run(context, Kind.scatter, objects, served[0])
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
-        context = self._live()
-        is_root, served = _role(context, Kind.gather, root)
-        if not context.is_inter:
-            return _run(context, Kind.gather, sendobj, served[0])
-        sources = context.peers if is_root else ()
-        return trade(context, "gather", served, [sendobj] * len(served), sources) or None
+        return _gather(self._live(), "gather", sendobj, root, pickle)
 
     def allgather(self, sendobj: Any) -> list[Any]:
         context = self._live()
@@ -115,18 +115,37 @@ class ObjectCollectives(HasContext):
         return _run(context, Kind.all_to_all, objects)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        everyone = ObjectCollectives.gather(self, _labelled(sendobj, op), root)
-        return reduce(op, _terms(everyone)) if everyone else None
+        context = self._live()
+        _, served = _role(context, Kind.gather, root)
+        fold = Fold(context.whole, Kind.gather, sendobj if served else None, op)
+        try:
+            if offers := _gather(context, "reduce", fold.offer, root, None):
+                return fold.at_root(dict(zip(context.peers, offers, strict=True)))
+            return fold.give(served[0] if served else None)
+        except BaseException as error:
+            fold.give_up(error)
+            raise
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        return reduce(op, _terms(ObjectCollectives.allgather(self, _labelled(sendobj, op))))
+        context = self._live()
+        fold = Fold(context.whole, Kind.all_gather, sendobj, op)
+        try:
+            offers = _run(context, Kind.all_gather, fold.offer, 0, None)
+            return fold.for_all(offers, context.peers, context.local)
+        except BaseException as error:
+            fold.give_up(error)
+            raise
 
 
 class ObjectScans(ObjectCollectives):
     def _prefix(self, sendobj: Any, op: Any, beyond: int) -> Any:
-        everyone = ObjectCollectives.allgather(self, _labelled(sendobj, op))
-        terms = _terms(everyone)[: self._live().core.rank + beyond]
-        return reduce(op, terms) if terms else None
+        context = self._live()
+        fold = Fold(context.whole, Kind.all_gather, sendobj, op)
+        try:
+            return fold.prefix(_run(context, Kind.all_gather, fold.offer, 0, None), beyond)
+        except BaseException as error:
+            fold.give_up(error)
+            raise
 
     def scan(self, sendobj: Any, op: Any = SUM) -> Any:
         return self._prefix(sendobj, op, 1)

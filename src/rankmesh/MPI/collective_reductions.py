@@ -76,6 +76,7 @@ def _across(
         parts = []
         if like and target:
             parts = [np.empty(like.nbytes, np.uint8) for _ in context.peers]
+            activity.writes = True
             activity.finishers.append(
                 lambda: target.write(
                     kept._fold(like, parts).view(np.uint8)[start:][: target.nbytes]

@@ -1,4 +1,7 @@
-"""A communicator's collectives on buffers. Plain arrays go to the core without parsing."""
+"""A communicator's collectives on buffers. Plain arrays go to the core without parsing.
+
+`self._object or self._live()` spares a live communicator the call.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from .addresses import IN_PLACE
 from .comm_context import HasContext
 from .comm_variants import flat, variants
 from .ops import SUM, Op
+from .under_way import catch_up, under_way
 
 
 def _rows(buf: object, count: int) -> Array | None:
@@ -48,55 +52,73 @@ class Collectives(HasContext):
     )
 
     def Barrier(self) -> None:
-        self._live().whole.barrier()
+        (self._object or self._live()).whole.barrier()
+        if under_way:
+            catch_up()
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        core, x = self._live().core, flat(buf)
+        core, x = (self._object or self._live()).core, flat(buf)
         if x is None or not x.size or attempts.broadcast(core, x, root, out=x) is NotImplemented:
             self._bcast(buf, root)
+        elif under_way:
+            catch_up()
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        core = self._live().core
+        core = (self._object or self._live()).core
         x, out = _rows(sendbuf, 1), _rows(recvbuf, core.size)
         if x is None or out is None or attempts.all_gather(core, x, out=out) is NotImplemented:
             self._allgather(sendbuf, recvbuf)
+        elif under_way:
+            catch_up()
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        core = self._live().core
+        core = (self._object or self._live()).core
         x, out = _rows(sendbuf, core.size), _rows(recvbuf, core.size)
         if x is None or out is None or attempts.all_to_all(core, x, out=out) is NotImplemented:
             self._alltoall(sendbuf, recvbuf)
+        elif under_way:
+            catch_up()
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        core = self._live().core
+        core = (self._object or self._live()).core
         x, out = _rows(sendbuf, 1), _rows(recvbuf, core.size)
         is_plain = x is not None and (out is not None or core.rank != root)
         if not is_plain or attempts.gather(core, x, root, out=out) is NotImplemented:
             self._gather(sendbuf, recvbuf, root)
+        elif under_way:
+            catch_up()
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        core = self._live().core
+        core = (self._object or self._live()).core
         x, out = _rows(sendbuf, core.size), _rows(recvbuf, 1)
         if out is None or attempts.scatter(core, x, root, out=out) is NotImplemented:
             self._scatter(sendbuf, recvbuf, root)
+        elif under_way:
+            catch_up()
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
-        core, x, out = self._live().core, flat(sendbuf), flat(recvbuf)
+        core, x, out = (self._object or self._live()).core, flat(sendbuf), flat(recvbuf)
         is_plain = x is not None and (out is not None or core.rank != root)
         name = _core_name(op) if is_plain else None
         if not name or attempts.reduce(core, x, name, root, out=out) is NotImplemented:
             self._reduce(sendbuf, recvbuf, op, root)
+        elif under_way:
+            catch_up()
 
     def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        core, x, out = self._live().core, flat(sendbuf), flat(recvbuf)
+        core, x, out = (self._object or self._live()).core, flat(sendbuf), flat(recvbuf)
         is_even = x is not None and out is not None and x.size == core.size * out.size
         name = _core_name(op) if is_even else None
         if not name or attempts.reduce_scatter(core, x, name, out=out) is NotImplemented:
             self._reduce_scatter_block(sendbuf, recvbuf, op)
+        elif under_way:
+            catch_up()
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> None:
-        core, out = self._live().core, flat(recvbuf)
+        core, out = (self._object or self._live()).core, flat(recvbuf)
         x = out if sendbuf is IN_PLACE else flat(sendbuf)
         name = None if x is None or out is None else _core_name(op)
         if not name or attempts.all_reduce(core, x, name, out=out) is NotImplemented:
             self._allreduce(sendbuf, recvbuf, op)
+        elif under_way:
+            catch_up()

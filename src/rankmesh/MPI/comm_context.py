@@ -7,10 +7,12 @@ from rankmesh.comm.arguments import ANY, Wildcard
 from rankmesh.comm.base import Base
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
+from rankmesh.comm.request import Request
 from rankmesh.engines.contract import Lane
 
 from . import constants as c
 from .exceptions import MPIException
+from .under_way import catch_up, under_way
 
 
 class Topology(NamedTuple):
@@ -43,6 +45,10 @@ class Context:
         self.hints: dict[str, str] = {}
         self.errhandler: Any = None
         self.buffer: Any = None
+        # The receives of interrupted calls, and whether each one's message is still unclaimed.
+        self.put_back: dict[Request[Any], bool] = {}
+        if under_way:  # Making a communicator may have waited for the other ranks.
+            catch_up()
 
     def free(self) -> None:
         self.core.free()

@@ -17,6 +17,7 @@ from rankmesh.diagnostics.calls import Purpose
 from .comm_context import Context
 from .request_activity import Activity
 from .requests import Prequest, Request, persistent, started
+from .under_way import catch_up, under_way
 
 P = ParamSpec("P")
 Plan: TypeAlias = Callable[[Activity, bool], Any]
@@ -30,8 +31,7 @@ def flat(buf: object) -> Array | None:
     return buf if buf.ndim == 1 else buf.ravel("K")
 
 
-def _start(plan: Plan) -> Activity:
-    activity = Activity()
+def _start(plan: Plan, activity: Activity) -> Activity:
     activity.requests.append(plan(activity, True))
     return activity
 
@@ -57,13 +57,15 @@ def variants(
         plan_for(self._live(), *args, **keywords)(activity := Activity(), False)
         for finish in activity.finishers:
             finish()
+        if under_way:
+            catch_up()
 
     def immediate(self: Any, /, *args: P.args, **keywords: P.kwargs) -> Request:
-        return started(_start(plan_for(self._live(), *args, **keywords)))
+        return started(_start(plan_for(self._live(), *args, **keywords), Activity()))
 
     def repeatable(self: Any, /, *args: Any, info: object = None, **keywords: Any) -> Prequest:
         plan = planner(self._live(), *args[:arity], **keywords)  # One more would be `info`.
         self._live().has_persistent_requests = True
-        return persistent(lambda: _start(plan))
+        return persistent(lambda activity: _start(plan, activity))
 
     return blocking, immediate, repeatable

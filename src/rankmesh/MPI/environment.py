@@ -15,6 +15,7 @@ from .comm_context import Context
 from .exceptions import MPIException
 from .request_activity import Activity
 from .requests import Request, started
+from .under_way import catch_up
 
 __all__ = [
     "Attach_buffer",
@@ -93,6 +94,7 @@ def Finalize() -> None:
         raise MPIException(c.ERR_OTHER, "Finalize has been called before")
     for comm in (COMM_SELF, COMM_WORLD):
         comm._delete_attributes()
+    catch_up()
     COMM_WORLD._live().free()  # Ranks that still wait for this one are told so.
     process.is_finalized = True
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array
 from rankmesh.deferred import np
 
 from . import constants as c
 from . import message_steps as steps
-from .comm_context import HasContext, receive_tag
+from .comm_context import HasContext
 from .handles import Handle
-from .request_activity import FROM_NOBODY, Activity, Found, Misfit
+from .request_activity import FROM_NOBODY, Activity, Found
 from .requests import Request, started
 from .specs import region
 from .status import Status
+from .under_way import catch_up, under_way
 
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
+
+T = TypeVar("T")
 
 
 class _Held:
@@ -43,7 +45,8 @@ class Message(Handle[_Held]):
         tag: int = c.ANY_TAG,
         status: Status | None = None,
     ) -> Self:
-        return cls._holding(_start(comm, source, tag), status)
+        start = steps.object_receiver(comm._live(), None, source, tag)
+        return steps.receiving(start, lambda activity: cls._holding(activity, status))
 
     @classmethod
     def Iprobe(
@@ -53,53 +56,57 @@ class Message(Handle[_Held]):
         tag: int = c.ANY_TAG,
         status: Status | None = None,
     ) -> Self | None:
-        activity = _start(comm, source, tag)
-        if not activity.is_done():
-            activity.cancel()
-        return None if activity.is_cancelled else cls._holding(activity, status)
+        def if_there(activity: Activity) -> Self | None:
+            if not activity.is_done():
+                activity.cancel()
+            if under_way:
+                catch_up()
+            return None if activity.is_cancelled else cls._holding(activity, status)
+
+        return steps.receiving(steps.object_receiver(comm._live(), None, source, tag), if_there)
 
     probe, iprobe = Probe, Iprobe
 
     @classmethod
     def _holding(cls, activity: Activity, status: Status | None) -> Self:
-        data = activity.block(status)
+        activity.decode = lambda data: data
+        data = activity.finish(status)
         return cls._of(_NO_MESSAGE if data is None else _Held(data, activity.describe()))
 
-    def _hand_over(self) -> Activity:
+    def _activity(self) -> Activity:
         activity = Activity()
-        activity.found = self._live().found
-        self._make_null()
+        held = self._live()
+        activity.found, activity.decode = held.found, lambda _: steps.unpickled(held.data)
+        return activity
+
+    def _use_up(self, result: T) -> T:
+        """Last of all, so that an interrupted call can be made again."""
+        held, left = self._object, self._object if self._is_constant() else None
+        try:
+            self._object = left
+            return result
+        except BaseException:
+            self._object = held
+            raise
+
+    def _write_to(self, buf: Any) -> Activity:
+        data, activity = self._live().data, self._activity()
+        if data.size:
+            steps.write(data, region(buf, writable=True))
+        activity.decode = None
         return activity
 
     def Irecv(self, buf: Any) -> Request:
-        data = self._live().data
-        if data.size:
-            target = region(buf, writable=True)
-            dtypes = {data.dtype, target.dtype} - {np.dtype(np.uint8)}
-            if data.nbytes > target.nbytes or len(dtypes) > 1:
-                room = describe_array(target.dtype, (target.nbytes // target.dtype.itemsize,))
-                message = describe_array(data.dtype, data.shape)
-                raise Misfit(c.ERR_TRUNCATE, f"the message is {message}, and buf is {room}")
-            target.write(data)
-        return started(self._hand_over())
+        return self._use_up(started(self._write_to(buf)))
 
     def Recv(self, buf: Any, status: Status | None = None) -> None:
-        self.Irecv(buf).Wait(status)
+        self._use_up(self._write_to(buf).finish(status))
 
     def irecv(self) -> Request:
-        data, activity = self._live().data, self._hand_over()
-        activity.decode = lambda _: steps.unpickled(data)
-        return started(activity)
+        return self._use_up(started(self._activity()))
 
     def recv(self, status: Status | None = None) -> Any:
-        return self.irecv().wait(status)
-
-
-def _start(comm: HasContext, source: int, tag: int) -> Activity:
-    context = comm._live()
-    activity = steps.receive(context, None, context.source(source), receive_tag(tag))
-    activity.decode = lambda data: data
-    return activity
+        return self._use_up(self._activity().finish(status))
 
 
 MESSAGE_NULL = Message._predefined("MESSAGE_NULL", None)

@@ -13,12 +13,11 @@ from .comm_context import HasContext, receive_tag, send_tag
 from .comm_variants import flat
 from .constants import ANY_SOURCE, ANY_TAG, ERR_TRUNCATE
 from .message_handles import Message
-from .request_activity import FROM_NOBODY, Activity, Misfit, found_in
+from .request_activity import FROM_NOBODY, Activity, Misfit, Start, found_in
 from .requests import Prequest, Request, persistent, started
 from .specs import region
 from .status import Status
-
-Start = Callable[[], Activity]
+from .under_way import catch_up, under_way
 
 
 def _is_rank(peer: object) -> bool:
@@ -31,9 +30,9 @@ def _sender(mode: int) -> Callable[[HasContext, Any, int, int], Start]:
         context = self._live()
         peer, tag = context.dest(dest), send_tag(tag)
         if peer is None:
-            return Activity
+            return steps.nothing
         source = region(buf, writable=False)
-        return lambda: steps.send(context, source.read(), peer, tag, mode)
+        return lambda activity: steps.send(activity, context, source.read(), peer, tag, mode)
 
     return plan
 
@@ -42,10 +41,10 @@ def _send_variants(mode: int) -> tuple[Any, Any, Any]:
     plan = _sender(mode)
 
     def blocking(self: HasContext, buf: Any, dest: int, tag: int = 0) -> None:
-        plan(self, buf, dest, tag)().finish()
+        plan(self, buf, dest, tag)(Activity()).finish()
 
     def immediate(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Request:
-        return started(plan(self, buf, dest, tag)())
+        return started(plan(self, buf, dest, tag)(Activity()))
 
     def repeatable(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Prequest:
         self._live().has_persistent_requests = True
@@ -54,17 +53,27 @@ def _send_variants(mode: int) -> tuple[Any, Any, Any]:
     return blocking, immediate, repeatable
 
 
+def _object_sender(self: HasContext, obj: Any, dest: int, tag: int, mode: int) -> Start:
+    context = self._live()
+    peer, tag = context.dest(dest), send_tag(tag)
+    if peer is None:
+        return steps.nothing
+    x = steps.pickled(obj)
+    return lambda activity: steps.send(activity, context, x, peer, tag, mode)
+
+
 def _object_send_variants(mode: int) -> tuple[Any, Any]:
     def immediate(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Request:
-        context = self._live()
-        return started(
-            steps.send(context, steps.pickled(obj), context.dest(dest), send_tag(tag), mode)
-        )
+        return started(_object_sender(self, obj, dest, tag, mode)(Activity()))
 
     def blocking(self: HasContext, obj: Any, dest: int, tag: int = 0) -> None:
-        immediate(self, obj, dest, tag).wait()
+        _object_sender(self, obj, dest, tag, mode)(Activity()).finish()
 
     return blocking, immediate
+
+
+def _block(start: Start, status: Status | None) -> Any:
+    return steps.receiving(start, lambda activity: activity.finish(status))
 
 
 class Messages(HasContext):
@@ -84,22 +93,25 @@ class Messages(HasContext):
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        core = self._live().core
+        context = self._object or self._live()
         if (
             status is None
+            and not context.put_back
             and (_is_rank(source) or source == ANY_SOURCE)
             and (out := flat(buf)) is not None
         ):
             peer, wanted = ANY if source == ANY_SOURCE else source, ANY if tag == ANY_TAG else tag
             try:
-                if attempts.recv(core, peer, wanted, out=out) is out:
+                if attempts.recv(context.core, peer, wanted, out=out) is out:
+                    if under_way:
+                        catch_up()
                     return
             except MismatchError as error:
                 raise Misfit(ERR_TRUNCATE, str(error)) from None
-        self._receiver(buf, source, tag)().block(status)
+        _block(self._receiver(buf, source, tag), status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return started(self._receiver(buf, source, tag)())
+        return steps.receiving(self._receiver(buf, source, tag), started)
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
         self._live().has_persistent_requests = True
@@ -109,7 +121,7 @@ class Messages(HasContext):
         context = self._live()
         peer, wanted = context.source(source), receive_tag(tag)
         target = None if peer is None else region(buf, writable=True)
-        return lambda: steps.receive(context, target, peer, wanted)
+        return lambda activity: steps.receive(context, target, peer, wanted, activity)
 
     def Isendrecv(
         self,
@@ -120,13 +132,16 @@ class Messages(HasContext):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        return started(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag))
+        return steps.receiving(
+            self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag), started
+        )
 
     def _exchange(
         self, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
-    ) -> Activity:
+    ) -> Start:
         send = _sender(steps.STANDARD)(self, sendbuf, dest, sendtag)
-        return steps.both(self._receiver(recvbuf, source, recvtag)(), send())
+        receive = self._receiver(recvbuf, source, recvtag)
+        return lambda activity: send(receive(activity))
 
     def Sendrecv(
         self,
@@ -138,7 +153,7 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag).block(status)
+        _block(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag), status)
 
     def Isendrecv_replace(
         self,
@@ -148,12 +163,12 @@ class Messages(HasContext):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        return started(self._replace(buf, dest, sendtag, source, recvtag))
+        return steps.receiving(self._replace(buf, dest, sendtag, source, recvtag), started)
 
-    def _replace(self, buf: Any, dest: int, sendtag: int, source: int, recvtag: int) -> Activity:
+    def _replace(self, buf: Any, dest: int, sendtag: int, source: int, recvtag: int) -> Start:
         receive = self._receiver(buf, source, recvtag)
-        _sender(steps.BUFFERED)(self, buf, dest, sendtag)()
-        return receive()
+        _sender(steps.BUFFERED)(self, buf, dest, sendtag)(Activity())
+        return receive
 
     def Sendrecv_replace(
         self,
@@ -164,15 +179,11 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        self._replace(buf, dest, sendtag, source, recvtag).block(status)
+        _block(self._replace(buf, dest, sendtag, source, recvtag), status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        """An object of any size arrives whole, so `buf` is not used."""
-        return started(self._receive_object(source, tag))
-
-    def _receive_object(self, source: int, tag: int) -> Activity:
-        context = self._live()
-        return steps.receive(context, None, context.source(source), receive_tag(tag))
+        """An object of any size arrives whole, even if it does not fit `buf`."""
+        return steps.receiving(steps.object_receiver(self._live(), buf, source, tag), started)
 
     def recv(
         self,
@@ -182,8 +193,8 @@ class Messages(HasContext):
         status: Status | None = None,
     ) -> Any:
         if buf is not None:
-            warnings.warn("recv does not use its 'buf' argument", UserWarning, stacklevel=2)
-        return self._receive_object(source, tag).block(status)
+            warnings.warn("the 'buf' argument is deprecated", UserWarning, stacklevel=2)
+        return _block(steps.object_receiver(self._live(), buf, source, tag), status)
 
     def sendrecv(
         self,
@@ -195,10 +206,9 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        sending = Messages.isend(self, sendobj, dest, sendtag)
-        received = self._receive_object(source, recvtag).block(status)
-        sending.wait()
-        return received
+        send = _object_sender(self, sendobj, dest, sendtag, steps.STANDARD)
+        receive = steps.object_receiver(self._live(), recvbuf, source, recvtag)
+        return _block(lambda activity: send(receive(activity)), status)
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -212,8 +222,11 @@ class Messages(HasContext):
 
     def _probe(self, source: int, tag: int, status: Status | None, block: bool) -> bool:
         context = self._live()
-        peer = context.source(source)
-        seen = context.core.probe(peer, receive_tag(tag), block=block)
+        peer, wanted = context.source(source), receive_tag(tag)
+        taken = context.put_back and peer is not None and steps.find_put_back(context, peer, wanted)
+        seen = taken.status if taken else context.core.probe(peer, wanted, block=block)
+        if under_way:
+            catch_up()
         if peer is not None and seen is None:
             return False
         if status is not None:

@@ -122,6 +122,6 @@ def _absolute(address: int, nbytes: int) -> Array:
         return memory
     raise MPIException(
         ERR_BUFFER,
-        f"there is no memory at address {address:#x}: with BOTTOM, a datatype's displacements "
-        "are addresses from Get_address",
+        f"there is no memory at address {address:#x}, or not {nbytes} bytes of it. With BOTTOM, "
+        "a datatype's displacements are addresses from Get_address",
     )

@@ -1,34 +1,43 @@
-"""Requests, persistent ones too, and the ways to wait for several."""
+"""Requests, persistent ones too, and the ways to wait for several.
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+A call that a signal's handler interrupts can be made again. So a request ends in a `try` that
+restores it, and after that nothing is called, since Python runs handlers at calls and in loops.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 from rankmesh.comm.request import await_first
 
 from . import constants as c
 from .exceptions import MPIException
 from .handles import Handle
-from .request_activity import NOTHING, Activity
+from .request_activity import NOTHING, Activity, Start, await_all
 from .status import Status
+from .under_way import catch_up, disown, under_way, watch
 from .unsupported import refusing
 
 __all__ = ["REQUEST_NULL", "Grequest", "Prequest", "Request"]
 
+T = TypeVar("T")
 Requests = Sequence["Request"]
 Statuses = Sequence[Status] | None
 
 
 class _Slot:
-    def __init__(self, current: Activity | None, start: Callable[[], Activity] | None) -> None:
+    def __init__(self, current: Activity | None, start: Start | None) -> None:
         self.current = current
         self.start = start  # Of a persistent request.
 
 
 def started(activity: Activity) -> "Request":
-    return Request._of(_Slot(activity, None))
+    slot = _Slot(activity, None)
+    if activity.writes:
+        watch(activity, slot)
+    return Request._of(slot)
 
 
-def persistent(start: Callable[[], Activity]) -> "Prequest":
+def persistent(start: Start) -> "Prequest":
     return Prequest._of(_Slot(None, start))
 
 
@@ -45,59 +54,97 @@ def _ready(active: dict[int, Activity], block: bool) -> list[int]:
             return [min(active)]
         if None not in waits:
             await_first([each for each in waits if each])
+    if under_way and not done:
+        catch_up()
     return done
 
 
+def _await(active: dict[int, Activity]) -> list[int]:
+    """Waits for all. If one fails first, its index is in the list."""
+    owners = [at for at, each in active.items() for _ in each.requests]
+    failed = await_all([part for each in active.values() for part in each.requests])
+    return [] if failed is None else [owners[failed]]
+
+
 def _take_all(
-    requests: Requests, chosen: Sequence[int], statuses: Statuses, keep: bool
+    requests: Requests,
+    chosen: Sequence[int],
+    statuses: Statuses,
+    decodes: bool,
+    keep: bool,
+    failed: Sequence[int] = (),
 ) -> list[Any]:
-    """No request ends before the last is taken, so that an interrupted call can be made again."""
+    """An error ends the request that failed, and those before it that are done."""
     if isinstance(statuses, list):
         statuses += [Status() for _ in range(len(chosen) - len(statuses))]
-    given = [*(statuses or ()), *[None] * len(chosen)]
+    given = dict(zip(chosen, statuses or (), strict=False))
+    if failed:
+        chosen = [*(at for at in range(failed[0]) if requests[at]._is_done()), *failed]
     received = []
-    for at, status in zip(chosen, given, strict=False):
+    for at in chosen:
         try:
-            received.append(requests[at]._take(status, keep=True))
-        except BaseException as error:
-            if not (keep or requests[at]._outlives(error)):
-                for ended in chosen[: len(received) + 1]:
-                    requests[ended]._end()
+            received.append(requests[at]._take(given.get(at), decodes, keep=True))
+        except Exception as error:
+            if not keep and requests[at]._has_failed_with(error, decodes):
+                _report(given, chosen[: len(received)], at, error)
+                _end_all([requests[each] for each in chosen[: len(received) + 1]], None)
             raise
-    if not keep:
-        for at in chosen:
-            requests[at]._end()
-    return received
+    for status in given.values():
+        status.error = c.SUCCESS
+    return received if keep else _end_all([requests[at] for at in chosen], received)
+
+
+def _report(statuses: dict[int, Status], done: Sequence[int], failed: int, error: object) -> None:
+    codes = dict.fromkeys(done, c.SUCCESS)
+    codes[failed] = error.error_code if isinstance(error, MPIException) else c.ERR_OTHER
+    for at, status in statuses.items():
+        status.error = codes.get(at, c.ERR_PENDING)
+
+
+def _end_all(requests: Requests, result: T) -> T:
+    ending = [(each, slot, slot.current) for each in requests if (slot := each._object)]
+    try:
+        for request, slot, _ in ending:
+            slot.current, request._object = None, slot if slot.start else None
+        return result
+    except BaseException:
+        for request, slot, activity in ending:
+            slot.current, request._object = activity, slot
+        raise
 
 
 def _any(
-    requests: Requests, status: Status | None, block: bool, keep: bool = False
+    requests: Requests, status: Status | None, block: bool, decodes: bool, keep: bool = False
 ) -> tuple[int, bool, Any]:
     if not (active := _active(requests)):
-        REQUEST_NULL._take(status)
+        REQUEST_NULL._take(status, False)
         return c.UNDEFINED, True, None
     done = _ready(active, block)
     if not done:
         return c.UNDEFINED, False, None
-    return done[0], True, requests[done[0]]._take(status, keep)
+    return done[0], True, requests[done[0]]._take(status, decodes, keep)
 
 
 def _all(
-    requests: Requests, statuses: Statuses, block: bool, keep: bool = False
-) -> list[Any] | None:
-    active = _active(requests)
-    if not (block or all(each.is_done() for each in active.values())):
-        return None
-    return _take_all(requests, range(len(requests)), statuses, keep)
+    requests: Requests, statuses: Statuses, block: bool, decodes: bool, keep: bool = False
+) -> tuple[bool, Any]:
+    active, everyone = _active(requests), range(len(requests))
+    if block:
+        return True, _take_all(requests, everyone, statuses, decodes, keep, _await(active))
+    done = _ready(active, block=False)
+    failed = [at for at in done if active[at].has_failed()] if len(done) < len(active) else []
+    if len(done) < len(active) and not failed:
+        return False, None
+    return True, _take_all(requests, everyone, statuses, decodes, keep, failed[:1])
 
 
 def _some(
-    requests: Requests, statuses: Statuses, block: bool, keep: bool = False
+    requests: Requests, statuses: Statuses, block: bool, decodes: bool, keep: bool = False
 ) -> tuple[list[int], list[Any]] | tuple[None, None]:
     if not (active := _active(requests)):
         return None, None
     done = _ready(active, block)
-    return done, _take_all(requests, done, statuses, keep)
+    return done, _take_all(requests, done, statuses, decodes, keep)
 
 
 class Request(Handle[_Slot]):
@@ -105,63 +152,55 @@ class Request(Handle[_Slot]):
 
     _error_class = c.ERR_REQUEST
 
-    def _take(self, status: Status | None, keep: bool = False) -> Any:
+    def _take(self, status: Status | None, decodes: bool, keep: bool = False) -> Any:
         slot = self._object
         if slot is None or (activity := slot.current) is None:
             if status is not None:
                 status._fill(*NOTHING)
                 status.error = c.SUCCESS
             return None
+        if keep:
+            return activity.finish(status, decodes)
         try:
-            return activity.finish(status)
+            received = activity.finish(status, decodes)
+            slot.current, self._object = None, slot if slot.start else None
+            return received
         except BaseException as error:
-            keep = keep or self._outlives(error)
+            slot.current, self._object = activity, slot
+            if activity.has_failed_with(error, decodes):
+                _end_all([self], None)
             raise
-        finally:
-            if not keep:
-                self._end()
 
-    def _outlives(self, error: BaseException) -> bool:
-        """Whether the call goes on, as it does if a signal's handler has raised the error."""
+    def _has_failed_with(self, error: Exception, decodes: bool) -> bool:
         activity = self._object.current if self._object else None
-        return not isinstance(error, Exception) or bool(activity and activity.pending())
-
-    def _end(self) -> None:
-        if (slot := self._object) and slot.current:
-            slot.current = None
-            self._object = slot if slot.start else None
+        return activity is not None and activity.has_failed_with(error, decodes)
 
     def _is_done(self) -> bool:
         slot = self._object
-        return not (slot and slot.current) or slot.current.is_done()
+        if not (slot and slot.current) or slot.current.is_done():
+            return True
+        if under_way:
+            catch_up()
+        return False
 
     def wait(self, status: Status | None = None) -> Any:
-        return self._take(status)
+        return self._take(status, True)
 
     def Wait(self, status: Status | None = None) -> bool:
-        self._take(status)
-        return True
+        return self._take(status, False) is None
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
-        return (True, self._take(status)) if self._is_done() else (False, None)
+        return (True, self._take(status, True)) if self._is_done() else (False, None)
 
     def Test(self, status: Status | None = None) -> bool:
-        return Request.test(self, status)[0]
+        return self._is_done() and self._take(status, False) is None
 
     def Get_status(self, status: Status | None = None) -> bool:
-        if is_done := self._is_done():
-            self._take(status, keep=True)
-        return is_done
+        return self._is_done() and self._take(status, False, keep=True) is None
 
     def Free(self) -> None:
-        activity = self._live().current
-        if activity and activity.finishers and not activity.is_hopeless():
-            if activity.pending():
-                raise NotImplementedError(
-                    "this request's datatype is unpacked by Wait or Test, so rankmesh.MPI cannot "
-                    "free it while it is pending"
-                )
-            activity.finish()
+        if (activity := self._live().current) and activity.writes and not activity.settle():
+            disown(activity)
         self._make_null()
 
     def Cancel(self) -> None:
@@ -170,65 +209,63 @@ class Request(Handle[_Slot]):
 
     @classmethod
     def waitany(cls, requests: Requests, status: Status | None = None) -> tuple[int, Any]:
-        index, _, received = _any(requests, status, block=True)
-        return index, received
+        return _any(requests, status, block=True, decodes=True)[::2]
 
     @classmethod
     def Waitany(cls, requests: Requests, status: Status | None = None) -> int:
-        return _any(requests, status, block=True)[0]
+        return _any(requests, status, block=True, decodes=False)[0]
 
     @classmethod
     def testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool, Any]:
-        return _any(requests, status, block=False)
+        return _any(requests, status, block=False, decodes=True)
 
     @classmethod
     def Testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
-        return _any(requests, status, block=False)[:2]
+        return _any(requests, status, block=False, decodes=False)[:2]
 
     @classmethod
     def Get_status_any(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
-        return _any(requests, status, block=False, keep=True)[:2]
+        return _any(requests, status, block=False, decodes=False, keep=True)[:2]
 
     @classmethod
     def waitall(cls, requests: Requests, statuses: Statuses = None) -> list[Any]:
-        return _all(requests, statuses, block=True) or []
+        return _all(requests, statuses, block=True, decodes=True)[1]  # type: ignore[no-any-return]
 
     @classmethod
     def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, statuses, block=True) is not None
+        return _all(requests, statuses, block=True, decodes=False)[0]
 
     @classmethod
     def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
-        received = _all(requests, statuses, block=False)
-        return received is not None, received
+        return _all(requests, statuses, block=False, decodes=True)
 
     @classmethod
     def Testall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, statuses, block=False) is not None
+        return _all(requests, statuses, block=False, decodes=False)[0]
 
     @classmethod
     def Get_status_all(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, statuses, block=False, keep=True) is not None
+        return _all(requests, statuses, block=False, decodes=False, keep=True)[0]
 
     @classmethod
     def waitsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, statuses, block=True)
+        return _some(requests, statuses, block=True, decodes=True)
 
     @classmethod
     def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, statuses, block=True)[0]
+        return _some(requests, statuses, block=True, decodes=False)[0]
 
     @classmethod
     def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, statuses, block=False)
+        return _some(requests, statuses, block=False, decodes=True)
 
     @classmethod
     def Testsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, statuses, block=False)[0]
+        return _some(requests, statuses, block=False, decodes=False)[0]
 
     @classmethod
     def Get_status_some(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, statuses, block=False, keep=True)[0]
+        return _some(requests, statuses, block=False, decodes=False, keep=True)[0]
 
     cancel, get_status = Cancel, Get_status
     get_status_any, get_status_all, get_status_some = (
@@ -247,7 +284,14 @@ class Prequest(Request):
         slot = self._live()
         if slot.current or not slot.start:
             raise MPIException(c.ERR_REQUEST, "the request is still active; wait for it first")
-        slot.current = slot.start()
+        activity = Activity()
+        try:
+            slot.current = slot.start(activity)
+        except BaseException:
+            slot.current = activity if activity.requests else None  # It may have started.
+            raise
+        if activity.writes:
+            watch(activity, slot)
 
     @classmethod
     def Startall(cls, requests: Sequence[Self]) -> None:

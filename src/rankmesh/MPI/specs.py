@@ -219,4 +219,9 @@ def _region(
         return items_at(_no_memory(), 0, 0, state or _BYTE, writable)
     if buf is None:
         raise ValueError(f"the buffer is None, so the count must be 0, not {count}")
-    return items_at(memory, origin, count, state or Datatype()._live(), writable)
+    state = state or Datatype()._live()
+    if memory is not None and (address := getattr(buf, "_bare_address", None)):
+        low, high = state.typemap.items(count).bounds()
+        if origin + low < 0 or origin + high > len(memory):
+            memory, origin = None, address + origin
+    return items_at(memory, origin, count, state, writable)

@@ -9,7 +9,7 @@ from rankmesh.deferred import np
 
 from .. import constants as c
 from ..exceptions import MPIException
-from ..exports import export, require_inside
+from ..exports import export, is_host_memory, memory_at, require_inside
 from ..handles import Handle
 from ..info import text
 from .constructors import Constructors
@@ -151,6 +151,10 @@ class Datatype(Handle[TypeState], Constructors):
         memory, typemap = export(unpacked, writable).memory, self._typemap
         count = len(memory) // typemap.extent if typemap.extent > 0 else 0
         layout = typemap.items(count)
+        if (address := getattr(unpacked, "_bare_address", None)) and (
+            is_host_memory(reached := memory_at(address, layout.bounds()[1], not writable))
+        ):
+            memory = reached
         require_inside(layout.bounds(), len(memory), count)
         return memory, layout, typemap.signature.repeated(count)
 
