@@ -1,11 +1,14 @@
 """rankmesh.MPI against mpi4py on MPICH, and the loose messages beneath it, on every engine."""
 
+import contextlib
 import pickle
+import time
+import tracemalloc
 
 import jobs
 import numpy as np
 import pytest
-from mpi import scenes
+from mpi import generated, scenes
 
 import rankmesh as rm
 
@@ -32,6 +35,90 @@ def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
     seen = scenes.play(scene, *adapted(comm))
     assert len(seen) == len(expected) > 0
     assert [step for step, each in enumerate(expected) if seen[step] != each] == []
+
+
+@pytest.fixture(scope="session", params=[200, pytest.param(2000, marks=pytest.mark.exhaustive)])
+def generated_on_mpich(tmp_path_factory, request):
+    directory = tmp_path_factory.mktemp("generated")
+    throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"  # It must not spin on a machine with few cores.
+    arguments = "-m", "mpi4py", generated.__file__, directory, request.param
+    env = {throttle: 1, f"{throttle}_NO_PROGRESS_COUNT": 1}
+    result = jobs.mpiexec(directory, generated.RANKS, *arguments, env=env)
+    assert result.code == 0, result.err
+    return directory
+
+
+@pytest.mark.ranks(generated.RANKS)
+def test_generated_programs_go_as_on_mpich(comm, generated_on_mpich):
+    expected = pickle.loads((generated_on_mpich / str(comm.rank)).read_bytes())
+    seen = generated.play_all(*adapted(comm), len(expected))
+    assert {seed: each[0] for seed, each in enumerate(expected) if seen[seed] != each} == {}
+
+
+@pytest.mark.ranks(3)
+def test_one_rank_folds_by_a_programs_function(comm):
+    MPI, world = adapted(comm)
+
+    for op in (lambda a, b: world.rank, MPI.Op.Create(lambda a, b, _: world.rank)):
+        assert len(set(world.allgather(world.allreduce(1.0, op)))) == 1
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("n", [2, scenes.LONG])
+def test_a_failed_fold_leaves_the_ranks_in_step(comm, n):
+    MPI, world = adapted(comm)
+    uneven = np.ones(n + (world.rank == 1))
+    for call, is_told in [
+        (world.allreduce, True),
+        (world.reduce, world.rank == 0),
+        (world.scan, world.rank > 0),
+        (world.exscan, world.rank > 1),
+    ]:
+        with pytest.raises(ValueError, match="broadcast") if is_told else contextlib.nullcontext():
+            call(uneven)
+    with pytest.raises(rm.MismatchError) if world.rank == 0 else contextlib.nullcontext():
+        world.reduce(np.ones(n), MPI.MAX if world.rank else MPI.SUM)
+    assert world.allreduce(np.ones(n)).tolist() == [3] * n
+
+
+@pytest.mark.only_on("shm", reason="other engines stage messages in arrays of their own")
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("name", ["allreduce", "reduce", "scan", "exscan"])
+def test_a_long_object_is_reduced_in_a_few_copies(comm, name):
+    _, world = adapted(comm)
+    x = np.ones(1 << 19)
+    tracemalloc.start()
+    try:
+        total = getattr(world, name)(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    terms = {"allreduce": 4, "reduce": 4 * (world.rank == 0), "scan": world.rank + 1}
+    count = terms.get(name, world.rank)
+    assert (total == count).all() if count else total is None
+    assert peak < 4 * x.nbytes
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["Waitall", "waitall", "Testall", "Waitany", "Waitsome"])
+def test_an_error_does_not_wait_for_the_other_requests(comm, name):
+    MPI, world = adapted(comm)
+    if world.rank:
+        time.sleep(0.03)  # Past the first, native wait.
+        world.Send(np.ones(2), 0, 2)
+        world.recv(source=0)
+        world.Send(np.ones(1), 0, 1)
+        return
+    requests = [world.Irecv(out := np.zeros(1), 1, 1), world.Irecv(np.zeros(1), 1, 2)]
+    statuses = [MPI.Status(), MPI.Status()]
+    with pytest.raises(MPI.Exception, match="TRUNCATE"):
+        while getattr(MPI.Request, name)(requests, statuses if "all" in name else None) is False:
+            pass
+    assert list(map(bool, requests)) == [True, False]
+    if "all" in name:
+        assert [each.error for each in statuses] == [MPI.ERR_PENDING, MPI.ERR_TRUNCATE]
+    world.send(None, 1)
+    assert requests[0].Wait() and out[0] == 1
 
 
 @pytest.mark.ranks(2)

@@ -135,11 +135,13 @@ class Program:
                 comm.recv(None, self.before, 99)
             self.kept.append(sending)
 
-    def complete(self, requests, lower=False):
+    def complete(self, requests, lower=False, is_collective=False):
         """What each request gives, and its status."""
         MPI, n = self.MPI, len(requests)
         verb, extent = self.pick("Wait", "Test", "Get_status"), self.pick("", "all", "any", "some")
         peeks = verb == "Get_status"
+        if peeks and is_collective:  # MPICH 5.0's `Get_status_all` fails on these.
+            extent = ""
         name = verb + ("_" if peeks and extent else "") + extent
         name = name.lower() if lower else name
         gives = lower and not peeks
@@ -306,7 +308,7 @@ class Program:
         )
         if how == "persistent":
             request.Start()
-        self.complete([request])
+        self.complete([request], is_collective=True)
         yield memory
         request.Wait()
 

@@ -141,6 +141,18 @@ def test_a_buffer_is_a_view_and_arrays_over_it_outlive_its_release():
     assert (memory.address, len(memory), x.tolist()) == (0, 0, [0, 7, 0, 0])
 
 
+def test_the_length_given_to_fromaddress_bounds_no_datatype():
+    x, packed = np.arange(4.0), np.zeros(2)
+    spread = MPI.DOUBLE.Create_vector(2, 1, 3).Create_resized(0, 8).Commit()
+    spread.Pack(MPI.buffer.fromaddress(x.ctypes.data, 8), packed, 0, None)
+    assert packed.tolist() == [0, 3]
+    assert MPI.buffer.fromaddress(x.ctypes.data, 0).address == x.ctypes.data
+    with pytest.raises(ValueError, match="outside the buffer"):
+        spread.Pack(MPI.buffer(x[:1]), packed, 0, None)
+    unmapped = [MPI.buffer.fromaddress(8, 0), 1, MPI.DOUBLE]
+    assert error_class_of(MPI.SUM.Reduce_local, unmapped, x[:1]) == MPI.ERR_BUFFER
+
+
 def test_the_serializer_can_be_replaced_and_leaves_large_buffers_out():
     as_json = MPI.Pickle(lambda obj: json.dumps(obj).encode(), json.loads)
     assert as_json.loads(memoryview(as_json.dumps({"a": 1}))) == {"a": 1}

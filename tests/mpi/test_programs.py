@@ -1,6 +1,7 @@
 """Ordinary mpi4py scripts under `rankmesh run --mpi4py`."""
 
 import sys
+from pathlib import Path
 
 import jobs
 import pytest
@@ -74,6 +75,46 @@ def test_interrupted_calls_lose_no_message(tmp_path, error):
     """
     result = run(tmp_path, 2, source)
     assert result.out.splitlines() == [*["interrupted"] * 3, "['a', 'b'] False True [0.]"], result
+
+
+@pytest.mark.parametrize(
+    ("how", "error"),
+    [
+        ("lines", "InterruptedError"),
+        (100, "KeyboardInterrupt"),
+        pytest.param("lines", "KeyboardInterrupt", marks=pytest.mark.exhaustive),
+        pytest.param(5000, "KeyboardInterrupt", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_call_that_is_interrupted_anywhere_can_be_made_again(tmp_path, how, error):
+    script = Path(__file__).with_name("interrupted.py")
+    assert int(jobs.execute([sys.executable, script, how, error], tmp_path).lines[0]) > 100
+
+
+def test_a_set_of_names_is_reduced_to_one_order(tmp_path):
+    source = """
+        names = [f"{comm.rank}-{each}" for each in range(9)]
+        print(comm.allreduce(names, op=lambda a, b: list(set(a + b))))
+    """
+    first, second = run(tmp_path, 2, source).lines
+    assert first == second and first.count("-") == 18
+
+
+def test_a_dropped_receive_that_fails_warns_and_an_awaited_one_raises(tmp_path):
+    source = """
+        comm.Irecv(np.zeros(1), 0)
+        held = comm.Irecv(np.zeros(2), 0)
+        for n in (3, 4):
+            comm.Send(np.ones(n), 0)
+        comm.Barrier()
+        try:
+            held.Wait()
+        except MPI.Exception:
+            print("raised")
+    """
+    result = run(tmp_path, 1, source)
+    assert result.out == "raised\n" and result.err.count("never waited for") == 1
+    assert "float64[3]" in result.err
 
 
 def test_a_failed_waitall_ends_the_requests_up_to_the_one_that_failed(tmp_path):
