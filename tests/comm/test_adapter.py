@@ -48,6 +48,7 @@ def generated_on_mpich(tmp_path_factory, request):
     return directory
 
 
+@pytest.mark.by_default_on("shm")
 @pytest.mark.ranks(generated.RANKS)
 def test_generated_programs_go_as_on_mpich(comm, generated_on_mpich):
     expected = pickle.loads((generated_on_mpich / str(comm.rank)).read_bytes())

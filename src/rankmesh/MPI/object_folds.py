@@ -129,9 +129,10 @@ class Fold:
         count, last = self._comm.rank + beyond, len(offers) - 1
         if not self._is_awaited:
             return reduce(self._op, map(_offered, terms[:count])) if count else None
-        self._send_term(last).wait()
+        sending = self._send_term(last)  # In `exscan`, the result comes before the term is taken.
         if self._comm.rank < last:
             result = self._await_result(last) if count else None
+            sending.wait()
             self._finish()
             return pickle.loads(result) if count else None
         total: list[Any] = []
