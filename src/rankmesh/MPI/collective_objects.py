@@ -27,8 +27,11 @@ def _run(
 
 
 def _role(context: Context, kind: Kind, root: int) -> tuple[bool, list[int]]:
-    with context.whole._refusing(kind, Purpose.OBJECTS):
+    try:
         return context.role(root)
+    except Exception:
+        with context.whole._refusing(kind, Purpose.OBJECTS):
+            raise
 
 
 def _one_each(context: Context, objects: Iterable[Any] | None, peers: Sequence[int]) -> list[Any]:
@@ -70,8 +73,9 @@ def _from_root(context: Context, name: str, objects: Any, is_root: bool, served:
     return received[0] if received else None
 
 
-def _gather(context: Context, name: str, obj: object, root: int, pickler: object) -> Any:
-    is_root, served = _role(context, Kind.gather, root)
+def _gather(
+    context: Context, name: str, obj: object, is_root: bool, served: list[int], pickler: object
+) -> Any:
     if not context.is_inter:
         return _run(context, Kind.gather, obj, served[0], pickler)
     sources = context.peers if is_root else ()
@@ -100,7 +104,8 @@ class ObjectCollectives(HasContext):
         return _run(context, Kind.scatter, objects, served[0])
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
-        return _gather(self._live(), "gather", sendobj, root, pickle)
+        context = self._live()
+        return _gather(context, "gather", sendobj, *_role(context, Kind.gather, root), pickle)
 
     def allgather(self, sendobj: Any) -> list[Any]:
         context = self._live()
@@ -116,18 +121,18 @@ class ObjectCollectives(HasContext):
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
         context = self._live()
-        _, served = _role(context, Kind.gather, root)
+        is_root, served = _role(context, Kind.gather, root)
         fold = Fold(context.whole, Kind.gather, sendobj if served else None, op)
         try:
-            if offers := _gather(context, "reduce", fold.offer, root, None):
-                return fold.at_root(dict(zip(context.peers, offers, strict=True)))
+            if offers := _gather(context, "reduce", fold.offer, is_root, served, None):
+                return fold.at_root(offers, context.peers)
             return fold.give(served[0] if served else None)
         except BaseException as error:
             fold.give_up(error)
             raise
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        context = self._live()
+        context = self._object or self._live()
         fold = Fold(context.whole, Kind.all_gather, sendobj, op)
         try:
             offers = _run(context, Kind.all_gather, fold.offer, 0, None)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rankmesh.comm import attempts
@@ -86,7 +87,7 @@ class Messages(HasContext):
     ssend, issend = _object_send_variants(steps.SYNCHRONOUS)
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        core, x = self._live().core, flat(buf) if _is_rank(dest) else None
+        core, x = (self._object or self._live()).core, flat(buf) if _is_rank(dest) else None
         if x is None or attempts.send(core, x, dest, tag) is NotImplemented:
             self._send(buf, dest, tag)
 
@@ -118,10 +119,10 @@ class Messages(HasContext):
         return persistent(self._receiver(buf, source, tag))
 
     def _receiver(self, buf: Any, source: int, tag: int) -> Start:
-        context = self._live()
+        context = self._object or self._live()
         peer, wanted = context.source(source), receive_tag(tag)
         target = None if peer is None else region(buf, writable=True)
-        return lambda activity: steps.receive(context, target, peer, wanted, activity)
+        return partial(steps.receive, context, target, peer, wanted)
 
     def Isendrecv(
         self,

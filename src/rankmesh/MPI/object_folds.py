@@ -62,15 +62,18 @@ class Fold:
 
     def __init__(self, comm: Communicator, kind: Kind, obj: Any, op: Any) -> None:
         """`kind` is the collective that gathers the offers."""
-        state = op._live() if isinstance(op, Op) else None
+        state = (op._object or op._live()) if isinstance(op, Op) else None
         name = None if state is None or state.function else state.name
         self._comm, self._obj, self._op = comm, obj, state.on_objects if state else op
         self._is_awaited = name is None
         if type(obj) in _NUMBERS:
             self.offer: Offer = name, True, next(_tags), obj
             return
-        with comm._refusing(kind, Purpose.OBJECTS):
+        try:
             data = bytes(pickle.dumps(obj))
+        except Exception:
+            with comm._refusing(kind, Purpose.OBJECTS):
+                raise
         if len(data) > _LONGEST_OFFERED:
             self._long, self.offer = data, (name, False, next(_tags), None)
         else:
@@ -87,26 +90,35 @@ class Fold:
             self._send_term(root).wait()
         self._is_awaited = False
 
-    def at_root(self, offers: Mapping[int, Offer]) -> Any:
-        names, _, _, terms = zip(*offers.values(), strict=True)
+    def at_root(self, offers: Sequence[Offer], givers: range) -> Any:
+        names, _, _, terms = zip(*offers, strict=True)
         self._is_awaited, self._long = None in terms, None
+        if not self._is_awaited:
+            _require_one_op(names)
+            return reduce(self._op, map(_offered, terms))
         try:
             _require_one_op(names)
         except MismatchError as error:
             self._error = error
         total: list[Any] = []
-        for rank, offer in offers.items():
+        for rank, offer in zip(givers, offers, strict=True):
             self._add(total, rank, offer)
         self._finish()
         return total[0]
 
     def for_all(self, offers: Sequence[Offer], givers: range, takers: range) -> Any:
         """Across an intercommunicator, each side's last rank folds the other side's terms."""
-        names, are_numeric, _, terms = zip(*offers, strict=True)
-        self._is_awaited = not (names[0] and all(are_numeric))
-        _require_one_op(names)
-        if not self._is_awaited:
-            return reduce(self._op, map(_offered, terms[givers.start : givers.stop]))
+        name = self.offer[0]
+        for offer in offers:
+            if not (name and offer[1] and offer[0] == name):
+                break
+        else:
+            folded = _offered(offers[givers[0]][3])
+            for rank in givers[1:]:
+                folded = self._op(folded, _offered(offers[rank][3]))
+            return folded
+        self._is_awaited = True
+        _require_one_op([offer[0] for offer in offers])
         sending = self._send_term(givers[-1])
         if self._comm.rank == takers[-1]:
             total: list[Any] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,11 +19,13 @@ from . import constants as c
 from .exceptions import MPIException
 from .regions import Region
 from .status import Status
-from .under_way import catch_up, disown, forget, lock, under_way
+from .under_way import catch_up, disown, forget, under_way
 
 Found = tuple[int, int, int]  # A source, a tag and a count of bytes.
 NOTHING: Found = c.ANY_SOURCE, c.ANY_TAG, 0
 FROM_NOBODY: Found = c.PROC_NULL, c.ANY_TAG, 0
+# Without it, another thread's late copy could undo what the program has written since.
+_finishing = threading.RLock()
 
 
 class Misfit(MPIException, errors.MismatchError):
@@ -105,12 +108,12 @@ class Activity:
         status = self.requests[0].status if self.is_receive else None
         return found_in(status) if status else self.found
 
-    def finish(self, status: Status | None = None, decodes: bool = True) -> Any:
-        """Waits, and gives the object that was received, if any."""
+    def finish(self, status: Status | None = None, decodes: bool = True, is_last: bool = True) -> Any:
+        """Waits, and gives the object that was received, if any. A call's last also catches up."""
         received = self._complete()
         if under_way:
             forget(self)
-            if under_way:
+            if is_last and under_way:
                 catch_up()
         if status is not None:
             status._fill(*self.describe(), self.is_cancelled)
@@ -130,7 +133,7 @@ class Activity:
         if received is None and self.is_receive:  # `cancel` was interrupted.
             self.is_cancelled, self.finishers = True, []
         if self.finishers:
-            with lock:  # Another thread's late copy would undo what the program has written since.
+            with _finishing:
                 for finisher in self.finishers:
                     finisher()
                 self.finishers = []
@@ -195,8 +198,12 @@ def await_all(requests: Sequence[core.Request[Any]]) -> int | None:
     for first, request in enumerate(requests):
         if not request._finish_soon():
             break
-        if _has_failed(request):
-            return first
+        try:
+            request.wait()
+        except Exception:
+            if _has_failed(request):
+                return first
+            raise
     else:
         return None
     left: Sequence[int] = range(first, len(requests))

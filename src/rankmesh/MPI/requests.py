@@ -42,8 +42,12 @@ def persistent(start: Start) -> "Prequest":
 
 
 def _active(requests: Requests) -> dict[int, Activity]:
-    slots = (Request._checked(request)._object for request in requests)
-    return {at: slot.current for at, slot in enumerate(slots) if slot and slot.current}
+    active = {}
+    for at, request in enumerate(requests):
+        slot = (request if isinstance(request, Request) else Request._checked(request))._object
+        if slot and slot.current:
+            active[at] = slot.current
+    return active
 
 
 def _ready(active: dict[int, Activity], block: bool) -> list[int]:
@@ -59,39 +63,50 @@ def _ready(active: dict[int, Activity], block: bool) -> list[int]:
     return done
 
 
-def _await(active: dict[int, Activity]) -> list[int]:
-    """Waits for all. If one fails first, its index is in the list."""
-    owners = [at for at, each in active.items() for _ in each.requests]
-    failed = await_all([part for each in active.values() for part in each.requests])
-    return [] if failed is None else [owners[failed]]
+def _await(active: dict[int, Activity]) -> int | None:
+    """Waits for all, or until one has failed, whose index it gives."""
+    parts = []
+    for each in active.values():
+        parts += each.requests
+    failed = await_all(parts)
+    if failed is None:
+        return None
+    return next(at for at, each in active.items() if parts[failed] in each.requests)
 
 
 def _take_all(
     requests: Requests,
+    active: dict[int, Activity],
     chosen: Sequence[int],
     statuses: Statuses,
     decodes: bool,
     keep: bool,
-    failed: Sequence[int] = (),
+    failed: int | None = None,
 ) -> list[Any]:
     """An error ends the request that failed, and those before it that are done."""
     if isinstance(statuses, list):
         statuses += [Status() for _ in range(len(chosen) - len(statuses))]
-    given = dict(zip(chosen, statuses or (), strict=False))
-    if failed:
-        chosen = [*(at for at in range(failed[0]) if requests[at]._is_done()), *failed]
-    received = []
+    given = dict(zip(chosen, statuses, strict=False)) if statuses else {}
+    if failed is not None:
+        chosen = [*(at for at in range(failed) if requests[at]._is_done()), failed]
+    received: list[Any] = []
     for at in chosen:
+        status, activity = given.get(at), active.get(at)
+        if activity is None:
+            received.append(REQUEST_NULL._take(status, False))
+            continue
         try:
-            received.append(requests[at]._take(given.get(at), decodes, keep=True))
+            received.append(activity.finish(status, decodes, is_last=False))
         except Exception as error:
-            if not keep and requests[at]._has_failed_with(error, decodes):
+            if not keep and activity.has_failed_with(error, decodes):
                 _report(given, chosen[: len(received)], at, error)
-                _end_all([requests[each] for each in chosen[: len(received) + 1]], None)
+                _end_all(requests, chosen[: len(received) + 1], None)
             raise
-    for status in given.values():
-        status.error = c.SUCCESS
-    return received if keep else _end_all([requests[at] for at in chosen], received)
+        if status is not None:
+            status.error = c.SUCCESS
+    if under_way:
+        catch_up()
+    return received if keep else _end_all(requests, chosen, received)
 
 
 def _report(statuses: dict[int, Status], done: Sequence[int], failed: int, error: object) -> None:
@@ -101,14 +116,17 @@ def _report(statuses: dict[int, Status], done: Sequence[int], failed: int, error
         status.error = codes.get(at, c.ERR_PENDING)
 
 
-def _end_all(requests: Requests, result: T) -> T:
-    ending = [(each, slot, slot.current) for each in requests if (slot := each._object)]
+def _end_all(requests: Requests, chosen: Sequence[int], result: T) -> T:
+    ending = []
     try:
-        for request, slot, _ in ending:
-            slot.current, request._object = None, slot if slot.start else None
+        for at in chosen:
+            request = requests[at]
+            if slot := request._object:
+                ending.append((request, slot, slot.current))
+                slot.current, request._object = None, slot if slot.start else None
         return result
     except BaseException:
-        for request, slot, activity in ending:
+        for request, slot, activity in reversed(ending):
             slot.current, request._object = activity, slot
         raise
 
@@ -130,12 +148,12 @@ def _all(
 ) -> tuple[bool, Any]:
     active, everyone = _active(requests), range(len(requests))
     if block:
-        return True, _take_all(requests, everyone, statuses, decodes, keep, _await(active))
-    done = _ready(active, block=False)
-    failed = [at for at in done if active[at].has_failed()] if len(done) < len(active) else []
-    if len(done) < len(active) and not failed:
+        failed = _await(active)
+    elif len(done := _ready(active, block=False)) == len(active):
+        failed = None
+    elif (failed := next((at for at in done if active[at].has_failed()), None)) is None:
         return False, None
-    return True, _take_all(requests, everyone, statuses, decodes, keep, failed[:1])
+    return True, _take_all(requests, active, everyone, statuses, decodes, keep, failed)
 
 
 def _some(
@@ -144,7 +162,7 @@ def _some(
     if not (active := _active(requests)):
         return None, None
     done = _ready(active, block)
-    return done, _take_all(requests, done, statuses, decodes, keep)
+    return done, _take_all(requests, active, done, statuses, decodes, keep)
 
 
 class Request(Handle[_Slot]):
@@ -168,12 +186,8 @@ class Request(Handle[_Slot]):
         except BaseException as error:
             slot.current, self._object = activity, slot
             if activity.has_failed_with(error, decodes):
-                _end_all([self], None)
+                _end_all([self], [0], None)
             raise
-
-    def _has_failed_with(self, error: Exception, decodes: bool) -> bool:
-        activity = self._object.current if self._object else None
-        return activity is not None and activity.has_failed_with(error, decodes)
 
     def _is_done(self) -> bool:
         slot = self._object
