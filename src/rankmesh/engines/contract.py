@@ -41,6 +41,7 @@ class Lane(IntEnum):
     LOOSE = 2
     LOOSE_COLLECTIVE = 3
     SYNCHRONOUS = 6  # Sends in LOOSE, and is done only once a receive has matched.
+    SYNCHRONOUS_COLLECTIVE = 7  # Likewise in LOOSE_COLLECTIVE.
 
 
 class Arrival(NamedTuple):

@@ -38,8 +38,8 @@ class Outbox:
     def send(self, send: Send, x: Buffer, tag: int, lane: int) -> None:
         network, peer, array = self._network, send.peer, x.array
         nbytes = array.nbytes
-        if lane == Lane.SYNCHRONOUS:
-            lane, send.receipt = Lane.LOOSE, next(self._receipts)
+        if lane >= Lane.SYNCHRONOUS:
+            lane, send.receipt = lane & Lane.LOOSE_COLLECTIVE, next(self._receipts)
             self._unmatched[send.receipt] = send
         address = send.engine.mailbox.identity, int(lane), tag, send.receipt
         head = *address, x.code._value_, x.text, int(x.flavor)
