@@ -160,9 +160,9 @@ class Fold:
         if self._error:
             raise self._error
 
-    def _send(self, data: bytes, dest: int | None, tag: int) -> Request[None]:
+    def _send(self, data: bytes, dest: int | None, tag: int, lane: Lane) -> Request[None]:
         x = np.frombuffer(data, np.uint8)
-        request: Request[None] = self._comm._isend_in(Lane.LOOSE_COLLECTIVE, x, dest, tag)
+        request: Request[None] = self._comm._isend_in(lane, x, dest, tag)
         return request
 
     def _receive(self, source: int, tag: int) -> Any:
@@ -171,7 +171,8 @@ class Fold:
     def _send_term(self, folder: int | None) -> Request[None]:
         data, self._long = self._long, None
         is_due = data and folder != self._comm.rank
-        return self._send(data or b"", folder if is_due else None, self.offer[2])
+        lane = Lane.SYNCHRONOUS_COLLECTIVE  # Else an idle folder would take in all terms at once.
+        return self._send(data or b"", folder if is_due else None, self.offer[2], lane)
 
     def _add(self, total: list[Any], rank: int, offer: Offer) -> None:
         """`total` is empty, or holds the fold so far. After an error, terms are only taken in."""
@@ -200,7 +201,7 @@ class Fold:
         """An empty result is followed by the error."""
         messages = [result] if result else [result, standard.dumps(self._error)]
         sending = [
-            self._send(data, rank, offer[2] + 1)
+            self._send(data, rank, offer[2] + 1, Lane.LOOSE_COLLECTIVE)
             for rank, offer in takers.items()
             for data in messages
         ]

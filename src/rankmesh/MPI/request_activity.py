@@ -108,7 +108,9 @@ class Activity:
         status = self.requests[0].status if self.is_receive else None
         return found_in(status) if status else self.found
 
-    def finish(self, status: Status | None = None, decodes: bool = True, is_last: bool = True) -> Any:
+    def finish(
+        self, status: Status | None = None, decodes: bool = True, is_last: bool = True
+    ) -> Any:
         """Waits, and gives the object that was received, if any. A call's last also catches up."""
         received = self._complete()
         if under_way:
