@@ -56,7 +56,7 @@ class Message(Handle[_Held]):
         tag: int = c.ANY_TAG,
         status: Status | None = None,
     ) -> Self | None:
-        def if_there(activity: Activity) -> Self | None:
+        def if_there(activity: Activity) -> Any:
             if not activity.is_done():
                 activity.cancel()
             if under_way:

@@ -182,14 +182,14 @@ Start = Callable[[Activity], Activity]
 
 
 def _has_failed(request: core.Request[Any]) -> bool:
-    """Of one that is done. It raises its own error every time, and that is the same object."""
+    """Of one that is done. Its own error comes every time, and a signal handler's once."""
     try:
         request.wait()
     except Exception as error:
         try:
             request.wait()
         except Exception as again:
-            if again is error:
+            if type(again) is type(error):
                 return True
         raise
     return False

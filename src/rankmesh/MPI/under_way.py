@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .request_activity import Activity
 
 # Of those whose requests the program still holds. With no bound, n waits would take n * n polls.
-_MOST_POLLED = 64
+_MOST_POLLED = 32
 
 under_way: OrderedDict[Activity, None] = OrderedDict()
 # Those of them that arrive in a scratch array, each with a reference to its request's state.
