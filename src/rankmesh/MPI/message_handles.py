@@ -56,14 +56,15 @@ class Message(Handle[_Held]):
         tag: int = c.ANY_TAG,
         status: Status | None = None,
     ) -> Self | None:
-        def if_there(activity: Activity) -> Any:
+        def if_there(activity: Activity) -> Self | None:
             if not activity.is_done():
                 activity.cancel()
             if under_way:
                 catch_up()
             return None if activity.is_cancelled else cls._holding(activity, status)
 
-        return steps.receiving(steps.object_receiver(comm._live(), None, source, tag), if_there)
+        start = steps.object_receiver(comm._live(), None, source, tag)
+        return steps.receiving(start, if_there)  # type: ignore[arg-type]
 
     probe, iprobe = Probe, Iprobe
 
