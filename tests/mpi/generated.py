@@ -140,7 +140,7 @@ class Program:
         MPI, n = self.MPI, len(requests)
         verb, extent = self.pick("Wait", "Test", "Get_status"), self.pick("", "all", "any", "some")
         peeks = verb == "Get_status"
-        if peeks and is_collective:  # MPICH 5.0's `Get_status_all` fails on these.
+        if is_collective and verb != "Wait":  # MPICH 5.0's tests of several can fail on these.
             extent = ""
         name = verb + ("_" if peeks and extent else "") + extent
         name = name.lower() if lower else name
