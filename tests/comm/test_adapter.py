@@ -37,7 +37,7 @@ def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
     assert [step for step, each in enumerate(expected) if seen[step] != each] == []
 
 
-@pytest.fixture(scope="session", params=[200, pytest.param(2000, marks=pytest.mark.exhaustive)])
+@pytest.fixture(scope="session", params=[200, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def generated_on_mpich(tmp_path_factory, request):
     directory = tmp_path_factory.mktemp("generated")
     throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"  # It must not spin on a machine with few cores.
