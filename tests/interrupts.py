@@ -38,6 +38,14 @@ class Timer:
         self._package = rm.__file__.removesuffix("__init__.py")
         self.anywhere = False
         signal.signal(signal.SIGALRM, self._ring)
+        sys.unraisablehook = self._swallowed
+
+    def _swallowed(self, unraisable):
+        """Python drops what is raised in a weak reference's callback, such as cloudpickle's."""
+        if unraisable.exc_type in (KeyboardInterrupt, Alarm):
+            self.count -= 1
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def _ring(self, _, frame):
         is_inside = frame.f_code.co_filename.startswith(self._package)
@@ -127,6 +135,16 @@ def wait_again_and_again(comm, timer, count):
             assert not is_interrupted and np.array_equal(result, expected), (result, expected)
 
 
+def cancel_again_and_again(comm, timer, count):
+    timer.anywhere, goal = True, timer.count + count
+    while comm.rank == 0 and timer.count < goal:
+        request = comm.irecv(0)
+        while timer.run(request.cancel, 1e-4)[0]:
+            pass
+        comm.send(timer.count, 0)
+        assert request.wait() is None and comm.recv(0) == timer.count
+
+
 def add(left, right):
     return left + right
 
@@ -162,7 +180,8 @@ def cut_collectives_short(comm, timer, count):
 def run(comm, count):
     timer = Timer(comm.rank == 0)
     try:
-        wait_again_and_again(comm, timer, count * 9 // 10)
+        wait_again_and_again(comm, timer, count * 8 // 10)
+        cancel_again_and_again(comm, timer, count // 10)
         cut_collectives_short(comm, timer, count // 10)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

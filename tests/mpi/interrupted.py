@@ -187,7 +187,7 @@ if sys.argv[1] == "lines":
 else:
     signal.signal(signal.SIGALRM, interrupt)
     choose = random.Random(0)
-    for case in CASES[:-1]:  # The core's `cancel` is not the adapter's to test.
+    for case in CASES:
         longest = 2 * min(duration(case) for _ in range(5))
         for _ in range(int(sys.argv[1])):
             count += attempt(case, Timer(choose.uniform(1e-6, longest + 2e-6)))

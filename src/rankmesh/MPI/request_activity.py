@@ -142,7 +142,7 @@ class Activity:
         return received
 
     def has_failed(self) -> bool:
-        return any(request.done() and _has_failed(request) for request in self.requests)
+        return any(request.done() and request._has_failed() for request in self.requests)
 
     def has_failed_with(self, error: BaseException, decodes: bool = False) -> bool:
         """Whether the error is the call's own. Unlike a signal handler's, that comes again."""
@@ -181,20 +181,6 @@ Start = Callable[[Activity], Activity]
 """Adds a call's requests to an activity, and gives that."""
 
 
-def _has_failed(request: core.Request[Any]) -> bool:
-    """Of one that is done. Its own error comes every time, and a signal handler's once."""
-    try:
-        request.wait()
-    except Exception as error:
-        try:
-            request.wait()
-        except Exception as again:
-            if type(again) is type(error):
-                return True
-        raise
-    return False
-
-
 def await_all(requests: Sequence[core.Request[Any]]) -> int | None:
     """Waits until all are done, or until one has failed, whose index it gives."""
     for first, request in enumerate(requests):
@@ -203,7 +189,7 @@ def await_all(requests: Sequence[core.Request[Any]]) -> int | None:
         try:
             request.wait()
         except Exception:
-            if _has_failed(request):
+            if request._has_failed():
                 return first
             raise
     else:
@@ -214,7 +200,7 @@ def await_all(requests: Sequence[core.Request[Any]]) -> int | None:
         for at in left:
             if not requests[at].done():
                 pending.append(at)
-            elif _has_failed(requests[at]):
+            elif requests[at]._has_failed():
                 return at
         if not (left := pending):
             return None

@@ -51,6 +51,7 @@ class Request(RequestState, Generic[T]):
 
     __module__ = "rankmesh"
     _background = background  # The module's own name is gone when the interpreter ends.
+    _is_taken_back = False
 
     @_with_native_entry
     def wait(self, timeout: float | None = None) -> T:
@@ -81,14 +82,15 @@ class Request(RequestState, Generic[T]):
 
         Returns False, and changes nothing, for any other request.
         """
-        return self._take_back(sends_too=False)
+        return not self._is_taken_back and self._take_back(sends_too=False)
 
     def _take_back(self, sends_too: bool) -> bool:
+        """May be called again, if a signal's handler has cut it short."""
         transfer = self._transfer
-        if transfer is None or not (transfer.cancel() or (sends_too and transfer.withdraw())):
-            return False
-        self._fill_out()
-        return True
+        if transfer is not None and (transfer.cancel() or (sends_too and transfer.withdraw())):
+            self._is_taken_back = True
+            self._fill_out()
+        return self._is_taken_back
 
     @property
     def status(self) -> Status | None:

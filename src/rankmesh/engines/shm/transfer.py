@@ -24,6 +24,8 @@ _NOTHING = Arrival()
 
 class ShmTransfer(Transfer[Arrival]):
     _last_hint = ""
+    _is_taken_back = False
+    _may_be_taken_back = False  # Set first, since a signal may come right after the attempt.
 
     def __init__(self, engine: Engine, job: Job, operation: Operation, allocates: bool) -> None:
         self.engine = engine
@@ -39,8 +41,12 @@ class ShmTransfer(Transfer[Arrival]):
         if operation is not None and operation.done:
             with self._lock:
                 if self.operation is not None:
-                    read = self._arrival if operation.has_succeeded else self._error
-                    self._outcome = read(operation)
+                    if operation.has_succeeded:
+                        self._outcome = self._arrival(operation)
+                    elif self._may_be_taken_back and operation.outcome is Outcome.abandoned:
+                        self._is_taken_back = True
+                    else:
+                        self._outcome = self._error(operation)
                     self.operation = None
         return self.operation is None
 
@@ -75,10 +81,10 @@ class ShmTransfer(Transfer[Arrival]):
 
     def _take_back(self, attempt: Callable[[Operation], bool]) -> bool:
         with self._lock:
-            if self.operation is None or not attempt(self.operation):
-                return False
-            self.operation = None
-            return True
+            if self.operation is not None:
+                self._may_be_taken_back = True
+                attempt(self.operation)
+            return self.done() and self._is_taken_back
 
     def detach(self) -> None:
         if operation := self.operation:
