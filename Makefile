@@ -89,6 +89,7 @@ mistakes: $(VENV)/tools
 soak: $(VENV)/tools
 	for ranks in 2 3 8; do $(BIN)/rankmesh run -n $$ranks tests/soak.py 1000000 || exit; done
 	$(BIN)/python tests/soak_kills.py 200
+	for ranks in 2 3; do $(BIN)/rankmesh run -n $$ranks tests/interrupts.py 100000 || exit; done
 
 tsan: $(VENV)/builder
 	cmake -S . -B build/tsan -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DRANKMESH_STRESS=ON \

@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 import time
+import warnings
 
 import numpy as np
 
@@ -166,6 +167,8 @@ def cut_collectives_short(comm, timer, count):
     """Each on a fresh communicator, which it may break. No rank lets go until all are through."""
     shared, goal = random.Random(2), timer.count + count
     timer.anywhere = False
+    # These drop a request whose wait is interrupted, and one with a function may have failed by it.
+    warnings.filterwarnings("ignore", "a request failed and was never waited for.*cut short by")
     while comm.broadcast(timer.count < goal):
         for collective in COLLECTIVES:
             with comm.dup() as fresh:
