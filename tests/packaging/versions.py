@@ -24,6 +24,7 @@ PYTHONS = [
 ]
 
 CORE = PYPROJECT["build-system"]["requires"] + PROJECT["dependencies"] + EXTRAS["mpi"]
+TENSORS = [*EXTRAS["torch"], "jax"]  # Some tests of tensors also use JAX.
 TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout"]
 CORE_TESTS = [
     "tests/buffers",
@@ -34,7 +35,13 @@ CORE_TESTS = [
     "tests/array/test_interface.py",
     "tests/runtime/test_launch.py",
 ]
-TORCH_TESTS = ["tests/training", "tests/gpu", "tests/comm/test_kinds.py", "tests/gradients"]
+TORCH_TESTS = [
+    "tests/training",
+    "tests/gpu",
+    "tests/comm/test_kinds.py",
+    "tests/comm/test_plans.py",
+    "tests/gradients",
+]
 
 
 class Environment(NamedTuple):
@@ -49,8 +56,8 @@ def lowest(requirements):
 
 # PyPI's torch takes 5 GB, so only one environment holds the newest.
 ENVIRONMENTS = {
-    "oldest": Environment(PYTHONS[0], lowest(CORE + EXTRAS["torch"]), CORE_TESTS + TORCH_TESTS),
-    "newest-torch": Environment(PYTHONS[0], CORE + EXTRAS["torch"], TORCH_TESTS),
+    "oldest": Environment(PYTHONS[0], lowest(CORE + TENSORS), CORE_TESTS + TORCH_TESTS),
+    "newest-torch": Environment(PYTHONS[0], CORE + TENSORS, TORCH_TESTS),
     "newest-python": Environment(PYTHONS[-1], CORE, CORE_TESTS),
 }
 
