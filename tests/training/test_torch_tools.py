@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import pickle
+import time
 import warnings
 from unittest import mock
 
@@ -143,6 +144,7 @@ def test_an_error_of_one_future_does_not_wait_for_the_others(comm, tmp_path, way
             comm.send(0, 1)
             futures[0].wait()
         else:
+            time.sleep(0.05)  # So that rank 0 is waiting already.
             with contextlib.suppress(rm.MismatchError):
                 dist.all_reduce(torch.ones(2))
             try:

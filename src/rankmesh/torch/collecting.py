@@ -4,7 +4,7 @@ Torch's own ends early only for an error set in C++, which loses its type. It wo
 errors back until every other future is complete, and its wait would hide a deadlock.
 """
 
-import itertools
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -37,36 +37,41 @@ class _Collection(Future):
     def __init__(self, members: list[Any], stand_in: Any) -> None:
         super().__init__(stand_in)
         self._members = members
+        self._pending = dict(enumerate(members))
         backlogs = (getattr(each, "_backlog", None) for each in members)
         self._backlog = next(filter(None, backlogs), None)
         self._has_ended = threading.Event()
-        count = itertools.count(1)
+        for index, member in enumerate(members):
+            member.add_done_callback(functools.partial(self._notice, index))
 
-        def notice(member: Any) -> None:
-            try:
-                torch._C.Future.wait(member)
-            except BaseException as error:
-                self._end(None, error)
-            else:
-                if next(count) == len(members):
-                    self._end(members, None)
-
-        for member in members:
-            member.add_done_callback(lambda _, member=member: notice(member))
+    def _notice(self, index: int, _: object = None) -> None:
+        """That this member is complete. Several threads may do so."""
+        try:
+            torch._C.Future.wait(self._members[index])
+        except BaseException as error:
+            self._end(None, error)
+        else:
+            self._pending.pop(index, None)
+            if not self._pending:
+                self._end(self._members, None)
 
     def _end(self, value: Any, failure: BaseException | None) -> None:
         super()._end(value, failure)
-        self._members = []
         self._has_ended.set()
 
     def _drive(self) -> None:
-        for member in self._members:
-            if getattr(member, "_backlog", None) and not self._claim.locked():
-                member._drive()
-        while pending := [each for each in self._members if not _is_complete(each)]:
-            needed = [each._needs() if isinstance(each, Future) else None for each in pending]
-            requests = [each for each in needed if each is not None]
-            if len(requests) == len(pending):
-                await_first(requests)
+        while not self._claim.locked():
+            needed = []
+            for index, member in list(self._pending.items()):
+                if getattr(member, "_backlog", None) and not self._claim.locked():
+                    member._drive()
+                if _is_complete(member):  # Its callbacks may not have run yet.
+                    self._notice(index)
+                else:
+                    needed.append(member._needs() if isinstance(member, Future) else None)
+            if self._claim.locked():
+                return
+            if needed and None not in needed:
+                await_first([each for each in needed if each is not None])
             else:  # Some member is up to another thread. Helpers see to the rest.
                 self._has_ended.wait(_LOOK_SECONDS)
