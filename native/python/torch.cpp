@@ -10,7 +10,7 @@ constexpr i64 kLowAddresses = i64{1} << 40;
 
 // Kept for as long as the process lasts.
 struct Torch {
-  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version, is_tracing;
+  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version, is_tracing, count_modes;
 } torch;
 
 }  // namespace
@@ -24,7 +24,8 @@ void set_torch(nb::handle module) {
            keep(tensor.attr("is_conj")),
            keep(tensor.attr("untyped_storage")),
            keep(module.attr("_C").attr("_increment_version")),
-           keep(module.attr("_C").attr("_is_tracing"))};
+           keep(module.attr("_C").attr("_is_tracing")),
+           keep(module.attr("_C").attr("_len_torch_dispatch_stack"))};
 }
 
 bool read_torch_tensor(nb::handle object, Array& array) {
@@ -44,7 +45,10 @@ bool read_torch_tensor(nb::handle object, Array& array) {
 }
 
 void check_recording(nb::handle tensor, const Array& array, bool is_out) {
-  if (call_python(torch.is_tracing).is(Py_True)) raise_from_callback<"not_traceable">();
+  if (call_python(torch.is_tracing).is(Py_True) ||
+      PyObject_IsTrue(call_python(torch.count_modes).ptr())) {
+    callback<"refuse_tracing">();
+  }
   // A single value is mostly a loss that is being logged.
   if (array.count() > 1 && attribute<"requires_grad">(tensor).is(Py_True)) {
     callback<"warn_of_cut_gradient">(is_out);

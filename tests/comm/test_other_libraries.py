@@ -61,9 +61,13 @@ def test_no_warning_where_no_gradient_is_lost(comm):
 
 @pytest.mark.filterwarnings("ignore")
 def test_tensors_with_no_plain_memory_are_never_read_as_if_they_had(comm):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     comm.all_reduce(torch.ones(2))
     with pytest.raises(rm.UnsupportedError, match=r"torch\.jit\.trace"):
         torch.jit.trace(lambda x: comm.all_reduce(x) + x, torch.ones(2))
+    with pytest.raises(rm.UnsupportedError, match="make_fx"):
+        make_fx(lambda x: comm.all_reduce(x) + x)(torch.ones(2))
     for transform in (torch.func.functionalize, torch.func.vmap):
         with pytest.raises(TypeError, match=r"torch\.func"):
             transform(lambda x: comm.all_reduce(x))(torch.ones(2, 2))

@@ -22,7 +22,7 @@ from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.comm.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.comm.base import Base
 from rankmesh.comm.request import Request, Status, wait_for_all
-from rankmesh.diagnostics.autograd import not_traceable, warn_of_cut_gradient
+from rankmesh.diagnostics.autograd import refuse_tracing, warn_of_cut_gradient
 from rankmesh.engines.background import background
 
 __all__ = [
@@ -42,9 +42,9 @@ __all__ = [
     "loads",
     "name_foreign_op",
     "name_function",
-    "not_traceable",
     "oversized_pickle",
     "pickle_fully",
+    "refuse_tracing",
     "restore_result",
     "tag_of",
     "wait_for_all",

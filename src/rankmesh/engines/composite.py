@@ -95,7 +95,7 @@ class Task(_Composite[T]):
     def __init__(self, engine: Engine, steps: Steps[T], describe: Callable[[], str]) -> None:
         super().__init__(engine, describe)
         self._steps = steps
-        self._lock = threading.RLock()  # Ctrl-C may leave it held by the thread that then gives up.
+        self._lock = threading.RLock()  # A step may abandon its own task.
         self.running = False
         self._steps_taken = 0
         self._detached = False
@@ -104,13 +104,18 @@ class Task(_Composite[T]):
         engine.tasks.add(self)
 
     def done(self) -> bool:
-        if self._current and not self.running and self._lock.acquire(blocking=False):
+        if self._current and not self.running:
+            is_held: list[bool] = []
             try:
-                self.running = True
-                self._run()
+                # One native step: a signal between acquiring and noting it would keep the lock.
+                is_held.extend(map(self._lock.acquire, (False,)))
+                if is_held[0]:
+                    self.running = True
+                    self._run()
             finally:
-                self.running = False
-                self._lock.release()
+                if is_held == [True]:
+                    self.running = False
+                    self._lock.release()
         if self._current is None:
             self.engine.retire(self)
         return self._current is None

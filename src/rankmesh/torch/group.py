@@ -11,6 +11,7 @@ from rankmesh import errors
 from rankmesh._native import Kind
 from rankmesh.comm.arguments import ANY
 from rankmesh.comm.communicator import Communicator
+from rankmesh.diagnostics.autograd import refuse_tracing
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.torch import moves, quick, reductions
 from rankmesh.torch.compiling import never_traced
@@ -20,7 +21,6 @@ from rankmesh.torch.refusals import (
     as_runtime_error,
     count_modes,
     is_tracing,
-    refuse_tracing,
 )
 from rankmesh.torch.work import Plan, Work
 
