@@ -14,12 +14,13 @@ std::atomic<void*> spare_operations[2][4];
 }  // namespace
 
 void* Operation::operator new(size_t bytes) {
+  if (bytes > kOperationBytes[1]) return ::operator new(bytes);
   const bool is_large = bytes > kOperationBytes[0];
   for (std::atomic<void*>& spare : spare_operations[is_large]) {
-    if (bytes > kOperationBytes[1] || !spare.load(std::memory_order_relaxed)) continue;
+    if (!spare.load(std::memory_order_relaxed)) continue;
     if (void* block = spare.exchange(nullptr)) return block;
   }
-  return ::operator new(std::max(bytes, kOperationBytes[is_large]));
+  return ::operator new(kOperationBytes[is_large]);
 }
 
 void Operation::operator delete(void* block, [[maybe_unused]] size_t bytes) {

@@ -30,9 +30,7 @@ bool Mailbox::abandon(Receive& receive, bool even_if_matched) {
   return true;
 }
 
-void Mailbox::open_new_channels() {
-  const i64 newest = process_.seat().newest_channel.load(std::memory_order_acquire);
-  if (newest == newest_channel_) return;
+void Mailbox::open_channels_up_to(i64 newest) {
   std::vector<std::unique_ptr<ChannelReader>> opened;
   for (i64 offset = newest; offset != newest_channel_; offset = opened.back()->older_channel()) {
     opened.push_back(std::make_unique<ChannelReader>(process_.segment(), offset));
@@ -91,7 +89,8 @@ void Mailbox::sweep() {
 
 bool Mailbox::pump() {
   if (freed_count_.load(std::memory_order_relaxed) > 0) sweep();
-  open_new_channels();
+  const i64 newest = process_.seat().newest_channel.load(std::memory_order_acquire);
+  if (newest != newest_channel_) open_channels_up_to(newest);
   bool moved = false;
   for (const auto& channel : channels_) moved |= drain(*channel);
   moved |= inbox_.fetch();

@@ -25,7 +25,7 @@ class Mailbox {
  private:
   bool pump();
   void sweep();
-  void open_new_channels();
+  void open_channels_up_to(i64 newest);
   bool drain(ChannelReader& channel);
 
   Process& process_;

@@ -2,10 +2,11 @@
 //
 // A search walks a list. If it passes over more than a few items, it moves them to an index, so no
 // later search walks them again. Traffic that is matched about in order never pays for the index,
-// and any other order costs a logarithm.
+// and any other order costs a hash look-up.
 #pragma once
 
 #include <map>
+#include <unordered_map>
 
 #include "messages/linked_list.hpp"
 #include "messages/wire.hpp"
@@ -22,7 +23,7 @@ struct Address {
   int source;
   u8 lane;
 
-  auto operator<=>(const Address&) const = default;
+  bool operator==(const Address&) const = default;
   int pattern() const {
     return (source == kAnyRank) * kAnySourceBit + (tag == kAnyTag) * kAnyTagBit;
   }
@@ -33,6 +34,14 @@ struct Address {
   bool covers(const Address& message) const {
     return (tag == message.tag || tag == kAnyTag) && context == message.context &&
            (source == message.source || source == kAnyRank) && lane == message.lane;
+  }
+};
+
+// Neighbouring tags get neighbouring buckets, which is kind to the cache.
+struct AddressHash {
+  size_t operator()(const Address& address) const noexcept {
+    const u64 sender = address.context << 24 ^ u64(u16(address.source)) << 8 ^ address.lane;
+    return u64(address.tag) + sender * 0x9e3779b97f4a7c15;
   }
 };
 
@@ -57,13 +66,7 @@ class MatchQueue {
     index_until(nullptr);
   }
 
-  void erase(Item& item) {
-    if (!item.is_indexed) return listed_.erase(item);
-    erase_keys(item);
-    item.is_indexed = false;
-    indexed_.erase(item);
-    if (indexed_.empty()) patterns_ = 0;
-  }
+  void erase(Item& item) { item.is_indexed ? erase_indexed(item) : listed_.erase(item); }
 
   Item* find(const Address& address) {
     if (!indexed_.empty()) {
@@ -93,19 +96,32 @@ class MatchQueue {
     }
   }
   void for_each_key(const Item& item, auto visit) const {
-    if (kItemsHaveWildcards) return visit(Key{item.address(), item.order});
-    for_each_pattern([&](int pattern) { visit(Key{item.address().widened(pattern), item.order}); });
+    if (kItemsHaveWildcards) return visit(item.address());
+    for_each_pattern([&](int pattern) { visit(item.address().widened(pattern)); });
   }
-  [[gnu::noinline]] void erase_keys(const Item& item) {
-    for_each_key(item, [&](const Key& key) { index_.erase(key); });
+  void erase_key(const Address& key, const Item& item) {
+    const auto found = index_.find(key);
+    if (found == index_.end()) return;
+    found->second.erase(item.order);
+    if (found->second.empty()) index_.erase(found);
+  }
+
+  [[gnu::noinline]] void erase_indexed(Item& item) {
+    for_each_key(item, [&](const Address& key) { erase_key(key, item); });
+    item.is_indexed = false;
+    indexed_.erase(item);
+    if (indexed_.empty()) patterns_ = 0;
   }
 
   [[gnu::noinline]] void index_until(Item* end) {
     while (listed_.front() != end) {
       Item& item = *listed_.front();
-      Index keys;  // Built aside, so that running out of memory changes nothing.
-      for_each_key(item, [&](const Key& key) { keys.emplace(key, &item); });
-      index_.merge(keys);
+      try {
+        for_each_key(item, [&](const Address& key) { index_[key][item.order] = &item; });
+      } catch (const std::bad_alloc&) {
+        for_each_key(item, [&](const Address& key) { erase_key(key, item); });
+        throw;
+      }
       if (kItemsHaveWildcards) patterns_ |= 1 << item.address().pattern();
       listed_.erase(item);
       indexed_.push_back(item);
@@ -113,9 +129,20 @@ class MatchQueue {
     }
   }
 
-  Item* oldest_at(const Address& address) const {
-    const auto found = index_.lower_bound({address, 0});
-    return found != index_.end() && found->first.first == address ? found->second : nullptr;
+  void add_pattern(int pattern) {
+    const auto key_of = [&](const Item& item) { return item.address().widened(pattern); };
+    try {
+      indexed_.for_each([&](Item& item) { index_[key_of(item)][item.order] = &item; });
+    } catch (const std::bad_alloc&) {
+      indexed_.for_each([&](Item& item) { erase_key(key_of(item), item); });
+      throw;
+    }
+    patterns_ |= 1 << pattern;
+  }
+
+  Item* oldest_at(const Address& key) const {
+    const auto found = index_.find(key);
+    return found == index_.end() ? nullptr : found->second.begin()->second;
   }
 
   [[gnu::noinline]] Item* look_up(const Address& address) {
@@ -127,22 +154,12 @@ class MatchQueue {
       });
       return oldest;
     }
-    if (const int pattern = address.pattern(); !(patterns_ >> pattern & 1)) {
-      Index keys;
-      indexed_.for_each([&](Item& item) {
-        keys.emplace(Key{item.address().widened(pattern), item.order}, &item);
-      });
-      index_.merge(keys);
-      patterns_ |= 1 << pattern;
-    }
+    if (!(patterns_ >> address.pattern() & 1)) add_pattern(address.pattern());
     return oldest_at(address);
   }
 
-  using Key = std::pair<Address, u64>;
-  using Index = std::map<Key, Item*>;
-
   LinkedList<Item> indexed_, listed_;  // All of the first are older than all of the second.
-  Index index_;
+  std::unordered_map<Address, std::map<u64, Item*>, AddressHash> index_;  // Then by order.
   int patterns_ = 0;  // A bit for each that the index has keys of.
   u64 numbered_ = 0;
 };

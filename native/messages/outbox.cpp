@@ -145,7 +145,7 @@ bool Outbox::advance(Route& route) {
   return moved;
 }
 
-bool Outbox::advance() {
+bool Outbox::advance_busy_routes() {
   bool moved = false;
   std::erase_if(busy_, [&](Route* route) {
     if (advance(*route)) {

@@ -19,7 +19,7 @@ class Outbox {
   void open(int seat) { route(seat); }  // After this, `notify` needs no new mapping.
   void notify(int seat, FrameType type, Notice notice);
   void on_accept(int seat, Notice notice);
-  bool advance();
+  bool advance() { return !busy_.empty() && advance_busy_routes(); }
   void drop(Send& send, Failure failure);
   bool is_accepted(const Send& send);
   std::vector<Send*> pending() const;
@@ -47,6 +47,7 @@ class Outbox {
   bool fits_now(Route& route, i64 head, i64 payload);
   bool pour(Route& route, Send& send);
   bool advance(Route& route);
+  bool advance_busy_routes();
 
   Process& process_;
   std::vector<std::unique_ptr<Route>> routes_;  // By seat.
