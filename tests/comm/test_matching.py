@@ -114,3 +114,19 @@ def test_a_receive_with_the_wrong_tag_names_the_tag_that_is_waiting(comm):
         assert request.cancel()
         comm.recv(1, tag=7)
     comm.barrier()
+
+
+@pytest.mark.by_default_on("mpi", "gloo")
+@pytest.mark.ranks(2)
+def test_more_offers_than_are_in_flight_at_once_all_arrive(comm):
+    tags = range(300)
+    if comm.rank == 0:
+        sends = [comm.isend(np.full(5000, tag), 1, tag) for tag in tags]
+        comm.barrier()
+        rm.wait_all(sends)
+    else:
+        early = {tag: comm.irecv(0, tag) for tag in tags[::2]}
+        comm.barrier()
+        for tag in reversed(tags):
+            x = early[tag].wait() if tag in early else comm.recv(0, tag)
+            assert np.array_equal(x, np.full(5000, tag))
