@@ -7,6 +7,8 @@ import pytest
 
 import rankmesh as rm
 
+ONE = np.ones(1)
+
 
 def covers(receive, message):
     return all(want in (rm.ANY, has) for want, has in zip(receive, message, strict=True))
@@ -54,7 +56,7 @@ def test_long_queues_match_as_two_plain_lists_do(comm):
 
 def early_messages(comm, tags):
     for tag in range(len(tags)):
-        comm.send(0, 0, tag)
+        comm.send(ONE, 0, tag)
     for tag in tags:
         comm.recv(rm.ANY if tag % 2 else 0, tag)
 
@@ -62,7 +64,7 @@ def early_messages(comm, tags):
 def early_receives(comm, tags):
     requests = [comm.irecv(0, tag) for tag in range(len(tags))]
     for tag in tags:
-        comm.send(0, 0, tag)
+        comm.send(ONE, 0, tag)
     rm.wait_all(requests)
 
 
@@ -74,7 +76,7 @@ def cancels(comm, tags):
 @pytest.mark.by_default_on("mpi")
 @pytest.mark.ranks(1)
 def test_matching_in_reverse_costs_about_what_matching_in_order_does(comm):
-    """A search of the whole queue costs 25 times as much or more."""
+    """The margin is wide, and a search of the whole queue is still beyond it."""
     tags = range(20_000 if comm.engine == "shm" else 5000)
 
     def cost(case, order):

@@ -122,7 +122,7 @@ def test_a_fragmented_pool_is_searched_quickly_and_joins_up_again(comm):
     unfragmented = fill(count)[1]
     small = [comm.empty(8) for _ in range(2 * count)][::2]
     large, fragmented = fill(count)
-    assert fragmented < 8 * unfragmented  # A search of all gaps costs 30 times as much.
+    assert fragmented < 8 * unfragmented
 
     live = dict(enumerate(small[:500] + large[:500]))
     del small, large
