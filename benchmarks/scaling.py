@@ -2,7 +2,8 @@
 
     rankmesh run -n 2 benchmarks/scaling.py [COUNT [CASE ...]]
 
-Each case runs with COUNT (4,000) and with ten times as many. Any launcher and engine will do.
+Each case runs with COUNT (4,000) and with ten times as many, and the median of three runs is shown.
+Any launcher and engine will do.
 """
 
 import random
@@ -121,8 +122,10 @@ if __name__ == "__main__":
     lines = [f"| CPU ms on {world.engine} | {few} | {10 * few} | Ratio |", "|---|--:|--:|--:|"]
     for each in CASES:
         if each.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            small = sorted(cpu_seconds(world, each, few) for _ in range(3))[1]
-            large = cpu_seconds(world, each, 10 * few)
+            small, large = (
+                sorted(cpu_seconds(world, each, count) for _ in range(3))[1]
+                for count in (few, 10 * few)
+            )
             cells = f"{1e3 * small:.0f} | {1e3 * large:.0f} | {large / small:.1f}"
             lines.append(f"| {each.__name__} | {cells} |")
             while world.rank == 0 and lines:
