@@ -10,7 +10,8 @@ constexpr i64 kLowAddresses = i64{1} << 40;
 
 // Kept for as long as the process lasts.
 struct Torch {
-  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version, is_tracing, count_modes;
+  nb::handle tensor, parameter, is_neg, is_conj, storage, increment_version, is_tracing,
+      count_modes;
 } torch;
 
 }  // namespace

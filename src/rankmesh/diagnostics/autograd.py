@@ -36,7 +36,10 @@ def warn_of_cut_gradient(is_out: bool) -> None:
 def refuse_tracing() -> None:
     """A tracer sees only PyTorch's operators, and would record the program without this call."""
     native = sys.modules["torch"]._C
-    if native._is_tracing() or native._get_dispatch_mode(native._TorchDispatchModeKey.PROXY):
+    if native._is_tracing() or (
+        native._len_torch_dispatch_stack()
+        and native._get_dispatch_mode(native._TorchDispatchModeKey.PROXY)
+    ):
         raise UnsupportedError(
             "torch.jit.trace and make_fx cannot record this call, and the trace would leave it "
             "out; use torch.compile, or under make_fx a functional collective"
