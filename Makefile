@@ -125,8 +125,9 @@ $(VENV)/builder:
 
 SOURCES := pyproject.toml CMakeLists.txt $(filter native/%,$(CPP))
 # Warnings are errors only in CI, so that a newer compiler's cannot stop a newcomer.
-BUILD := $(PIP) --no-build-isolation -Cbuild-dir=build/dev \
+BUILD_FLAGS := --no-build-isolation -Cbuild-dir=build/dev \
 	-Ccmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
+BUILD := $(PIP) $(BUILD_FLAGS)
 
 $(VENV)/demo: $(VENV)/builder $(SOURCES)
 	$(BUILD) --editable . scikit-learn
@@ -136,6 +137,11 @@ $(VENV)/requirements: $(VENV)/builder requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
-$(VENV)/tools: $(VENV)/requirements $(SOURCES)
+# Compiles ahead, so that `make -j2` can do it while pip installs the requirements.
+$(VENV)/compiled: $(VENV)/builder
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/dev/wheel $(BUILD_FLAGS) .
+	touch $@
+
+$(VENV)/tools: $(VENV)/requirements $(VENV)/compiled $(SOURCES)
 	$(BUILD) --editable '.[examples]'
 	touch $@

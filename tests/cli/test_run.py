@@ -179,7 +179,11 @@ def test_multiprocessing_in_a_rank(tmp_path, method):
             print(comm.all_reduce(1))
     """
     env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
-    assert jobs.run(tmp_path, 2, source, env=env).lines == ["2", "2", "[1, 1]"]
+    result = jobs.run(tmp_path, 2, source, env=env)
+    assert (result.code, sorted(result.out.splitlines())) == (0, ["2", "2", "[1, 1]"]), result
+    warning, line = result.err.splitlines()
+    assert "job.py:4: RuntimeWarning: this process is a worker of rank 0" in warning
+    assert line.strip() == "return rm.world().size"
 
 
 @pytest.mark.parametrize(
