@@ -80,7 +80,7 @@ void Chain::agree() {
   InstantResult result;
   result.out = out_;
   turn_ = team_->collectives().next_turn();
-  OperationHandle handle = start_blocking(team_, call, result);
+  OperationHandle handle = start_unless_instant(team_, call, result, false);
   if (handle.operation) wait(std::move(handle), {});
 }
 

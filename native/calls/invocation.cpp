@@ -47,13 +47,12 @@ void Invocation::start(std::unique_ptr<Operation> operation) {
 }
 
 void Invocation::start(const std::shared_ptr<Team>& team, Call& call, InstantResult& result) {
-  if (is_async) {
-    start(make_collective(team, call, result.out));
-  } else if (OperationHandle handle = start_blocking(team, call, result); handle.operation) {
-    add(std::move(handle));
-  } else {
-    return take_result(result);
+  OperationHandle handle = start_unless_instant(team, call, result, is_async);
+  if (!handle.operation) {
+    if (is_async) kept_result_.emplace(std::move(result));
+    return take_result(is_async ? *kept_result_ : result);
   }
+  add(std::move(handle));
   point_to(*static_cast<Collective*>(operations_[0]));
   if (result.block) *result_block = std::move(result.block);
 }

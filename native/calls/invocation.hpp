@@ -43,8 +43,9 @@ class Invocation {
     point_to(result);
     has_finished_ = true;
   }
-  bool is_immediate() const { return has_finished_ && !span_.is_valid(); }  // Needs no `finish`.
-  void skip() { has_finished_ = true; }                                     // It has no peer.
+  // Whether it needs no `finish`.
+  bool is_immediate() const { return has_finished_ && !is_async && !span_.is_valid(); }
+  void skip() { has_finished_ = true; }  // It has no peer.
   nb::tuple array_operands(const Call& call, const Array& result, nb::handle op) const;
   void outlive_call();
   // For an error that is being handled, before the call has started. A collective takes its turn
@@ -102,6 +103,7 @@ class Invocation {
   const std::vector<i64>* result_counts_ = nullptr;
   std::vector<i64> arrived_counts_;
   bool has_finished_ = false;
+  std::optional<InstantResult> kept_result_;  // Of a request that was done at once.
   // Last, so that an unfinished operation is stopped before its arrays go.
   int count_ = 0;
   Operation* operations_[2] = {};

@@ -10,6 +10,7 @@ namespace {
 // Up to here, no array is cut into chunks or read from the pool.
 constexpr i64 kMostInstantBytes = 16 * kKiB;
 constexpr int kInstantSpins = 128;
+constexpr int kAsyncSpins = 24;  // About what it costs to make an operation instead.
 constexpr int kInstantYields = 8;
 
 struct Flat {
@@ -28,8 +29,8 @@ struct Flat {
 // One rank's part in the step.
 class Step {
  public:
-  Step(Team& team, const Call& call, InstantResult& result)
-      : team_(team), call_(call), result_(result) {}
+  Step(Team& team, const Call& call, InstantResult& result, bool is_async)
+      : team_(team), call_(call), result_(result), is_async_(is_async) {}
 
   Instant run();
 
@@ -68,6 +69,7 @@ class Step {
   Team& team_;
   const Call& call_;
   InstantResult& result_;
+  const bool is_async_;
   CollectiveQueue& queue_ = team_.collectives();
   Stage& stage_ = queue_.stage;
   const Kind kind_ = call_.kind;
@@ -104,9 +106,10 @@ bool Step::open(i64 published_bytes, auto publish) {
   }
   std::memcpy(stage_.slot(rank_), words_, 8 * record_words_ + (rides ? published_bytes : 0));
   stage_.stamp();
-  if (!team_.process().crowded()) return stage_.all_arrived(kInstantSpins);
+  if (!team_.process().crowded())
+    return stage_.all_arrived(is_async_ ? kAsyncSpins : kInstantSpins);
   for (int yields = 0; stage_.voucher_rank() < 0 && !stage_.all_arrived(0); ++yields) {
-    if (yields == kInstantYields) return false;
+    if (is_async_ || yields == kInstantYields) return false;
     sys::yield();
   }
   return true;
@@ -320,8 +323,9 @@ Instant Step::run() {
 
 }  // namespace
 
-[[gnu::flatten]] Instant run_instantly(Team& team, const Call& call, InstantResult& result) {
-  return Step(team, call, result).run();
+[[gnu::flatten]] Instant run_instantly(Team& team, const Call& call, InstantResult& result,
+                                       bool is_async) {
+  return Step(team, call, result, is_async).run();
 }
 
 }  // namespace rankmesh

@@ -19,7 +19,8 @@ struct InstantResult {
   std::vector<i64> counts;  // If they are wanted, the caller has made room for them.
 };
 
-// No other thread may issue a collective on the team meanwhile.
-Instant run_instantly(Team& team, const Call& call, InstantResult& result);
+// No other thread may issue a collective on the team meanwhile. An asynchronous call gives the
+// peers less time, and keeps its core.
+Instant run_instantly(Team& team, const Call& call, InstantResult& result, bool is_async = false);
 
 }  // namespace rankmesh

@@ -31,7 +31,7 @@ nb::object run_collective(TeamHandle& self, nb::handle source) {
   InstantResult result;
   read_call(source, call, result.out);
   note_thread();
-  OperationHandle handle = start_blocking(self.get(), call, result);
+  OperationHandle handle = start_unless_instant(self.get(), call, result, false);
   if (!handle.operation || finish_soon(*handle.operation, result.out.bytes())) return nb::none();
   handle.arrays = nb::borrow(source);
   return nb::cast(std::move(handle));

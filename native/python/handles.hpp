@@ -73,11 +73,9 @@ constexpr i64 kFirstWait = 10 * kMillisecond;
 bool finish_soon(Operation& operation, i64 bytes);
 // Lets an operation that has been started go on while its caller does.
 void leave_running(Operation& operation);
-std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, Call& call,
-                                            const Array& out);
-// Starts a blocking collective. Gives no operation if it has finished on the spot.
-OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call,
-                               InstantResult& result);
+// Starts a collective. Gives no operation if it has finished on the spot.
+OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& call,
+                                     InstantResult& result, bool is_async);
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 

@@ -17,25 +17,19 @@ void note_call_ended(Process& process) {
 
 }  // namespace
 
-std::unique_ptr<Collective> make_collective(const std::shared_ptr<Team>& team, Call& call,
-                                            const Array& out) {
-  auto collective = Collective::make(team, call.kind, call.op);
-  collective->call = std::move(call);
-  collective->out = out;
-  return collective;
-}
-
-OperationHandle start_blocking(const std::shared_ptr<Team>& team, Call& call,
-                               InstantResult& result) {
+OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& call,
+                                     InstantResult& result, bool is_async) {
   if (call.wants_counts) result.counts.reserve(team->size());
   // Holding the GIL keeps other threads from issuing.
-  const Instant instant = run_instantly(*team, call, result);
+  const Instant instant = run_instantly(*team, call, result, is_async);
   if (instant == Instant::finished) {
     note_call_ended(team->process());
     return OperationHandle();
   }
   try {
-    auto collective = make_collective(team, call, result.out);
+    auto collective = Collective::make(team, call.kind, call.op);
+    collective->call = std::move(call);
+    collective->out = result.out;
     collective->is_open = instant == Instant::opened;
     OperationHandle handle(std::move(collective));
     team->process().streams().count_call();
