@@ -14,7 +14,9 @@ CHECK = """
 """
 
 
-@pytest.mark.parametrize("interface", ["rankmesh", pytest.param("mpi", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "interface", ["rankmesh", pytest.param("mpi", marks=pytest.mark.exhaustive)]
+)
 def test_every_call_gives_the_expected_result(tmp_path, interface):
     script = [jobs.write(tmp_path, CHECK), interface, jobs.LOOPBACK.parent]
     if interface == "mpi":
