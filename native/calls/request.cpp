@@ -28,7 +28,7 @@ class RequestState {
   bool finish_soon();
   // Advances everything once. None if only the transfer can tell whether it is done.
   nb::object poll();
-  nb::object transfer();  // None once it has ended.
+  nb::object transfer();  // None once it has ended, or if it was done at once.
   void settle();          // Its transfer, or all of its operations, must be done.
   // Settles it, unless that only unpickles, which may raise.
   void fill_out() {
@@ -119,7 +119,7 @@ nb::object RequestState::poll() {
 }
 
 nb::object RequestState::transfer() {
-  if (!has_ended_ && !transfer_.is_valid()) {
+  if (!has_ended_ && !transfer_.is_valid() && !invocation_->operations().empty()) {
     const Shared<Invocation> invocation = invocation_;
     nb::object made = invocation->make_transfer();
     // Making it has let other threads in.

@@ -94,17 +94,18 @@ def test_what_does_not_fit_in_the_address_space_names_the_limit_and_the_setting(
     rm.launch(main, 2, timeout=20)
 
 
-def test_a_receive_outlives_a_reply_channel_that_cannot_be_mapped():
+def test_a_receive_outlives_a_reply_channel_that_cannot_be_mapped(tmp_path):
     def main(comm):
-        x = np.arange(MIB)
+        # Not a barrier, in which rank 1 could answer the offer before it has the limit.
+        x, ready = np.arange(MIB), tmp_path / "ready"
         if comm.rank == 0:
             comm.send(0, 1)
-            comm.barrier()
+            while not ready.exists():
+                time.sleep(0.005)
             return comm.send(x, 1)
         comm.recv(0)
         out = np.zeros_like(x)
-        comm.barrier()
-        time.sleep(0.05)
+        ready.touch()
         with address_space(MIB // 4), pytest.raises(OSError, match="messages"):
             comm.recv(0, out=out)
         return np.array_equal(comm.recv(0, out=out), x)

@@ -127,7 +127,7 @@ def merge_requests(
         then()
 
     if not parts:
-        then()
+        finish(None)
         finished: Request[None] = _native.finished_request(None)
         return finished
     return Request(Together(engine_to_wait_on(parts), parts, lambda: call), finish)
