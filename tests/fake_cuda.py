@@ -1,5 +1,6 @@
 """A stand-in for `rankmesh.buffers.cuda`: host memory that acts as a GPU's, and Gloo for NCCL."""
 
+import functools
 import itertools
 import threading
 from unittest import mock
@@ -30,12 +31,18 @@ class DeviceTensor(torch.Tensor):
             return result.as_subclass(cls) if is_new else result
 
 
+@functools.cache
+def loopback_device():
+    """One for all groups. Each has a thread that may spin, and dozens would starve the ranks."""
+    return distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")
+
+
 class FakeNccl:
     """Gloo's groups have the same methods, from the same base class."""
 
     def __init__(self, store, rank, size, device, limit):
         options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._devices = [loopback_device()]
         self._group = distributed.ProcessGroupGloo(store, rank, size, options)
         self.aborted = threading.Event()
         self.trouble = None  # Called in place of a collective.
