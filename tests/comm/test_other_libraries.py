@@ -151,6 +151,7 @@ def test_any_dlpack_producer_as_x_and_as_out(comm, kind, dtype):
     assert comm.all_gather(kind(x[:0])).shape == (0, 3)
 
 
+@pytest.mark.skipif(np.__version__.startswith("2.0."), reason="it exports no read-only array")
 def test_a_read_only_dlpack_producer_is_refused_as_out(comm):
     frozen = np.ones(2)
     frozen.flags.writeable = False

@@ -39,6 +39,7 @@ TORCH_TESTS = [
     "tests/training",
     "tests/gpu",
     "tests/comm/test_kinds.py",
+    "tests/comm/test_other_libraries.py",
     "tests/comm/test_plans.py",
     "tests/gradients",
 ]
