@@ -15,8 +15,8 @@ from mistake_rank import CASES
 
 from rankmesh.cli.benchmark.cases import comma_separated, one_of
 
-PATIENCE = 6  # Seconds from the mistake, after which a job counts as hung.
-START_PATIENCE = 120
+TIMEOUT = 6  # Seconds from the mistake, after which a job counts as hung.
+START_TIMEOUT = 120
 
 
 def read_events(log: IO[bytes], kind: str) -> list[tuple[float, Any]]:
@@ -36,11 +36,11 @@ def observe(library: Library, number: int, warm: int, prefix: list[str]) -> str:
         job = subprocess.Popen(
             [*prefix, *command], stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.DEVNULL
         )
-        deadline = time.monotonic() + START_PATIENCE
+        deadline = time.monotonic() + START_TIMEOUT
         while job.poll() is None and time.monotonic() < deadline:
             time.sleep(0.02)
             if len(starts := read_events(log, "start")) == ranks:
-                deadline = starts[-1][0] + PATIENCE
+                deadline = starts[-1][0] + TIMEOUT
         starts, results, errors = (read_events(log, each) for each in ("start", "result", "error"))
         if hangs := job.poll() is None:
             job.terminate()

@@ -13,12 +13,12 @@ class Configuration(NamedTuple):
     hosts: str = "A" * 8  # The host that each rank of the world plays.
 
     @property
-    def is_two_level(self):
+    def is_hierarchical(self):
         return self.engine.startswith("shm+")
 
     def engine_among(self, world_ranks):
         is_on_one_host = len({self.hosts[rank] for rank in world_ranks}) == 1
-        return "shm" if self.is_two_level and is_on_one_host else self.engine
+        return "shm" if self.is_hierarchical and is_on_one_host else self.engine
 
 
 SHM = Configuration("shm", "shm", "rankmesh")

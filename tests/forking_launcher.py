@@ -13,7 +13,7 @@ import ml_dtypes  # noqa: F401
 import pytest  # noqa: F401
 import torch.distributed  # noqa: F401
 
-import rankmesh.runtime.worker  # noqa: F401
+import rankmesh.bootstrap.worker  # noqa: F401
 
 size, *sys.argv = sys.argv[1:]
 os.environ.update(

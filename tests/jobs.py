@@ -19,7 +19,7 @@ import pytest
 
 PRELUDE = "import os, signal, subprocess, sys, threading, time, rankmesh as rm"
 RANKMESH = (sys.executable, "-m", "rankmesh")
-PATIENCE = 60
+TIMEOUT = 60
 LOOPBACK = Path(__file__).parents[1] / "benchmarks/loopback.py"
 
 
@@ -62,7 +62,7 @@ def environment(**variables):
 
 def wait_until(condition, what="the condition"):
     """Returns its first true value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)
@@ -133,7 +133,7 @@ class Started(subprocess.Popen):
 
     def finish(self):
         try:
-            self.wait(PATIENCE)
+            self.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             pytest.fail(f"{self.args} hangs after {self.so_far()}")
         return self.so_far()

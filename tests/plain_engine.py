@@ -25,8 +25,8 @@ class PlainEngine(GenericCollectives):
     def derive(self, ranks, identity):
         return PlainEngine(self._inner.derive(ranks, identity))
 
-    def poison(self, reason):
-        self._inner.poison(reason)
+    def revoke(self, reason):
+        self._inner.revoke(reason)
 
     def free(self):
         self._inner.free()

@@ -10,7 +10,7 @@ import traceback
 from multiprocessing.connection import Client
 from pathlib import Path
 
-from rankmesh.runtime import launchers, worker
+from rankmesh.bootstrap import detection, worker
 
 FAILED = b"!"  # No pickle starts with this.
 SHOW_STACKS = signal.SIGUSR2
@@ -25,12 +25,12 @@ def die_with(connection):
 
 
 def main(directory, hosts):
-    rank = launchers.find_launch().rank
+    rank = detection.find_launch().rank
     if len(set(hosts)) > 1:
         socket.gethostname = lambda: f"host-{hosts[rank]}"
-    lifeline = socket.socket(socket.AF_UNIX)
-    lifeline.connect(str(directory / "lifeline"))
-    die_with(lifeline)
+    liveness = socket.socket(socket.AF_UNIX)
+    liveness.connect(str(directory / "liveness"))
+    die_with(liveness)
     faulthandler.enable()
     faulthandler.register(SHOW_STACKS, os.open(directory / f"{rank}", os.O_WRONLY | os.O_CREAT))
     pool = Client(str(directory / "calls"))

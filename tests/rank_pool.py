@@ -16,7 +16,7 @@ import jobs
 import pooled_rank
 import pytest
 
-from rankmesh.runtime.pickling import dumps
+from rankmesh.bootstrap.pickling import dumps
 from rankmesh.settings import as_environment
 
 # A peer's PeerError may be reported just before the failure that caused it.
@@ -75,12 +75,12 @@ class RankPool:
         self.configuration, self.size, self.is_alive = configuration, size, True
         self.pids, self._connections, self._bytes_shown = {}, {}, [0, 0]
         launcher = launcher_command(configuration.launcher, size)
-        if not configuration.is_two_level:
+        if not configuration.is_hierarchical:
             settings = {**settings, "engine": configuration.engine}
         self._resources = contextlib.ExitStack()
         # Not under tmp_path, which may be too long for a socket's address.
         self._directory = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
-        self._listen("lifeline")
+        self._listen("liveness")
         listener = self._listen("calls")
         script = [pooled_rank.__file__, self._directory, configuration.hosts[:size]]
         self._launcher = self._resources.enter_context(
@@ -123,7 +123,7 @@ class RankPool:
             return
         self.is_alive = False
         with self._resources:
-            # A rank whose launcher is gone dies when its lifeline closes.
+            # A rank whose launcher is gone dies when its liveness closes.
             family = descendants_of(self._launcher.pid) if self._launcher.poll() is None else []
             self._show_output()
             for pid in family:

@@ -7,7 +7,7 @@ import jobs
 import pytest
 
 # The inner run starts a dozen jobs in a row, so one job's patience is too little.
-INNER_SECONDS = 3 * jobs.PATIENCE
+INNER_SECONDS = 3 * jobs.TIMEOUT
 
 pytestmark = [pytest.mark.xdist_group("inner-run"), pytest.mark.timeout(INNER_SECONDS + 30)]
 

@@ -29,7 +29,7 @@ Block allocate_block(i64 bytes) {
 Array& Array::operator=(const Array& other) {
   data = other.data;
   dtype = other.dtype;
-  flavor = other.flavor;
+  array_kind = other.array_kind;
   ndim = other.ndim;
   itemsize = other.itemsize;
   if (!text.empty() || !other.text.empty()) text = other.text;
@@ -41,7 +41,7 @@ Array& Array::operator=(const Array& other) {
 }
 
 i64* Array::describe(i64* words) const {
-  const Description::Head head{dtype, flavor, u16(ndim), u32(text.size())};
+  const Description::Head head{dtype, array_kind, u16(ndim), u32(text.size())};
   std::memcpy(words++, &head, 8);
   for (int axis = 0; axis < ndim; ++axis) *words++ = shape[axis];
   if (dtype != Dtype::opaque) return words;
@@ -56,9 +56,9 @@ bool Array::fits(Description description) const {
          std::ranges::equal(std::span(shape, ndim), description.shape());
 }
 
-void Array::take_form(Description description) {
+void Array::take_spec(Description description) {
   dtype = description.dtype();
-  flavor = description.flavor();
+  array_kind = description.array_kind();
   ndim = description.ndim();
   itemsize = description.itemsize();
   if (dtype == Dtype::opaque) text = description.text();

@@ -27,7 +27,7 @@ class Description {
  public:
   struct Head {
     Dtype dtype;
-    u8 flavor;
+    u8 array_kind;
     u16 ndim;
     u32 text_bytes;
   };
@@ -37,7 +37,7 @@ class Description {
   explicit Description(const i64* words) : words_(words) { std::memcpy(&head_, words, 8); }
 
   Dtype dtype() const { return head_.dtype; }
-  u8 flavor() const { return head_.flavor; }
+  u8 array_kind() const { return head_.array_kind; }
   int ndim() const { return head_.ndim; }
   std::span<const i64> shape() const { return {words_ + 1, head_.ndim}; }
   i64 itemsize() const { return opaque() ? words_[1 + ndim()] : kItemsize[int(dtype())]; }
@@ -70,7 +70,7 @@ struct Array {
 
   char* data = nullptr;
   Dtype dtype = Dtype::none;
-  u8 flavor = 0;  // NumPy, PyTorch and so on. Only Python reads it.
+  u8 array_kind = 0;  // NumPy, PyTorch and so on. Only Python reads it.
   int ndim = 0;
   i64 itemsize = 0;
   std::string text;
@@ -95,12 +95,12 @@ struct Array {
   i64* describe(i64* words) const;  // Returns the end of what it wrote.
   bool fits(Description description) const;
 
-  void take_form(Description description);
+  void take_spec(Description description);
   void lay_over(char* memory);  // In C order.
 };
 
 // Whether they have one dtype and one shape, apart from their lengths along `free_axis`.
-inline bool same_form(const Array& a, const Array& b, int free_axis = -1) {
+inline bool same_spec(const Array& a, const Array& b, int free_axis = -1) {
   if (a.dtype != b.dtype || a.ndim != b.ndim || (a.dtype == Dtype::opaque && a.text != b.text)) {
     return false;
   }

@@ -14,18 +14,18 @@ void read_bounds(nb::handle counts, int size, Call& call) {
   bounds.reserve(size + 1);
   read_counts(counts, size, "counts", bounds);
   if (call.x && std::reduce(bounds.begin(), bounds.end()) != call.x.shape[call.axis]) {
-    raise_from_callback<"wrong_total">(bounds, form_of(call.x), call.axis);
+    raise_from_callback<"wrong_total">(bounds, spec_of(call.x), call.axis);
   }
   bounds.insert(bounds.begin(), 0);
   std::partial_sum(bounds.begin(), bounds.end(), bounds.begin());
 }
 
-// The form of this rank's result, as far as its own `x` tells.
+// The spec of this rank's result, as far as its own `x` tells.
 void expect_result(const PlanCache& plans, const Call& call, const Array& dtype, Array& result) {
   result.dtype = dtype.dtype;
   result.itemsize = dtype.itemsize;
   if (dtype.dtype == Dtype::opaque) result.text = dtype.text;
-  result.flavor = call.x.flavor;
+  result.array_kind = call.x.array_kind;
   result.ndim = call.x.ndim;
   for (int axis = 0; axis < result.ndim; ++axis) result.shape[axis] = call.x.shape[axis];
   if (!is_cut(call.kind)) return;
@@ -39,11 +39,11 @@ void check_fit(const PlanCache& plans, const Plan& plan, const Call& call, const
   const int free_axis = is_joined(call.kind) ? call.join_axis : -1;
   const bool is_like_x =
       dtype.dtype == call.x.dtype && (!is_cut(call.kind) || call.axis == free_axis);
-  if (is_like_x && same_form(out, call.x, free_axis)) return;
+  if (is_like_x && same_spec(out, call.x, free_axis)) return;
   Array wanted;
   expect_result(plans, call, dtype, wanted);
-  if (!same_form(out, wanted, free_axis))
-    raise_from_callback<"wrong_out">(form_of(out), form_of(wanted), free_axis);
+  if (!same_spec(out, wanted, free_axis))
+    raise_from_callback<"wrong_out">(spec_of(out), spec_of(wanted), free_axis);
 }
 
 // A reduction's result is made before it starts, so that the peers hear of a lack of memory.
@@ -53,12 +53,12 @@ void make_folded(const PlanCache& plans, Invocation& invocation, const Call& cal
   const Plan& plan = *invocation.plan;
   const Operand& x = invocation.x;
   expect_result(plans, call, plan.folded, out);
-  if (x.flavor == kCuda) {
-    const nb::object tensor = callback<"tensor_like">(x.given, form_of(out));
+  if (x.array_kind == kCuda) {
+    const nb::object tensor = callback<"tensor_like">(x.given, spec_of(out));
     return invocation.out.read_out(tensor, plans.array_limits, out);
   }
   const bool is_swapped = plan.result.dtype != plan.folded.dtype;
-  if (x.flavor != kNumpy && !is_swapped && call.op != Op::custom) {
+  if (x.array_kind != kNumpy && !is_swapped && call.op != Op::custom) {
     if (!(block = allocate_block(out.bytes()))) throw std::bad_alloc();
     return out.lay_over(block.get());
   }
@@ -137,7 +137,7 @@ nb::object result_of(Invocation& invocation, nb::handle arrival) {
     invocation.made = copy_as(invocation.made, plan.result_dtype);
   }
   if (invocation.made.is_valid() || arrival) return invocation.fresh_result(out, arrival);
-  return invocation.fresh_result(out, *invocation.result_form, *invocation.result_block);
+  return invocation.fresh_result(out, *invocation.result_spec, *invocation.result_block);
 }
 
 nb::object filled_prefix(const Operand& out, int axis, i64 length) {
@@ -157,7 +157,7 @@ nb::object filled_prefix(const Operand& out, int axis, i64 length) {
 
 nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Call call;
-  InstantResult result;
+  InlineResult result;
   const nb::handle op = arguments[Role::op];
   std::shared_ptr<Team> folding_team;
   try {

@@ -10,7 +10,7 @@
 namespace rankmesh {
 namespace {
 
-constexpr u8 kCollectiveLane = 1;
+constexpr u8 kCollectiveSubcontext = 1;
 constexpr i64 kMostCopiedWithGil = 128 * kKiB;
 
 class Chain {
@@ -64,34 +64,34 @@ void Chain::wait(OperationHandle handle, nb::handle array) {
 }
 
 void Chain::send(const Array& x, int dest, nb::handle owner) {
-  auto send = addressed<Send>(team_, dest, turn_, kCollectiveLane);
+  auto send = addressed<Send>(team_, dest, turn_, kCollectiveSubcontext);
   send->x = x;
   run(std::move(send), owner);
 }
 
 void Chain::receive(const Array& out, int source, nb::handle owner) {
-  auto receive = addressed<Receive>(team_, source, turn_, kCollectiveLane);
+  auto receive = addressed<Receive>(team_, source, turn_, kCollectiveSubcontext);
   receive->out = out;
   run(std::move(receive), owner);
 }
 
 void Chain::agree() {
   Call call = call_;
-  InstantResult result;
+  InlineResult result;
   result.out = out_;
-  turn_ = team_->collectives().next_turn();
-  OperationHandle handle = start_unless_instant(team_, call, result, false);
+  turn_ = team_->collectives().next_sequence();
+  OperationHandle handle = start_unless_inline(team_, call, result, false);
   if (handle.operation) wait(std::move(handle), {});
 }
 
 nb::object Chain::apply(nb::handle left, nb::handle right) const {
   const nb::handle plan = invocation_.plan->python;
-  if (invocation_.x.flavor != kNumpy) {
+  if (invocation_.x.array_kind != kNumpy) {
     return call_python(call_method<"custom_op">(plan, operands()), left, right);
   }
   nb::object value = call_python(function_, left, right);
   Array result, wanted;
-  if (read_ndarray(value, result) && read_ndarray(left, wanted) && same_form(result, wanted)) {
+  if (read_ndarray(value, result) && read_ndarray(left, wanted) && same_spec(result, wanted)) {
     return value;
   }
   return call_method<"check">(call_method<"custom_op">(plan, operands()), value, left);

@@ -46,8 +46,8 @@ void Invocation::start(std::unique_ptr<Operation> operation) {
   add(std::move(handle));
 }
 
-void Invocation::start(const std::shared_ptr<Team>& team, Call& call, InstantResult& result) {
-  OperationHandle handle = start_unless_instant(team, call, result, is_async);
+void Invocation::start(const std::shared_ptr<Team>& team, Call& call, InlineResult& result) {
+  OperationHandle handle = start_unless_inline(team, call, result, is_async);
   if (!handle.operation) {
     if (is_async) kept_result_.emplace(std::move(result));
     return take_result(is_async ? *kept_result_ : result);
@@ -60,7 +60,7 @@ void Invocation::start(const std::shared_ptr<Team>& team, Call& call, InstantRes
 void Invocation::outlive_call() {
   x.outlive_call();
   out.outlive_call();
-  for (Operand& slot : slots) slot.outlive_call();
+  for (Operand& port : ports) port.outlive_call();
 }
 
 bool Invocation::has_succeeded() const {
@@ -76,9 +76,9 @@ int Invocation::traverse(visitproc visit, void* arg) const {
   for (const nb::object* each : {&x.given, &x.holder, &out.given, &out.holder, &python_operands_}) {
     Py_VISIT(each->ptr());
   }
-  for (const Operand& slot : slots) {
-    Py_VISIT(slot.given.ptr());
-    Py_VISIT(slot.holder.ptr());
+  for (const Operand& port : ports) {
+    Py_VISIT(port.given.ptr());
+    Py_VISIT(port.holder.ptr());
   }
   return 0;
 }
@@ -93,8 +93,8 @@ nb::object Invocation::make_transfer() {
   for (const nb::object& each : {x.given, x.holder, out.given, out.holder, made, target}) {
     if (each.is_valid()) arrays.append(each);
   }
-  for (const Operand& slot : slots) {
-    arrays.append(nb::make_tuple(to_python(slot.given), to_python(slot.holder)));
+  for (const Operand& port : ports) {
+    arrays.append(nb::make_tuple(to_python(port.given), to_python(port.holder)));
   }
   const Site site = find_site();
   if (!shared_.is_valid()) {  // Nothing in here lets another thread in.
@@ -203,41 +203,41 @@ nb::object Invocation::start_in_python() const {
   }
 }
 
-nb::object Invocation::fresh_result(Operand& target, const Array& form, Block& block) const {
-  const int flavor = x.decides_kind() ? x.flavor : form.flavor;
+nb::object Invocation::fresh_result(Operand& target, const Array& spec, Block& block) const {
+  const int array_kind = x.decides_kind() ? x.array_kind : spec.array_kind;
   if (!target.holder.is_valid()) {
     nb::object result;
-    if (flavor == kTorch) {
-      result = make_torch_tensor(form, block);
-    } else if (form.ndim == 0 && flavor == kNumber) {
-      result = make_number(form);
-    } else if (form.ndim == 0 && flavor == kNumpyScalar && has_builtin_dtype(form)) {
-      result = make_numpy_scalar(form);
+    if (array_kind == kTorch) {
+      result = make_torch_tensor(spec, block);
+    } else if (spec.ndim == 0 && array_kind == kNumber) {
+      result = make_number(spec);
+    } else if (spec.ndim == 0 && array_kind == kNumpyScalar && has_builtin_dtype(spec)) {
+      result = make_numpy_scalar(spec);
     }
     if (result.is_valid()) return target.given = result;
-    target.holder = wrap_block(form, block, dtype_of(form));
+    target.holder = wrap_block(spec, block, dtype_of(spec));
   }
-  return target.given = as_flavor(target.holder, form.ndim, flavor);
+  return target.given = as_array_kind(target.holder, spec.ndim, array_kind);
 }
 
 nb::object Invocation::fresh_result(Operand& target, nb::handle arrival) const {
   const nb::object array = made.is_valid() ? made : attribute<"array">(arrival);
-  const int flavor = made.is_valid() || x.decides_kind()
-                         ? x.flavor
-                         : nb::cast<int>(attribute<"flavor">(attribute<"form">(arrival)));
-  return target.given = as_flavor(array, 0, flavor);
+  const int array_kind = made.is_valid() || x.decides_kind()
+                             ? x.array_kind
+                             : nb::cast<int>(attribute<"array_kind">(attribute<"spec">(arrival)));
+  return target.given = as_array_kind(array, 0, array_kind);
 }
 
 // `ndim` may be given as 0 if it is not known.
-nb::object Invocation::as_flavor(nb::object array, int ndim, int flavor) const {
-  const bool stays = flavor == kNumpy || (ndim > 0 && flavor <= kNumber);
+nb::object Invocation::as_array_kind(nb::object array, int ndim, int array_kind) const {
+  const bool stays = array_kind == kNumpy || (ndim > 0 && array_kind <= kNumber);
   if (stays && is_ndarray(array)) return array;
-  const bool is_like = x.given.is_valid() && x.flavor == flavor;
-  return callback<"restore_result">(array, flavor, is_like ? x.given : nb::object());
+  const bool is_like = x.given.is_valid() && x.array_kind == array_kind;
+  return callback<"restore_result">(array, array_kind, is_like ? x.given : nb::object());
 }
 
 std::string_view Invocation::pickled_result(nb::handle arrival) const {
-  if (!arrival) return {result_form->data, size_t(result_form->bytes())};
+  if (!arrival) return {result_spec->data, size_t(result_spec->bytes())};
   Array array;  // The arrival keeps it alive.
   read_array(attribute<"array">(arrival), array);
   return {array.data, size_t(array.bytes())};

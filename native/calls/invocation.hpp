@@ -37,9 +37,9 @@ class Invocation {
   }
   void start(std::unique_ptr<Operation> operation);
   // `result` has the `out`, and must last until `finish` has returned.
-  void start(const std::shared_ptr<Team>& team, Call& call, InstantResult& result);
+  void start(const std::shared_ptr<Team>& team, Call& call, InlineResult& result);
   // The call has been carried out already, and `result` holds what it gives.
-  void take_result(InstantResult& result) {
+  void take_result(InlineResult& result) {
     point_to(result);
     has_finished_ = true;
   }
@@ -69,7 +69,7 @@ class Invocation {
   }
 
   // The caller's kind of array, of a result that lies in `block` or in `target`'s holder.
-  nb::object fresh_result(Operand& target, const Array& form, Block& block) const;
+  nb::object fresh_result(Operand& target, const Array& spec, Block& block) const;
   // The same for what an engine that is written in Python has made.
   nb::object fresh_result(Operand& target, nb::handle arrival) const;
   std::string_view pickled_result(nb::handle arrival) const;
@@ -77,7 +77,7 @@ class Invocation {
 
   Shared<Plan> plan;
   Operand x, out;
-  std::vector<Operand> slots;  // Of a neighbourhood collective: those received, then those sent.
+  std::vector<Operand> ports;  // Of a neighbourhood collective: those received, then those sent.
   nb::object pickler;
   nb::object made;    // An array that the call has made for its result.
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.
@@ -85,25 +85,25 @@ class Invocation {
   const bool is_async;
   Match match;
   // Where native code has put the result.
-  Array* result_form = nullptr;
+  Array* result_spec = nullptr;
   Block* result_block = nullptr;
 
  private:
   void point_to(auto& result) {
-    result_form = &result.out;
+    result_spec = &result.out;
     result_block = &result.block;
     if constexpr (requires { result.counts; }) result_counts_ = &result.counts;
   }
   void add(OperationHandle handle);
   void begin_in_python(nb::tuple operands);
   nb::object start_in_python() const;
-  nb::object as_flavor(nb::object array, int ndim, int flavor) const;
+  nb::object as_array_kind(nb::object array, int ndim, int array_kind) const;
 
   nb::object python_operands_, span_;
   const std::vector<i64>* result_counts_ = nullptr;
   std::vector<i64> arrived_counts_;
   bool has_finished_ = false;
-  std::optional<InstantResult> kept_result_;  // Of a request that was done at once.
+  std::optional<InlineResult> kept_result_;  // Of a request that was done at once.
   // Last, so that an unfinished operation is stopped before its arrays go.
   int count_ = 0;
   Operation* operations_[2] = {};

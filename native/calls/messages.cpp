@@ -73,7 +73,7 @@ nb::object received_value(Invocation& invocation, nb::handle arrival) {
   if (invocation.plan->pickles) return unpickle(invocation.pickled_result(arrival), {});
   if (out.given.is_valid()) return out.write_back(), out.given;
   if (arrival) return invocation.fresh_result(out, arrival);
-  return invocation.fresh_result(out, *invocation.result_form, *invocation.result_block);
+  return invocation.fresh_result(out, *invocation.result_spec, *invocation.result_block);
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation
     const std::shared_ptr<Team>* team = invocation.begin(
         [&] { return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out), *tag); });
     if (team && plan.source != kNobody) {
-      auto receive = addressed<Receive>(*team, plan.source, *tag, plan.lane);
+      auto receive = addressed<Receive>(*team, plan.source, *tag, plan.subcontext);
       receive->out = out;
       receive->pickle = plan.pickles;
       receive->peek = plan.peeks;
@@ -99,7 +99,7 @@ nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation
       if (plan.polls && finds_nothing(started)) return nb::none();
     }
     if (team && plan.dest != kNobody) {
-      auto send = addressed<Send>(*team, plan.dest, *tag, plan.lane);
+      auto send = addressed<Send>(*team, plan.dest, *tag, plan.subcontext);
       send->x = x;
       invocation.start(std::move(send));
     }
@@ -128,15 +128,15 @@ nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
 nb::object Match::status() const {
   if (arrival.is_valid()) return call_method<"status_of">(arrival[0], nb::object(arrival[1]));
   if (description.empty()) return nb::none();
-  Array form;
-  form.take_form(Description(description.data()));
-  const bool is_object = form.dtype == Dtype::pickle;
-  const nb::object shape = own(PyTuple_New(is_object ? 0 : form.ndim));
-  for (int axis = 0; !is_object && axis < form.ndim; ++axis) {
-    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(form.shape[axis]).release().ptr());
+  Array spec;
+  spec.take_spec(Description(description.data()));
+  const bool is_object = spec.dtype == Dtype::pickle;
+  const nb::object shape = own(PyTuple_New(is_object ? 0 : spec.ndim));
+  for (int axis = 0; !is_object && axis < spec.ndim; ++axis) {
+    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(spec.shape[axis]).release().ptr());
   }
   return make_record(from_callbacks<"Status">(), {nb::int_(source), nb::int_(tag), shape,
-                                                  is_object ? object_dtype() : dtype_of(form)});
+                                                  is_object ? object_dtype() : dtype_of(spec)});
 }
 
 }  // namespace rankmesh

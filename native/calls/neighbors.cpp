@@ -1,16 +1,16 @@
-// The collectives along the edges of a topology: an array for each slot, and a list of results.
+// The collectives along the edges of a topology: an array for each port, and a list of results.
 #include "calls/invocation.hpp"
 
 namespace rankmesh {
 namespace {
 
-struct Slots {
+struct Ports {
   std::vector<Array> sends;
   std::vector<NeighborExchange::Received> receives;
 };
 
-void read_slots(const PlanCache& plans, const Arguments& arguments, Invocation& invocation,
-                Slots& slots) {
+void read_ports(const PlanCache& plans, const Arguments& arguments, Invocation& invocation,
+                Ports& ports) {
   const Plan& plan = *invocation.plan;
   const size_t sources = plan.sources.size();
   const size_t sends = plan.sends_one ? 1 : plan.destinations.size();
@@ -18,48 +18,48 @@ void read_slots(const PlanCache& plans, const Arguments& arguments, Invocation& 
   if (!plan.sends_one) xs = read_items(xs, "xs", sends, "destination");
   if (!outs.is_none()) outs = read_items(outs, "out", sources, "source");
 
-  invocation.slots.resize(sources + sends);
-  slots.receives.resize(sources);
-  slots.sends.resize(sends);
-  for (size_t slot = 0; !outs.is_none() && slot < sources; ++slot) {
-    const nb::handle out = PyTuple_GET_ITEM(outs.ptr(), slot);
-    if (!plan.sources[slot] || out.is_none()) continue;
-    invocation.slots[slot].read_out(out, plans.limits, slots.receives[slot].out);
+  invocation.ports.resize(sources + sends);
+  ports.receives.resize(sources);
+  ports.sends.resize(sends);
+  for (size_t port = 0; !outs.is_none() && port < sources; ++port) {
+    const nb::handle out = PyTuple_GET_ITEM(outs.ptr(), port);
+    if (!plan.sources[port] || out.is_none()) continue;
+    invocation.ports[port].read_out(out, plans.limits, ports.receives[port].out);
   }
   const bool sends_any = std::ranges::find(plan.destinations, true) != plan.destinations.end();
-  for (size_t slot = 0; slot < sends; ++slot) {
-    if (!(plan.sends_one ? sends_any : plan.destinations[slot])) continue;
-    Operand& x = invocation.slots[sources + slot];
-    Array& array = slots.sends[slot];
-    x.read(plan.sends_one ? xs.ptr() : PyTuple_GET_ITEM(xs.ptr(), slot), plans.limits, array);
+  for (size_t port = 0; port < sends; ++port) {
+    if (!(plan.sends_one ? sends_any : plan.destinations[port])) continue;
+    Operand& x = invocation.ports[sources + port];
+    Array& array = ports.sends[port];
+    x.read(plan.sends_one ? xs.ptr() : PyTuple_GET_ITEM(xs.ptr(), port), plans.limits, array);
     const auto overlaps = [&](const auto& each) { return may_overlap(array, each.out); };
-    if (std::ranges::any_of(slots.receives, overlaps)) x.copy(array);
+    if (std::ranges::any_of(ports.receives, overlaps)) x.copy(array);
     invocation.bytes += array.bytes();
     if (!invocation.x.given.is_valid()) invocation.x = x;  // It says what kind the results are.
   }
   if (invocation.is_async) invocation.outlive_call();
 }
 
-nb::tuple buffers_of(const Invocation& invocation, const Slots& slots) {
+nb::tuple buffers_of(const Invocation& invocation, const Ports& ports) {
   nb::list sends, outs;
-  const Operand* operand = invocation.slots.data();
-  for (const auto& each : slots.receives) outs.append(operand++->buffer(each.out));
-  for (const Array& each : slots.sends) sends.append(operand++->buffer(each));
+  const Operand* operand = invocation.ports.data();
+  for (const auto& each : ports.receives) outs.append(operand++->buffer(each.out));
+  for (const Array& each : ports.sends) sends.append(operand++->buffer(each));
   return nb::make_tuple(sends, outs);
 }
 
 }  // namespace
 
 nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
-  Slots slots;
+  Ports ports;
   try {
     invocation.plan = plans.find(arguments, invocation.x, Array());
-    read_slots(plans, arguments, invocation, slots);
-    if (const auto* team = invocation.begin([&] { return buffers_of(invocation, slots); })) {
+    read_ports(plans, arguments, invocation, ports);
+    if (const auto* team = invocation.begin([&] { return buffers_of(invocation, ports); })) {
       auto exchange = std::make_unique<NeighborExchange>(*team, invocation.plan->topology);
       exchange->call.purpose = invocation.plan->purpose;
-      exchange->sends = std::move(slots.sends);
-      exchange->receives = std::move(slots.receives);
+      exchange->sends = std::move(ports.sends);
+      exchange->receives = std::move(ports.receives);
       invocation.start(std::move(exchange));
     }
   } catch (const std::exception&) {
@@ -71,19 +71,19 @@ nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invoc
 nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrivals) {
   const std::vector<bool>& sources = invocation.plan->sources;
   nb::list results;
-  for (size_t slot = 0; slot < sources.size(); ++slot) {
-    Operand& out = invocation.slots[slot];
-    if (!sources[slot]) {
+  for (size_t port = 0; port < sources.size(); ++port) {
+    Operand& out = invocation.ports[port];
+    if (!sources[port]) {
       results.append(nb::none());
     } else if (out.given.is_valid()) {
       out.write_back();
       results.append(out.given);
     } else if (arrivals) {
-      results.append(invocation.fresh_result(out, nb::object(arrivals[slot])));
+      results.append(invocation.fresh_result(out, nb::object(arrivals[port])));
     } else {
-      auto& [form, block] =
-          static_cast<NeighborExchange*>(invocation.operations()[0])->receives[slot];
-      results.append(invocation.fresh_result(out, form, block));
+      auto& [spec, block] =
+          static_cast<NeighborExchange*>(invocation.operations()[0])->receives[port];
+      results.append(invocation.fresh_result(out, spec, block));
     }
   }
   return results;

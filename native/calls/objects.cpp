@@ -30,7 +30,7 @@ nb::object pickle_each(const PlanCache& plans, nb::handle objects, nb::handle pi
 
 nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Call call;
-  InstantResult result;
+  InlineResult result;
   try {
     invocation.plan = plans.find(arguments, invocation.x, call.x);
     invocation.plan->fill(call);

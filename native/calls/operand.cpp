@@ -72,7 +72,7 @@ bool Operand::read_number(nb::handle object, Array& array) {
 
 void Operand::take_buffer(nb::object buffer, Array& array) {
   read_buffer(holder = std::move(buffer), array);
-  flavor = array.flavor;
+  array_kind = array.array_kind;
   holds_buffer_ = true;
 }
 
@@ -85,12 +85,12 @@ void Operand::read(nb::handle object, Limits limits, Array& array) {
                     : read_numpy_scalar(object, array) ? kNumpyScalar
                                                        : -1;
   if (found >= 0 && array.bytes() <= limits.max_bytes) {
-    array.flavor = flavor = u8(found);
+    array.array_kind = array_kind = u8(found);
   } else {
     take_buffer(callback<"as_input">(object, limits.max_bytes, nb::str("x"), limits.is_lazy),
                 array);
   }
-  if (flavor == kTorch || flavor == kCuda) check_recording(object, array, false);
+  if (array_kind == kTorch || array_kind == kCuda) check_recording(object, array, false);
 }
 
 void Operand::read_out(nb::handle object, Limits limits, Array& array) {
@@ -100,24 +100,24 @@ void Operand::read_out(nb::handle object, Limits limits, Array& array) {
                     : read_torch_tensor(object, array)                       ? kTorch
                                                                              : -1;
   if (found >= 0 && array.bytes() <= limits.max_bytes && has_nested_strides(array)) {
-    array.flavor = flavor = u8(found);
+    array.array_kind = array_kind = u8(found);
     if (found == kTorch) note_written(object);
   } else {
     take_buffer(callback<"as_output">(object, limits.max_bytes, nb::str("out"), limits.is_lazy),
                 array);
   }
-  if (flavor == kTorch || flavor == kCuda) check_recording(object, array, true);
+  if (array_kind == kTorch || array_kind == kCuda) check_recording(object, array, true);
 }
 
 void Operand::classify(nb::handle object) {
   if (object.is_none()) return;
   given = nb::borrow(object);
   Array array;
-  flavor = is_ndarray(object)                 ? u8(kNumpy)
-           : is_exact_number(object.ptr())    ? u8(kNumber)
-           : is_numpy_scalar(object)          ? u8(kNumpyScalar)
-           : read_torch_tensor(object, array) ? u8(kTorch)
-                                              : nb::cast<u8>(callback<"flavor_of">(object));
+  array_kind = is_ndarray(object)                 ? u8(kNumpy)
+               : is_exact_number(object.ptr())    ? u8(kNumber)
+               : is_numpy_scalar(object)          ? u8(kNumpyScalar)
+               : read_torch_tensor(object, array) ? u8(kTorch)
+                                                  : nb::cast<u8>(callback<"array_kind_of">(object));
 }
 
 void Operand::take_pickle(nb::object bytes, Array& array) {
@@ -136,13 +136,13 @@ void Operand::copy(Array& array, nb::handle dtype) {
 }
 
 void Operand::outlive_call() {
-  if (flavor == kTorch && is_read_ && !holder.is_valid()) holder = storage_of(given);
+  if (array_kind == kTorch && is_read_ && !holder.is_valid()) holder = storage_of(given);
 }
 
 bool Operand::decides_kind() const {
   if (!given.is_valid()) return false;
-  if (flavor == kOther) return PyObject_HasAttr(given.ptr(), interned<"__array_namespace__">());
-  return flavor == kNumpy || flavor == kTorch || flavor == kJax || flavor == kCuda;
+  if (array_kind == kOther) return PyObject_HasAttr(given.ptr(), interned<"__array_namespace__">());
+  return array_kind == kNumpy || array_kind == kTorch || array_kind == kJax || array_kind == kCuda;
 }
 
 nb::object Operand::ndarray(const Array& array) const {
@@ -155,12 +155,12 @@ nb::object Operand::buffer(const Array& array) const {
   if (!array) return nb::none();
   if (holds_buffer_) return holder;
   const nb::bytes text(array.text.data(), array.text.size());
-  return make_record(from_callbacks<"Buffer">(),
-                     {ndarray(array), nb::cast(array.dtype), text, nb::int_(flavor), nb::none()});
+  return make_record(from_callbacks<"Buffer">(), {ndarray(array), nb::cast(array.dtype), text,
+                                                  nb::int_(array_kind), nb::none()});
 }
 
 void Operand::write_back(nb::handle part) const {
-  if (holds_buffer_ && flavor == kCuda) call_method<"write_back">(holder, part);
+  if (holds_buffer_ && array_kind == kCuda) call_method<"write_back">(holder, part);
 }
 
 bool read_integer(PyObject* object, i64& value) {

@@ -15,8 +15,8 @@ namespace rankmesh {
 
 namespace nb = nanobind;
 
-// Those of rankmesh.buffers.flavors.Flavor that native code tells apart.
-enum Flavor : u8 {
+// Those of rankmesh.buffers.array_kinds.ArrayKind that native code tells apart.
+enum ArrayKind : u8 {
   kNumpy = 0,
   kNumpyScalar = 1,
   kNumber = 2,
@@ -54,7 +54,7 @@ class Operand {
 
   nb::object given;   // As the caller passed it.
   nb::object holder;  // Has the memory, where `given` does not.
-  u8 flavor = kNumpy;
+  u8 array_kind = kNumpy;
 
  private:
   bool read_number(nb::handle object, Array& array);

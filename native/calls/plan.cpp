@@ -67,7 +67,7 @@ Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(fam
     read_field<"team_dest">(python, dest);
     read_field<"team_source">(python, source);
     read_field<"source_shift">(python, source_shift);
-    read_field<"lane">(python, lane);
+    read_field<"subcontext">(python, subcontext);
     read_field<"pickles">(python, pickles);
     read_field<"peeks">(python, peeks);
     read_field<"polls">(python, polls);
@@ -113,7 +113,7 @@ Shared<Plan> PlanCache::find(const Arguments& arguments, const Operand& x, const
   const Method& method = arguments.method;
   Key key;
   key.add(std::uintptr_t(&method));
-  key.add(u64(x.flavor) << 16 | u64(array.dtype) << 8 | (array ? array.ndim : 0));
+  key.add(u64(x.array_kind) << 16 | u64(array.dtype) << 8 | (array ? array.ndim : 0));
   if (array.dtype == Dtype::opaque) key.add(std::hash<std::string>{}(array.text));
   bool has_key = true;
   u32 singletons = 0;
@@ -164,7 +164,7 @@ void bind_plans(nb::module_& module) {
              new (self) Topology;
              for (const auto& [a, b, c, d] : edges) self->edges.push_back({a, b, c, d});
            })
-      .attr("MAX_SLOTS") = Topology::kMaxSlots;
+      .attr("MAX_PORTS") = Topology::kMaxPorts;
 }
 
 }  // namespace rankmesh

@@ -57,10 +57,10 @@ struct Plan {
 
   // Messages. Peers are ranks of the team.
   int dest = kNobody, source = kNobody, source_shift = 0;
-  u8 lane = 0;
+  u8 subcontext = 0;
   bool pickles = false, peeks = false, polls = false, any_tag = false, wants_status = false;
 
-  // Neighbourhood collectives: which slots have a peer.
+  // Neighbourhood collectives: which ports have a peer.
   std::shared_ptr<const Topology> topology;
   std::vector<bool> destinations, sources;
   bool sends_one = false;

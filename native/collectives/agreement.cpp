@@ -10,7 +10,7 @@ int free_axis(const Record::Head& head) {
   return is_joined(head.kind) ? head.join_axis : head.kind == Kind::scatter ? head.axis : kNoAxis;
 }
 
-bool same_form(Description a, Description b, int free_axis) {
+bool same_spec(Description a, Description b, int free_axis) {
   if (a.dtype() != b.dtype() || a.ndim() != b.ndim() || a.text() != b.text()) return false;
   for (int axis = 0; axis < a.ndim(); ++axis) {
     if (axis != free_axis && a.shape()[axis] != b.shape()[axis]) return false;
@@ -35,7 +35,7 @@ bool matches(const Record& record, int rank, const Record& model, int size) {
       head.join_axis != wanted.join_axis || (record.op_name && *record.op_name != *model.op_name)) {
     return false;
   }
-  if (record.has_array() && !same_form(record.array, model.array, free_axis(wanted))) return false;
+  if (record.has_array() && !same_spec(record.array, model.array, free_axis(wanted))) return false;
   if (head.kind == Kind::scatter) {
     if (record.bounds && !same_cut(record, model, size)) return false;
     return rank == head.root || !record.has_array() ||
@@ -75,7 +75,7 @@ Failure check_joins(Records records) {
                       : even       ? size * first.piece_length(rank)
                                    : total_length(records, rank);
     if (record.has(Record::kLooseOut) ? *record.out_length < total : *record.out_length != total) {
-      return {Outcome::misfit, rank};
+      return {Outcome::size_mismatch, rank};
     }
   }
   return {};
@@ -106,11 +106,11 @@ i64 joined_length(const Record& sender, int receiver) {
              : sender.array.shape()[head.join_axis];
 }
 
-bool find_result_form(Records records, int rank, Array& result) {
+bool find_result_spec(Records records, int rank, Array& result) {
   const Record::Head& head = records[rank].head;
   if (head.kind == Kind::gather && rank != head.root) return false;
   const Record& model = records[is_from_root(head.kind) ? head.root : rank];
-  result.take_form(model.array);
+  result.take_spec(model.array);
   if (is_cut(head.kind)) result.shape[model.head.axis] = model.piece_length(rank);
   if (is_joined(head.kind)) result.shape[head.join_axis] = total_length(records, rank);
   return true;

@@ -17,6 +17,6 @@ Failure agree(Records records);
 // What `sender` adds to `receiver`'s result, along the join axis.
 i64 joined_length(const Record& sender, int receiver);
 // Sets the dtype and shape of `rank`'s result. False if it gets none.
-bool find_result_form(Records records, int rank, Array& result);
+bool find_result_spec(Records records, int rank, Array& result);
 
 }  // namespace rankmesh

@@ -34,7 +34,7 @@ void Collective::start() {
   const i64 first_bytes = call.refused ? 0 : prepare();
   if (out && out.bytes() >= kHugePage) team().process().pool().note_use(View(out), out.bytes());
   const i64 most_words = Record::most_words(call, out);
-  if (most_words > kInlineWords) {
+  if (most_words > kShortRecordWords) {
     long_words_.resize(most_words);
     words_ = long_words_.data();
   }
@@ -49,108 +49,109 @@ void Collective::start() {
 
 void Collective::expose() { team().process().activate(shared_team()); }
 
-// The slot is written in one burst: a peer that polls it takes the line away between slow stores.
+// The header is written in one burst: a peer that polls it takes the line away between slow stores.
 void Collective::open() {
-  stage_.begin_step();
+  staging_.begin_step();
   if (!call.refused) {
     publish(0, payload_bytes_ > 0 ? reinterpret_cast<char*>(words_ + record_words_)
-                                  : stage_.input(rank_));
+                                  : staging_.input(rank_));
   }
-  std::memcpy(stage_.slot(rank_), words_, 8 * record_words_ + payload_bytes_);
-  std::ranges::copy(annex(), stage_.slot(rank_) + record_words_);
-  stage_.stamp();
+  std::memcpy(staging_.header(rank_), words_, 8 * record_words_ + payload_bytes_);
+  std::ranges::copy(extension(), staging_.header(rank_) + record_words_);
+  staging_.set_flag();
   phase_ = Phase::moving;
 }
 
-Collective::Turn Collective::take_turn(int spins) {
+Collective::Advance Collective::try_step(int spins) {
   if (phase_ == Phase::queued) {
     if (team().broken()) return finish({Outcome::broken});
     open();
-    return Turn::stepped;
+    return Advance::stepped;
   }
   if (phase_ == Phase::differing) {
-    if (!has_site()) return Turn::stalled;
-    testify();
-    return Turn::stepped;
+    if (!has_site()) return Advance::stalled;
+    report_call();
+    return Advance::stepped;
   }
-  if (!stage_.all_arrived(spins)) return Turn::stalled;
-  stage_.wake_sleepers();
+  if (!staging_.all_arrived(spins)) return Advance::stalled;
+  staging_.wake_sleepers();
   count_part();
-  if (phase_ == Phase::testifying) {
-    hear_testimonies();
-    return Turn::finished;
+  if (phase_ == Phase::reporting) {
+    read_reports();
+    return Advance::finished;
   }
   if (step_ == 0) {
-    if (const Turn turn = settle_first_step(); steps_ == 0) return turn;
+    if (const Advance advance = settle_first_step(); steps_ == 0) return advance;
   }
   consume(step_);
   if (++step_ == steps_) {
     // An owner that gave up may have changed its array under this rank's reads.
     return finish(reads_directly_ && team().broken() ? Failure{Outcome::broken} : verdict_);
   }
-  stage_.note_zones_used();
-  stage_.begin_step();
-  stage_.note_zones_used();
-  publish(step_, stage_.input(rank_));
-  stage_.stamp();
-  return Turn::stepped;
+  staging_.note_buffers_used();
+  staging_.begin_step();
+  staging_.note_buffers_used();
+  publish(step_, staging_.input(rank_));
+  staging_.set_flag();
+  return Advance::stepped;
 }
 
-Collective::Turn Collective::settle_first_step() {
+Collective::Advance Collective::settle_first_step() {
   std::vector<Record>& records = queue_.records;
   for (int rank = 0; rank < size_; ++rank) {
-    records[rank] = Record(rank == rank_ ? words_ : stage_.slot(rank), size_);
-    if (records[rank].has_array() && !records[rank].has(Record::kPayload)) stage_.note_zones_used();
+    records[rank] = Record(rank == rank_ ? words_ : staging_.header(rank), size_);
+    if (records[rank].has_array() && !records[rank].has(Record::kPayload))
+      staging_.note_buffers_used();
   }
   verdict_ = agree(records);
-  if (!verdict_) verdict_ = check_annexes();
+  if (!verdict_) verdict_ = check_extensions();
   if (verdict_) {
     for (const Record& record : records) {
-      testimonies.emplace_back().record.assign(record.words().begin(), record.words().end());
+      reports.emplace_back().record.assign(record.words().begin(), record.words().end());
     }
     phase_ = Phase::differing;
-    return Turn::stepped;
+    return Advance::stepped;
   }
   try {
-    steps_ = plan();
+    steps_ = count_steps();
   } catch (const std::exception&) {
     shortage = std::current_exception();
   }
-  if (steps_ > 0) return Turn::stepped;
+  if (steps_ > 0) return Advance::stepped;
   team().break_with(-1 - rank_);
   return finish({Outcome::no_memory});
 }
 
-void Collective::testify() {
-  stage_.begin_step();
-  auto& statement = *reinterpret_cast<Statement*>(stage_.slot(rank_));
+void Collective::report_call() {
+  staging_.begin_step();
+  auto& statement = *reinterpret_cast<Statement*>(staging_.header(rank_));
   statement.line = site().line;
   statement.file_bytes = std::string_view(site().file).copy(statement.text, Statement::kMostBytes);
   statement.note_bytes =
       call.note.copy(statement.text + statement.file_bytes, Statement::kMostBytes);
-  stage_.stamp();
-  phase_ = Phase::testifying;
+  staging_.set_flag();
+  phase_ = Phase::reporting;
 }
 
-void Collective::hear_testimonies() {
+void Collective::read_reports() {
   for (int rank = 0; rank < size_; ++rank) {
-    const auto& statement = *reinterpret_cast<const Statement*>(stage_.slot(rank));
-    testimonies[rank].line = statement.line;
-    testimonies[rank].file.assign(statement.text, statement.file_bytes);
-    testimonies[rank].note.assign(statement.text + statement.file_bytes, statement.note_bytes);
+    const auto& statement = *reinterpret_cast<const Statement*>(staging_.header(rank));
+    reports[rank].line = statement.line;
+    reports[rank].file.assign(statement.text, statement.file_bytes);
+    reports[rank].note.assign(statement.text + statement.file_bytes, statement.note_bytes);
   }
 }
 
-Collective::Turn Collective::finish(Failure verdict) {
+Collective::Advance Collective::finish(Failure verdict) {
   verdict_ = verdict;
-  return Turn::finished;
+  return Advance::finished;
 }
 
 const char* Collective::direct_source(int rank) {
   const i64* offset = queue_.records[rank].pool_offset;
   if (!offset) return nullptr;
   reads_directly_ = true;
-  return team().process().pool().locate(team().seat_index(rank), *offset);
+  return team().process().pool().locate(team().slot_index(rank), *offset);
 }
 
 bool Collective::detach_input() {

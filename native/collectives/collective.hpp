@@ -19,9 +19,9 @@ class Collective : public Operation {
   static std::unique_ptr<Collective> make(std::shared_ptr<Team> team, Kind kind, Op op);
   explicit Collective(std::shared_ptr<Team> team) : Operation(std::move(team)) {}
 
-  static constexpr i64 kInlineWords = 31;
+  static constexpr i64 kShortRecordWords = 31;
   static bool rides_with_record(i64 payload_bytes, i64 most_words) {
-    return payload_bytes > 0 && 8 * most_words + payload_bytes <= 8 * kInlineWords;
+    return payload_bytes > 0 && 8 * most_words + payload_bytes <= 8 * kShortRecordWords;
   }
 
   void start() final;
@@ -34,22 +34,22 @@ class Collective : public Operation {
   i64 sequence() const { return sequence_; }
 
   Call call;
-  bool is_open = false;     // Its first step has been stamped already; see instant.hpp.
+  bool is_open = false;     // Its first step has been published already; see inline.hpp.
   std::vector<i64> counts;  // The length that came from each rank, if the call wants them.
 
   std::exception_ptr shortage;  // Why a peer's pool could not be mapped.
 
-  // What each rank called, after a mismatch or a misfit.
-  struct Testimony {
+  // What each rank called, after a mismatch or a size mismatch.
+  struct CallReport {
     std::vector<i64> record;
     std::string file, note;
     int line = 0;
   };
-  std::vector<Testimony> testimonies;
+  std::vector<CallReport> reports;
 
   // For the queue.
-  enum class Turn { stalled, stepped, finished };
-  Turn take_turn(int spins);
+  enum class Advance { stalled, stepped, finished };
+  Advance try_step(int spins);
   bool waiting() const { return phase_ != Phase::queued && phase_ != Phase::differing; }
   Failure verdict() const { return verdict_; }
   Collective* next = nullptr;
@@ -58,17 +58,17 @@ class Collective : public Operation {
   // Before the others are heard from: returns how much the first step publishes, and sets
   // `pool_offset_` if peers are to read `x` where it is.
   virtual i64 prepare() { return 0; }
-  // What follows the record in the slot, for a collective whose record does not say it all.
-  virtual std::span<const i64> annex() const { return {}; }
-  virtual Failure check_annexes() { return {}; }
+  // What follows the record in the header, for a collective whose record does not say it all.
+  virtual std::span<const i64> extension() const { return {}; }
+  virtual Failure check_extensions() { return {}; }
   // Once all agree: returns the number of steps, or 0 if memory ran out.
-  virtual i64 plan() { return 1; }
+  virtual i64 count_steps() { return 1; }
   virtual void publish(i64 /*step*/, char* /*to*/) {}
   virtual void consume(i64 /*step*/) {}
 
   const char* published_by(int rank) const {
     const Record& record = queue_.records[rank];
-    return step_ == 0 && record.has(Record::kPayload) ? record.payload() : stage_.input(rank);
+    return step_ == 0 && record.has(Record::kPayload) ? record.payload() : staging_.input(rank);
   }
   const char* direct_source(int rank);  // Null unless that rank's `x` is read where it is.
   bool detach_input();                  // Copies `x`, which `out` would overwrite too early.
@@ -77,27 +77,27 @@ class Collective : public Operation {
   Store choose_store(i64 bytes) const;
 
   CollectiveQueue& queue_ = team().collectives();
-  Stage& stage_ = queue_.stage;
+  Staging& staging_ = queue_.staging;
   const int rank_ = team().rank(), size_ = team().size();
   i64 pool_offset_ = Pool::kOutside;
 
  private:
-  enum class Phase : u8 { queued, moving, differing, testifying };
+  enum class Phase : u8 { queued, moving, differing, reporting };
 
   void open();
-  Turn settle_first_step();
-  void testify();
-  void hear_testimonies();
-  Turn finish(Failure verdict);
+  Advance settle_first_step();
+  void report_call();
+  void read_reports();
+  Advance finish(Failure verdict);
 
   Phase phase_ = Phase::queued;
   bool reads_directly_ = false;
   i64 step_ = 0, steps_ = 0, sequence_ = 0, record_words_ = 0, payload_bytes_ = 0;
   Failure verdict_;
   Block input_copy_;
-  i64* words_ = inline_words_;
+  i64* words_ = short_words_;
   std::vector<i64> long_words_;
-  i64 inline_words_[kInlineWords];
+  i64 short_words_[kShortRecordWords];
 };
 
 }  // namespace rankmesh

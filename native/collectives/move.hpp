@@ -5,7 +5,7 @@
 // with piece -rank: at any moment two ranks then serve each other, which spreads the load, and lets
 // an even all_to_all work in place. A rank's piece for itself is a gap in its stream, during which
 // it copies that piece straight to `out`. Between two ranks a long stream has no gap: the two
-// pieces go "abreast", so that reading memory overlaps with reading the other core's cache.
+// pieces are interleaved, so that reading memory overlaps with reading the other core's cache.
 #pragma once
 
 #include "collectives/collective.hpp"
@@ -18,7 +18,7 @@ class Move final : public Collective {
 
  private:
   i64 prepare() override;
-  i64 plan() override;
+  i64 count_steps() override;
   void publish(i64 step, char* to) override;
   void consume(i64 step) override;
 
@@ -29,13 +29,13 @@ class Move final : public Collective {
   View destination(const Share& share) const;
   void stop_receiving();
   bool safe_in_place() const;
-  bool goes_abreast(i64 stream_bytes) const {
+  bool interleaves(i64 stream_bytes) const {
     return size_ == 2 && call.kind == Kind::all_to_all && stream_bytes > chunk_for(stream_bytes);
   }
-  bool can_trade() const;
-  bool trade(i64 step);
+  bool can_fuse() const;
+  bool fused_step(i64 step);
 
-  bool publishes_ = false, receives_ = false, trades_ = false;
+  bool publishes_ = false, receives_ = false, fuses_ = false;
   i64 stream_bytes_ = 0, spare_until_ = 0, published_step_ = -1;
   Store store_ = Store::cached;
 };

@@ -3,8 +3,8 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kMostStreamInAnnex = 2 * kKiB;
-constexpr size_t kMostMisfits = 16;
+constexpr i64 kMostStreamInExtension = 2 * kKiB;
+constexpr size_t kMostMismatches = 16;
 constexpr size_t kMostNoteBytes = 4 * kKiB;
 constexpr u64 kAnyArray = 0;
 
@@ -34,29 +34,29 @@ void where_they_meet(i64 offset, i64 bytes, i64 window, i64 window_end, Copy cop
 
 }  // namespace
 
-// The stream's length, the counts of pieces and of receiving slots, the pieces, the digest that
-// each receiving slot wants, and a short stream.
-class NeighborExchange::Annex {
+// The stream's length, the counts of pieces and of receiving ports, the pieces, the digest that
+// each receiving port wants, and a short stream.
+class NeighborExchange::Extension {
  public:
   static constexpr i64 kPieceWords = 3, kHeadWords = 2;
-  static_assert(8 * (8 + (kPieceWords + 1) * Topology::kMaxSlots) + kMostStreamInAnnex <=
-                Stage::kSlotBytes);
+  static_assert(8 * (8 + (kPieceWords + 1) * Topology::kMaxPorts) + kMostStreamInExtension <=
+                Staging::kHeaderBytes);
 
-  explicit Annex(const i64* words) : words_(words), pieces_(u16(words[1])) {}
+  explicit Extension(const i64* words) : words_(words), pieces_(u16(words[1])) {}
 
   i64 stream_bytes() const { return words_[0]; }
-  // One piece serves all slots. Its size leaves out the description.
-  Piece piece(int slot) const {
-    const i64* at = words_ + kHeadWords + kPieceWords * (pieces_ == 1 ? 0 : slot);
+  // One piece serves all ports. Its size leaves out the description.
+  Piece piece(int port) const {
+    const i64* at = words_ + kHeadWords + kPieceWords * (pieces_ == 1 ? 0 : port);
     return {u64(at[0]), at[1], at[2]};
   }
-  i64 end_of_piece(int slot) const {
-    return pieces_ == 1 || slot + 1 == pieces_ ? stream_bytes() : piece(slot + 1).offset;
+  i64 end_of_piece(int port) const {
+    return pieces_ == 1 || port + 1 == pieces_ ? stream_bytes() : piece(port + 1).offset;
   }
-  u64 wanted(int slot) const { return digests()[slot]; }
+  u64 wanted(int port) const { return digests()[port]; }
   const char* short_stream() const {
     const auto* start = reinterpret_cast<const char*>(digests() + (words_[1] >> 16));
-    return stream_bytes() <= kMostStreamInAnnex ? start : nullptr;
+    return stream_bytes() <= kMostStreamInExtension ? start : nullptr;
   }
 
  private:
@@ -66,17 +66,17 @@ class NeighborExchange::Annex {
   int pieces_;
 };
 
-NeighborExchange::Annex NeighborExchange::annex_of(int rank) const {
+NeighborExchange::Extension NeighborExchange::extension_of(int rank) const {
   const char* const after_record = queue_.records[rank].payload();
-  return Annex(rank == rank_ ? annex_.data() : reinterpret_cast<const i64*>(after_record));
+  return Extension(rank == rank_ ? extension_.data() : reinterpret_cast<const i64*>(after_record));
 }
 
 i64 NeighborExchange::prepare() {
   for (const Array& x : sends) stream_bytes_ += bytes_in_stream(x);
-  const i64 stream_words = stream_bytes_ <= kMostStreamInAnnex ? stream_bytes_ / 8 : 0;
-  annex_.resize(Annex::kHeadWords + Annex::kPieceWords * sends.size() + receives.size() +
-                stream_words);
-  i64* next = annex_.data();
+  const i64 stream_words = stream_bytes_ <= kMostStreamInExtension ? stream_bytes_ / 8 : 0;
+  extension_.resize(Extension::kHeadWords + Extension::kPieceWords * sends.size() +
+                    receives.size() + stream_words);
+  i64* next = extension_.data();
   *next++ = stream_bytes_;
   *next++ = sends.size() | receives.size() << 16;
   i64 offset = 0;
@@ -108,21 +108,21 @@ void NeighborExchange::write_stream(i64 begin, i64 end, char* to) const {
   }
 }
 
-Failure NeighborExchange::check_annexes() {
+Failure NeighborExchange::check_extensions() {
   for (const Edge& edge : topology_->edges) {
-    const u64 wanted = annex_of(edge.receiver).wanted(edge.receive_slot);
-    if (wanted == kAnyArray || wanted == annex_of(edge.sender).piece(edge.send_slot).digest) {
+    const u64 wanted = extension_of(edge.receiver).wanted(edge.receive_port);
+    if (wanted == kAnyArray || wanted == extension_of(edge.sender).piece(edge.send_port).digest) {
       continue;
     }
-    misfits_.push_back(edge);
-    if (edge.sender == rank_) add_to_note(sent_from(edge.send_slot));
-    if (edge.receiver == rank_) add_to_note(receives[edge.receive_slot].out);
-    if (misfits_.size() == kMostMisfits) break;
+    mismatches_.push_back(edge);
+    if (edge.sender == rank_) add_to_note(sent_from(edge.send_port));
+    if (edge.receiver == rank_) add_to_note(receives[edge.receive_port].out);
+    if (mismatches_.size() == kMostMismatches) break;
   }
-  return misfits_.empty() ? Failure{} : Failure{Outcome::mismatch};
+  return mismatches_.empty() ? Failure{} : Failure{Outcome::mismatch};
 }
 
-// A note describes this rank's ends of the misfits, in their order, as far as they fit.
+// A note describes this rank's ends of the mismatches, in their order, as far as they fit.
 void NeighborExchange::add_to_note(const Array& array) {
   std::vector<i64> words(array.description_words());
   array.describe(words.data());
@@ -130,11 +130,11 @@ void NeighborExchange::add_to_note(const Array& array) {
   call.note.append(reinterpret_cast<char*>(words.data()), 8 * words.size());
 }
 
-std::vector<NeighborExchange::Misfit> NeighborExchange::misfits() const {
-  std::vector<Misfit> all;
+std::vector<NeighborExchange::EdgeMismatch> NeighborExchange::mismatches() const {
+  std::vector<EdgeMismatch> all;
   std::vector<size_t> bytes_read(size_);
-  const auto next_entry = [&](int rank) {
-    const std::string& note = testimonies.at(rank).note;
+  const auto next_context = [&](int rank) {
+    const std::string& note = reports.at(rank).note;
     std::vector<i64> words(kMostNoteBytes / 8);
     note.copy(reinterpret_cast<char*>(words.data()), kMostNoteBytes,
               std::min(bytes_read[rank], note.size()));
@@ -143,60 +143,60 @@ std::vector<NeighborExchange::Misfit> NeighborExchange::misfits() const {
     if (description.dtype() == Dtype::none) words.clear();
     return words;
   };
-  for (const Edge& edge : misfits_) {
-    all.push_back({edge, next_entry(edge.sender), next_entry(edge.receiver)});
+  for (const Edge& edge : mismatches_) {
+    all.push_back({edge, next_context(edge.sender), next_context(edge.receiver)});
   }
   return all;
 }
 
-i64 NeighborExchange::plan() {
-  const i64 chunk = team().entry().chunk_bytes;
+i64 NeighborExchange::count_steps() {
+  const i64 chunk = team().context().chunk_bytes;
   for (int rank = 0; rank < size_; ++rank) {
-    const Annex annex = annex_of(rank);
-    if (annex.short_stream()) continue;
-    stage_.note_zones_used();
-    last_step_ = std::max(last_step_, (annex.stream_bytes() - 1) / chunk);
+    const Extension extension = extension_of(rank);
+    if (extension.short_stream()) continue;
+    staging_.note_buffers_used();
+    last_step_ = std::max(last_step_, (extension.stream_bytes() - 1) / chunk);
   }
   for (const Edge& edge : topology_->edges) {
     if (edge.receiver != rank_) continue;
-    const Annex annex = annex_of(edge.sender);
-    const Piece piece = annex.piece(edge.send_slot);
-    Received& received = receives[edge.receive_slot];
+    const Extension extension = extension_of(edge.sender);
+    const Piece piece = extension.piece(edge.send_port);
+    Received& received = receives[edge.receive_port];
     const i64 bytes =
-        received.out ? received.out.bytes() : annex.end_of_piece(edge.send_slot) - piece.offset;
+        received.out ? received.out.bytes() : extension.end_of_piece(edge.send_port) - piece.offset;
     if (!received.out && !(received.block = allocate_block(bytes))) return 0;
     incoming_.push_back(
-        {edge, piece.offset, bytes, round_up(piece.bytes, 8), annex.short_stream()});
+        {edge, piece.offset, bytes, round_up(piece.bytes, 8), extension.short_stream()});
   }
   return last_step_ + 1;
 }
 
 void NeighborExchange::publish(i64 step, char* to) {
-  const i64 chunk = team().entry().chunk_bytes;
-  if (stream_bytes_ > kMostStreamInAnnex) write_stream(step * chunk, (step + 1) * chunk, to);
+  const i64 chunk = team().context().chunk_bytes;
+  if (stream_bytes_ > kMostStreamInExtension) write_stream(step * chunk, (step + 1) * chunk, to);
 }
 
 void NeighborExchange::consume(i64 step) {
-  const i64 chunk = team().entry().chunk_bytes;
+  const i64 chunk = team().context().chunk_bytes;
   for (const Incoming& each : incoming_) {
-    auto& [out, block] = receives[each.edge.receive_slot];
+    auto& [out, block] = receives[each.edge.receive_port];
     const auto store = [&](i64 at, i64 bytes, const char* from) {
       block ? copy_bytes(block.get() + at, from, bytes) : View(out).write(at, bytes, from);
     };
-    if (each.in_annex) {
-      if (step == 0 && each.bytes > 0) store(0, each.bytes, each.in_annex + each.offset);
+    if (each.in_extension) {
+      if (step == 0 && each.bytes > 0) store(0, each.bytes, each.in_extension + each.offset);
     } else if (each.edge.sender != rank_) {
       where_they_meet(each.offset, each.bytes, step * chunk, (step + 1) * chunk,
                       [&](i64 at, i64 from, i64 bytes) {
-                        store(at, bytes, stage_.input(each.edge.sender) + from);
+                        store(at, bytes, staging_.input(each.edge.sender) + from);
                       });
     } else if (step == 0 && block) {  // A rank cannot read back what it has published.
       write_stream(each.offset, each.offset + each.bytes, block.get());
     } else if (step == 0 && each.bytes > 0) {
-      View(out).write(0, each.bytes, View(sent_from(each.edge.send_slot)), Store::cached);
+      View(out).write(0, each.bytes, View(sent_from(each.edge.send_port)), Store::cached);
     }
     if (step < last_step_ || !block) continue;
-    out.take_form(Description(reinterpret_cast<i64*>(block.get() + each.description_offset)));
+    out.take_spec(Description(reinterpret_cast<i64*>(block.get() + each.description_offset)));
     out.lay_over(block.get());
   }
 }

@@ -1,9 +1,9 @@
 // A collective along the edges of a topology.
 //
-// Each rank has "slots" that it sends from and slots that it receives into, and an edge joins one
-// of each. A rank's annex gives a digest of every slot's dtype and shape, so all ranks find an edge
-// that does not fit before any `out` is written. Its "stream" is its arrays, each followed by its
-// description. A short stream ends the annex, and a long one is published a chunk per step.
+// Each rank has "ports" that it sends from and ports that it receives into, and an edge joins one
+// of each. A rank's extension gives a digest of every port's dtype and shape, so all ranks find an
+// edge that does not fit before any `out` is written. Its "stream" is its arrays, each followed by
+// its description. A short stream ends the extension, and a long one is published a chunk per step.
 #pragma once
 
 #include "collectives/collective.hpp"
@@ -11,11 +11,11 @@
 namespace rankmesh {
 
 struct Edge {
-  int sender, send_slot, receiver, receive_slot;
+  int sender, send_port, receiver, receive_port;
 };
 
 struct Topology {
-  static constexpr int kMaxSlots = 1024;  // Of each sort, on one rank.
+  static constexpr int kMaxPorts = 1024;  // Of each sort, on one rank.
   std::vector<Edge> edges;
 };
 
@@ -30,14 +30,14 @@ class NeighborExchange final : public Collective {
     Block block;
   };
   // The caller fills these in. No `out` overlaps an array that is sent.
-  std::vector<Array> sends;  // One for each slot, or one for all.
+  std::vector<Array> sends;  // One for each port, or one for all.
   std::vector<Received> receives;
 
-  struct Misfit {
+  struct EdgeMismatch {
     Edge edge;
     std::vector<i64> sent, wanted;  // Descriptions; empty if too long to report.
   };
-  std::vector<Misfit> misfits() const;
+  std::vector<EdgeMismatch> mismatches() const;
 
  private:
   // Where an array lies in its sender's stream.
@@ -48,26 +48,26 @@ class NeighborExchange final : public Collective {
   struct Incoming {
     Edge edge;
     i64 offset, bytes, description_offset;
-    const char* in_annex;
+    const char* in_extension;
   };
-  class Annex;
+  class Extension;
 
   i64 prepare() override;
-  std::span<const i64> annex() const override { return annex_; }
-  Failure check_annexes() override;
-  i64 plan() override;
+  std::span<const i64> extension() const override { return extension_; }
+  Failure check_extensions() override;
+  i64 count_steps() override;
   void publish(i64 step, char* to) override;
   void consume(i64 step) override;
 
-  Annex annex_of(int rank) const;
-  const Array& sent_from(int slot) const { return sends[sends.size() == 1 ? 0 : slot]; }
+  Extension extension_of(int rank) const;
+  const Array& sent_from(int port) const { return sends[sends.size() == 1 ? 0 : port]; }
   void write_stream(i64 begin, i64 end, char* to) const;
   void add_to_note(const Array& array);
 
   const std::shared_ptr<const Topology> topology_;
-  std::vector<i64> annex_;
+  std::vector<i64> extension_;
   std::vector<Incoming> incoming_;
-  std::vector<Edge> misfits_;
+  std::vector<Edge> mismatches_;
   i64 stream_bytes_ = 0, last_step_ = 0;
 };
 

@@ -8,12 +8,12 @@ namespace rankmesh {
 namespace {
 
 // Bounds one turn, so that a long transfer leaves room for messages, signals and timeouts.
-constexpr int kStepsPerTurn = 32;
+constexpr int kStepsPerPass = 32;
 
 }  // namespace
 
 void CollectiveQueue::open() try {
-  stage.open();
+  staging.open();
   shares.resize(team_.size());
   sources.resize(team_.size());
   records.resize(team_.size());
@@ -53,12 +53,12 @@ Progress CollectiveQueue::advance(int spins) {
   std::unique_lock lock(driver_, std::try_to_lock);
   if (!lock) return {.contended = true};
   Progress progress;
-  for (int steps = 0; steps < kStepsPerTurn && !empty(); ++steps) {
+  for (int steps = 0; steps < kStepsPerPass && !empty(); ++steps) {
     Collective& head = *head_.load(std::memory_order_relaxed);
-    const Collective::Turn turn = head.take_turn(spins);
-    if (turn == Collective::Turn::stalled) break;
+    const Collective::Advance step = head.try_step(spins);
+    if (step == Collective::Advance::stalled) break;
     progress.moved = true;
-    if (turn == Collective::Turn::finished) finish_head(head.verdict());
+    if (step == Collective::Advance::finished) finish_head(head.verdict());
   }
   return progress;
 }
@@ -66,22 +66,22 @@ Progress CollectiveQueue::advance(int spins) {
 void CollectiveQueue::inspect() {
   std::unique_lock lock(driver_, std::try_to_lock);
   if (!lock || empty() || !head_.load()->waiting()) return;
-  // Both are read before the stamps: a rank that stamped and then left has done its part.
+  // Both are read before the flags: a rank that set its flag and then left has done its part.
   bool doomed = team_.broken();
   for (int rank = 0; rank < team_.size() && !doomed; ++rank) {
-    if (!stage.has_arrived(rank) && team_.has_left(rank) && !stage.has_arrived(rank)) {
+    if (!staging.has_arrived(rank) && team_.has_left(rank) && !staging.has_arrived(rank)) {
       team_.break_with(-1 - rank);
       doomed = true;
     }
   }
-  if (doomed && !stage.all_arrived(0)) fail_all({Outcome::broken});
+  if (doomed && !staging.all_arrived(0)) fail_all({Outcome::broken});
 }
 
 std::vector<int> CollectiveQueue::awaited() {
   std::lock_guard lock(driver_);
   std::vector<int> ranks;
   for (int rank = 0; !empty() && rank < team_.size(); ++rank) {
-    if (rank != team_.rank() && !stage.has_arrived(rank)) ranks.push_back(rank);
+    if (rank != team_.rank() && !staging.has_arrived(rank)) ranks.push_back(rank);
   }
   return ranks;
 }

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "collectives/stage.hpp"
+#include "collectives/staging.hpp"
 #include "job/operation.hpp"
 
 namespace rankmesh {
@@ -21,21 +21,21 @@ struct Share {
 
 class CollectiveQueue {
  public:
-  explicit CollectiveQueue(Team& team) : stage(team), team_(team) {}
+  explicit CollectiveQueue(Team& team) : staging(team), team_(team) {}
 
   i64 push(Collective& collective);  // Returns its place in the team's history.
   bool empty() const { return head_.load(std::memory_order_acquire) == nullptr; }
   // These three are for a thread that issues, and runs a collective without queueing it.
   bool is_idle() const { return !records.empty() && empty(); }
-  i64 next_turn() const { return issued_; }
-  void count_turn() { ++issued_; }
+  i64 next_sequence() const { return issued_; }
+  void count_issued() { ++issued_; }
   Progress advance(int spins);
   void inspect();
   std::vector<int> awaited();
   void abandon(Collective& collective, i64 reason);
 
   // The running collective's workspace, kept here so that a call allocates none.
-  Stage stage;
+  Staging staging;
   std::vector<Record> records;
   std::vector<Share> shares;
   std::vector<const char*> sources;

@@ -40,13 +40,13 @@ Operation::~Operation() {
 
 void Operation::complete(Failure failure) {
   failure_ = failure;
-  // These two are explained from the team's entry, which must last until then.
+  // These two are explained from the team's context, which must last until then.
   uses_team_ = failure.outcome == Outcome::lost || failure.outcome == Outcome::broken;
   if (!uses_team_) team_->drop_user();
   Process& process = team_->process();
   const u8 before = state_.fetch_or(kDone);
   if (before & kBackground) process.streams().withdraw();
-  if (before & (kWatched | kBackground)) process.seat().wake();
+  if (before & (kWatched | kBackground)) process.slot().wake();
 }
 
 }  // namespace rankmesh

@@ -13,11 +13,11 @@ class Team;
 
 enum class Outcome : u8 {
   success,
-  mismatch,   // The ranks' calls differ, or a message is not what the receive takes.
-  misfit,     // The result does not fit the `out` of the rank named.
-  lost,       // The rank named has ended or freed the communicator.
-  broken,     // An earlier collective was cut short.
-  abandoned,  // The owner gave it up.
+  mismatch,       // The ranks' calls differ, or a message is not what the receive takes.
+  size_mismatch,  // The result does not fit the `out` of the rank named.
+  lost,           // The rank named has ended or freed the communicator.
+  broken,         // An earlier collective was cut short.
+  abandoned,      // The owner gave it up.
   no_memory,
 };
 
@@ -59,7 +59,7 @@ class Operation {
   virtual void expose() {}
   // Works on this operation and what is ahead of it, polling for a peer up to `spins` times.
   virtual Progress advance(int spins) = 0;
-  // For a collective, `reason` is what breaks the team; see Entry::broken. Zero gives none.
+  // For a collective, `reason` is what breaks the team; see Context::broken. Zero gives none.
   virtual void abandon(i64 reason = 0) = 0;
   // The ranks of its team that it is waiting for.
   virtual std::vector<int> awaited() = 0;

@@ -12,8 +12,8 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 }  // namespace
 
-sys::Mapping Pool::map(const Seat& seat) const {
-  return segment_.map(seat.pool_offset, seat.pool_bytes,
+sys::Mapping Pool::map(const ProcessSlot& slot) const {
+  return segment_.map(slot.pool_offset, slot.pool_bytes,
                       "a rank's shared pool; lower the setting pool_bytes", kHugePage);
 }
 
@@ -39,10 +39,10 @@ char* Pool::allocate(i64 bytes) {
   const auto best = by_length_.lower_bound({bytes, 0});
   if (best == by_length_.end()) return nullptr;
   if (!base_) {
-    Seat& seat = segment_.seat(seat_);
-    seat.pool_offset = round_up(segment_.allocate(bytes_ + kHugePage), kHugePage);
-    seat.pool_bytes = bytes_;
-    base_ = (mappings_[seat_] = map(seat)).data();
+    ProcessSlot& slot = segment_.slot(slot_);
+    slot.pool_offset = round_up(segment_.allocate(bytes_ + kHugePage), kHugePage);
+    slot.pool_bytes = bytes_;
+    base_ = (mappings_[slot_] = map(slot)).data();
   }
   const auto [length, offset] = *best;
   const auto gap = gaps_.find(offset);
@@ -103,10 +103,10 @@ i64 Pool::offset_of(const View& view) const {
   return base && offset < u64(bytes_) ? i64(offset) : kOutside;
 }
 
-const char* Pool::locate(int seat, i64 offset) {
+const char* Pool::locate(int slot, i64 offset) {
   std::lock_guard lock(lock_);
-  sys::Mapping& mapping = mappings_[seat];
-  if (!mapping.data()) mapping = map(segment_.seat(seat));
+  sys::Mapping& mapping = mappings_[slot];
+  if (!mapping.data()) mapping = map(segment_.slot(slot));
   return mapping.data() + offset;
 }
 

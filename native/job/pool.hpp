@@ -15,8 +15,8 @@ class Pool {
  public:
   static constexpr i64 kOutside = -1;
 
-  Pool(Segment& segment, int seat, i64 bytes, bool zero_copy)
-      : segment_(segment), seat_(seat), bytes_(bytes), zero_copy_(zero_copy) {}
+  Pool(Segment& segment, int slot, i64 bytes, bool zero_copy)
+      : segment_(segment), slot_(slot), bytes_(bytes), zero_copy_(zero_copy) {}
 
   char* allocate(i64 bytes);  // Null if no gap is large enough.
   void release(char* data, i64 bytes);
@@ -27,7 +27,7 @@ class Pool {
   i64 offer(const View& view, i64 bytes);  // The same, and it counts as a use.
   // Of an array that a call reads or writes whole. Memory that is used often gets huge pages.
   void note_use(const View& view, i64 bytes);
-  const char* locate(int seat, i64 offset);
+  const char* locate(int slot, i64 offset);
 
  private:
   using Gaps = std::map<i64, i64>;  // Offset to length.
@@ -35,10 +35,10 @@ class Pool {
   i64 offset_of(const View& view) const;
   void reshape(Gaps::iterator gap, i64 offset, i64 length);
   void erase(Gaps::iterator gap);
-  sys::Mapping map(const Seat& seat) const;
+  sys::Mapping map(const ProcessSlot& slot) const;
 
   Segment& segment_;
-  const int seat_;
+  const int slot_;
   const i64 bytes_;
   const bool zero_copy_;
   std::atomic<char*> base_ = nullptr;

@@ -11,7 +11,7 @@ constexpr i64 kSpinTime = 20 * kMicrosecond;
 constexpr i64 kInspectionGap = 2 * kMillisecond;
 // An inspection visits every pending transfer, and must stay a small share of the time.
 constexpr i64 kInspectionGapPerTransfer = 4 * kMicrosecond;
-// Nothing rings the bell when a peer is killed, so a sleeper looks around this often.
+// Nothing wakes a rank when a peer is killed, so a sleeper looks around this often.
 constexpr i64 kLongestSleep = 50 * kMillisecond;
 constexpr i64 kContendedSleep = 200 * kMicrosecond;
 constexpr i64 kSleepAmongJobs = 5 * kMillisecond;
@@ -32,35 +32,36 @@ struct Jobs {
 
 }  // namespace
 
-std::shared_ptr<Process> Process::join(int fd, int seat, Options options) {
+std::shared_ptr<Process> Process::join(int fd, int slot, Options options) {
   // A forked child has none of the threads, and maybe locks that they held: it leaves all alone.
-  std::shared_ptr<Process> process(new Process(fd, seat, options), [](Process* process) {
+  std::shared_ptr<Process> process(new Process(fd, slot, options), [](Process* process) {
     if (!process->forked()) delete process;
   });
-  if (!process->take_seat()) return nullptr;
+  if (!process->claim_slot()) return nullptr;
   Jobs& jobs = Jobs::instance();
   std::lock_guard lock(jobs.lock);
   jobs.all.push_back(process.get());
   return process;
 }
 
-bool Process::take_seat() {
+bool Process::claim_slot() {
   i32 nobody = 0;
-  if (seat_index_ < 0 || seat_index_ >= segment_.seat_count() || seat().gone() ||
-      !seat().pid.compare_exchange_strong(nobody, sys::process_id())) {
+  if (slot_index_ < 0 || slot_index_ >= segment_.slot_count() || slot().gone() ||
+      !slot().pid.compare_exchange_strong(nobody, sys::process_id())) {
     return false;
   }
-  // The kernel releases the lifeline when its thread ends, so it gets a thread of its own.
+  // The kernel releases the liveness lock when its thread ends, so it gets a thread of its own.
   auto held = std::make_shared<std::promise<void>>();
-  lifeline_ = sys::start_thread("rankmesh-alive", "show that this rank is alive", [this, held] {
-    std::lock_guard lock(seat().lifeline);
-    held->set_value();
-    while (!closed_) sys::futex_wait(closed_, 0, 3'600'000 * kMillisecond);
-  });
+  liveness_thread_ =
+      sys::start_thread("rankmesh-alive", "show that this rank is alive", [this, held] {
+        std::lock_guard lock(slot().liveness_lock);
+        held->set_value();
+        while (!closed_) sys::futex_wait(closed_, 0, 3'600'000 * kMillisecond);
+      });
   held->get_future().wait();
-  seat().last_call = sys::coarse_now();
-  auto empty = SeatState::empty;
-  return seat().state.compare_exchange_strong(empty, SeatState::running);
+  slot().last_call = sys::coarse_now();
+  auto empty = SlotState::empty;
+  return slot().state.compare_exchange_strong(empty, SlotState::running);
 }
 
 void Process::close() {
@@ -72,7 +73,7 @@ void Process::close() {
   }
   streams_.stop();
   sys::futex_wake(closed_);
-  if (lifeline_.joinable()) lifeline_.join();
+  if (liveness_thread_.joinable()) liveness_thread_.join();
 }
 
 void Process::activate(const std::shared_ptr<Team>& team) {
@@ -119,7 +120,7 @@ bool Process::inspect() {
   return true;
 }
 
-// True if there are any. Their peers cannot ring this job's bell.
+// True if there are any. Their peers cannot wake a sleep on this job's futex.
 bool Process::advance_other_jobs() {
   Jobs& jobs = Jobs::instance();
   std::lock_guard lock(jobs.lock);
@@ -134,9 +135,9 @@ bool Process::advance_other_jobs() {
 bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
   if (advance_other_jobs()) timeout_ns = std::min(timeout_ns, kSleepAmongJobs);
   // Ask to be woken first and look for news second; a peer publishes first and looks second.
-  const u32 bell = seat().bell.load();
-  seat().asleep = 1;
-  for_each_active([](Team& team) { team.entry().sleepers.add(team.rank()); });
+  const u32 futex_word = slot().futex_word.load();
+  slot().asleep = 1;
+  for_each_active([](Team& team) { team.context().sleepers.add(team.rank()); });
   sys::full_fence();
   const Progress progress = advance(true);
   if (progress.moved) return true;
@@ -146,7 +147,7 @@ bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
   const i64 limit = progress.contended ? kContendedSleep
                     : inspected        ? kLongestSleep
                                        : std::max<i64>(next_inspection_ - sys::now(), 0);
-  return sys::futex_wait(seat().bell, bell, std::min(timeout_ns, limit));
+  return sys::futex_wait(slot().futex_word, futex_word, std::min(timeout_ns, limit));
 }
 
 bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, bool eager,
@@ -159,27 +160,28 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
     return std::ranges::all_of(operations, &Operation::mark_watched) && !nudged();
   };
   const Streams::Visit visit(streams_);
-  const i64 spin_time = crowded() ? 0 : kSpinTime;
+  const i64 spin_time = oversubscribed() ? 0 : kSpinTime;
   i64 now = sys::now();
   const i64 deadline = now + timeout_ns;
-  i64 idle_since = eager ? now : now - Patience::kMost;
+  i64 idle_since = eager ? now : now - YieldBudget::kMost;
   i64 passes = busy_passes();
   while (!any_done()) {
     advance(timeout_ns == 0 || now - idle_since > kSpinTime);
     if (any_done()) break;
     now = sys::now();
     if (now >= deadline) {
-      if (eager && now - idle_since >= Patience::kMost) patience_.note_wait(now - idle_since);
+      if (eager && now - idle_since >= YieldBudget::kMost)
+        yield_budget_.note_wait(now - idle_since);
       inspect();
       return any_done();
     }
     if (const i64 latest = busy_passes(); latest != passes) {
-      if (std::exchange(eager, true)) patience_.note_wait(now - idle_since);
+      if (std::exchange(eager, true)) yield_budget_.note_wait(now - idle_since);
       passes = latest;
       idle_since = now;
     } else if (now - idle_since < spin_time) {
       sys::relax();
-    } else if (now - idle_since < patience_.yield_time()) {
+    } else if (now - idle_since < yield_budget_.yield_time()) {
       sys::yield();
     } else if (sleep(deadline - now, watch)) {
       now = sys::now();
@@ -187,7 +189,7 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
       return any_done();
     }
   }
-  if (eager) patience_.note_wait(now - idle_since);
+  if (eager) yield_budget_.note_wait(now - idle_since);
   return true;
 }
 

@@ -1,13 +1,13 @@
-// One process's part in a job: its seat, and the loop that advances all that it has started.
+// One process's part in a job: its slot, and the loop that advances all that it has started.
 #pragma once
 
 #include <span>
 
-#include "job/handover.hpp"
+#include "job/adaptive_copy.hpp"
 #include "job/operation.hpp"
-#include "job/patience.hpp"
 #include "job/pool.hpp"
 #include "job/streams.hpp"
+#include "job/yield_budget.hpp"
 #include "messages/mailbox.hpp"
 
 namespace rankmesh {
@@ -23,21 +23,21 @@ struct Options {
 
 class Process : public std::enable_shared_from_this<Process> {
  public:
-  // Takes the seat. Null if it is not empty.
-  static std::shared_ptr<Process> join(int fd, int seat, Options options);
+  // Claims the slot. Null if it is not empty.
+  static std::shared_ptr<Process> join(int fd, int slot, Options options);
   ~Process() { close(); }
-  // Stops the threads. Unless the seat was vacated first, peers see it as vanished.
+  // Stops the threads. Unless the slot was vacated first, peers see it as vanished.
   void close();
 
   const Options& options() const { return options_; }
   Segment& segment() { return segment_; }
-  int seat_index() const { return seat_index_; }
-  Seat& seat() const { return segment_.seat(seat_index_); }
-  bool crowded() const { return segment_.crowded(); }
+  int slot_index() const { return slot_index_; }
+  ProcessSlot& slot() const { return segment_.slot(slot_index_); }
+  bool oversubscribed() const { return segment_.oversubscribed(); }
   bool forked() const { return fork_depth_ != sys::fork_depth; }
-  Patience& patience() { return patience_; }
+  YieldBudget& yield_budget() { return yield_budget_; }
   Pool& pool() { return pool_; }
-  Handover& handover() { return handover_; }
+  AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   Mailbox& mailbox() { return mailbox_; }
   Streams& streams() { return streams_; }
 
@@ -60,7 +60,7 @@ class Process : public std::enable_shared_from_this<Process> {
   // Tells waiting threads of news from outside the job, such as from another host.
   void nudge() {
     ++nudges_;
-    seat().wake();
+    slot().wake();
   }
   i64 nudges() const { return nudges_.load(); }
 
@@ -70,20 +70,20 @@ class Process : public std::enable_shared_from_this<Process> {
   i64 calm_passes() const { return calm_passes_.load(); }
 
  private:
-  Process(int fd, int seat, Options options) : options_(options), segment_(fd), seat_index_(seat) {}
+  Process(int fd, int slot, Options options) : options_(options), segment_(fd), slot_index_(slot) {}
 
-  bool take_seat();
+  bool claim_slot();
   template <class Visit>
   void for_each_active(Visit visit);
   bool advance_other_jobs();
 
   const Options options_;
   Segment segment_;
-  const int seat_index_;
+  const int slot_index_;
   const int fork_depth_ = sys::fork_depth;
-  Pool pool_{segment_, seat_index_, options_.pool_bytes, options_.zero_copy};
-  Handover handover_;
-  Patience patience_;
+  Pool pool_{segment_, slot_index_, options_.pool_bytes, options_.zero_copy};
+  AdaptiveCopy adaptive_copy_;
+  YieldBudget yield_budget_;
   Mailbox mailbox_{*this};
   Streams streams_{*this};
 
@@ -92,7 +92,7 @@ class Process : public std::enable_shared_from_this<Process> {
   std::atomic<int> active_count_ = 0;
   std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, next_inspection_ = 0, nudges_ = 0;
 
-  std::thread lifeline_;
+  std::thread liveness_thread_;
   std::atomic<u32> closed_ = 0;
 };
 

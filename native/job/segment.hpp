@@ -1,6 +1,6 @@
 // The one sparse file that all processes of a job share.
 //
-// It starts with a control area: a seat per process, and an entry per communicator. The rest is
+// It starts with a control area: a slot per process, and an context per communicator. The rest is
 // handed out in regions whose offsets are never reused, so no allocator has to survive a crash.
 #pragma once
 
@@ -11,39 +11,40 @@
 
 namespace rankmesh {
 
-constexpr int kMaxSeats = 65536;
+constexpr int kMaxSlots = 65536;
 constexpr int kMaxMembers = 1024;
-constexpr int kMaxEntries = 1 << 17;
+constexpr int kMaxContexts = 1 << 17;
 
-// `elsewhere`: a rank of another host, which has a seat so that seats are ranks of the world.
+// `elsewhere`: a rank of another host, which has a slot so that slots are ranks of the world.
 // `vanished`: the process is gone and nobody has said why.
-enum class SeatState : u32 { empty, elsewhere, running, finished, failed, vanished };
+enum class SlotState : u32 { empty, elsewhere, running, finished, failed, vanished };
 
-struct alignas(128) Seat {
-  std::atomic<SeatState> state;
+struct alignas(128) ProcessSlot {
+  std::atomic<SlotState> state;
   std::atomic<i32> pid;
   std::atomic<u32> mailbox_full;
   std::atomic<i64> newest_channel;  // Heads the list of the channels that lead here.
   std::atomic<i64> pool_offset, pool_bytes;
   // Offsets of texts that Python writes: why the process ended, what it is waiting for, a
   // peer's finding that it is deadlocked, and its trace.
-  std::atomic<i64> cause, board, verdict, trace;
-  std::atomic<i64> recipe;  // On the first seat of a spawned world, the offset of how to start it.
+  std::atomic<i64> cause, wait_state, verdict, trace;
+  std::atomic<i64>
+      spawn_spec;  // On the first slot of a spawned world, the offset of how to start it.
 
-  alignas(kLine) std::atomic<u32> bell;  // All of the process's threads sleep on this futex.
+  alignas(kLine) std::atomic<u32> futex_word;  // All of the process's threads sleep on this futex.
   std::atomic<u32> asleep;
-  sys::RobustMutex lifeline;  // Held for as long as the process lives.
+  sys::RobustMutex liveness_lock;  // Held for as long as the process lives.
 
   alignas(kLine) std::atomic<i64> last_call;  // When it last entered or left a call.
   std::atomic<u32> status_requests;
 
-  bool gone() const { return state.load(std::memory_order_acquire) > SeatState::running; }
+  bool gone() const { return state.load(std::memory_order_acquire) > SlotState::running; }
   bool check_gone();  // Also notices a process that could not say goodbye.
-  void ring();
+  void interrupt_sleep();
   // The caller has published its news.
   void wake() {
     sys::full_fence();
-    if (asleep.load() && asleep.exchange(0)) ring();
+    if (asleep.load() && asleep.exchange(0)) interrupt_sleep();
   }
 };
 
@@ -62,12 +63,12 @@ using Identity = std::array<u8, 32>;
 
 // What the members of one communicator share, from the first one's making it to the last one's
 // letting go.
-struct alignas(kLine) Entry {
-  std::atomic<u64> context;  // Never reused. Its low bits are the entry's index.
+struct alignas(kLine) Context {
+  std::atomic<u64> context_id;  // Never reused. Its low bits are the context's index.
   // Zero, the offset of a text that says why, or minus one minus the rank that was lost.
   std::atomic<i64> broken;
   i64 region, chunk_bytes;
-  bool crowded;  // As the job was when the entry was made, so the members agree on it.
+  bool oversubscribed;  // As the job was when the context was made, so the members agree on it.
   Identity identity;
   alignas(kLine) RankSet sleepers;
   RankSet freed;
@@ -78,7 +79,7 @@ struct alignas(kLine) Entry {
 class Segment {
  public:
   // `cores` is how many the job may keep busy.
-  Segment(int seats, int cores);
+  Segment(int slots, int cores);
   explicit Segment(int fd);
 
   const sys::SharedFile& file() const { return file_; }
@@ -87,17 +88,17 @@ class Segment {
     return {file_, offset, bytes, purpose, alignment};
   }
 
-  Seat& seat(int index) const { return control_->seats[index]; }
-  int seat_count() const { return control_->seat_count.load(std::memory_order_relaxed); }
-  int add_seats(int count);  // Returns the first.
-  void mark_elsewhere(int seat);
-  bool is_whole_job() const { return !control_->spans_hosts; }
+  ProcessSlot& slot(int index) const { return control_->slots[index]; }
+  int slot_count() const { return control_->slot_count.load(std::memory_order_relaxed); }
+  int add_slots(int count);  // Returns the first.
+  void mark_elsewhere(int slot);
+  bool is_on_one_host() const { return !control_->spans_hosts; }
   // Records how a process ended. The first cause stands.
-  void vacate(int seat, SeatState state, i64 cause);
+  void vacate(int slot, SlotState state, i64 cause);
   void wake_all() const;
   int cores() const { return control_->cores; }
   int present() const { return control_->present.load(std::memory_order_relaxed); }
-  bool crowded() const { return present() > cores(); }
+  bool oversubscribed() const { return present() > cores(); }
   // About as much is read as is written, and a job cannot count on more than half of a cache that
   // others share.
   bool outgrows_cache(i64 bytes_written) const { return bytes_written > control_->cache_bytes / 4; }
@@ -108,9 +109,9 @@ class Segment {
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 
   // The first member to ask decides the chunk size, and reserves `region_bytes` for that size.
-  Entry& open_entry(const Identity& identity, int members, i64 chunk_bytes, i64 region_bytes);
-  void close_entry(Entry& entry, int rank, i64 region_bytes);
-  bool is_open(u64 context, int rank) const;
+  Context& open_context(const Identity& identity, int members, i64 chunk_bytes, i64 region_bytes);
+  void close_context(Context& context, int rank, i64 region_bytes);
+  bool is_open(u64 context_id, int rank) const;
 
  private:
   static constexpr int kBuckets = 4096;
@@ -121,15 +122,15 @@ class Segment {
     bool streams;
     int cores;
     bool spans_hosts;
-    std::atomic<int> seat_count, present;
+    std::atomic<int> slot_count, present;
     std::atomic<i64> abort_note;
     alignas(128) std::atomic<i64> allocated;
     sys::RobustMutex registry_lock;
-    u64 contexts_made;
-    u32 entries_made, unused_entry;  // Entry 0 stands for none.
+    u64 context_ids_issued;
+    u32 contexts_made, unused_context;  // Context 0 stands for none.
     u32 buckets[kBuckets];
-    Seat seats[kMaxSeats];
-    Entry entries[kMaxEntries];
+    ProcessSlot slots[kMaxSlots];
+    Context contexts[kMaxContexts];
   };
 
   u32& bucket(const Identity& identity) const;

@@ -30,7 +30,7 @@ void Streams::adopt(Operation& operation) {
     }
   }
   unpark();
-  process_.seat().wake();
+  process_.slot().wake();
 }
 
 void Streams::stop() {
@@ -38,7 +38,7 @@ void Streams::stop() {
   stopping_ = true;
   if (threads_.empty()) return;
   unpark();
-  process_.seat().ring();
+  process_.slot().interrupt_sleep();
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 }
@@ -70,7 +70,7 @@ void Streams::run(int index) {
 
 void Streams::drive(int index) {
   if (!process_.advance(true).moved) return;
-  const i64 spin_time = process_.crowded() ? 0 : kStreamSpinTime;
+  const i64 spin_time = process_.oversubscribed() ? 0 : kStreamSpinTime;
   for (i64 idle_since = sys::now(); needed(index);) {
     if (process_.advance(true).moved) {
       idle_since = sys::now();

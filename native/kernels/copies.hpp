@@ -81,35 +81,35 @@ void stream(char* to, const char* from, i64 bytes) {
 
 void finish_stream() { _mm_sfence(); }
 
-void advance(Strand& strand, i64 bytes) {
-  if (bytes > strand.bytes) bytes = strand.bytes;
-  (strand.store == Store::streamed ? stream : copy)(strand.to, strand.from, bytes);
-  strand = {strand.to + bytes, strand.from + bytes, strand.bytes - bytes, strand.store};
+void advance(CopyRun& run, i64 bytes) {
+  if (bytes > run.bytes) bytes = run.bytes;
+  (run.store == Store::streamed ? stream : copy)(run.to, run.from, bytes);
+  run = {run.to + bytes, run.from + bytes, run.bytes - bytes, run.store};
 }
 
-void weave(Strand* strands, int count) {
-  // Large arrays start at the same place in a page, so each strand gets a head start on the next.
+void fused_copy(CopyRun* runs, int count) {
+  // Large arrays start at the same place in a page, so each run gets a head start on the next.
   constexpr i64 kStagger = kKiB;
   i64 common = INT64_MAX;
   for (int index = 0; index < count; ++index) {
-    Strand& strand = strands[index];
-    const i64 lead = -reinterpret_cast<std::uintptr_t>(strand.to) % kLine;
-    advance(strand, lead + (count - 1 - index) * kStagger);
-    if (strand.bytes < common) common = strand.bytes / kStitch * kStitch;
+    CopyRun& run = runs[index];
+    const i64 lead = -reinterpret_cast<std::uintptr_t>(run.to) % kLine;
+    advance(run, lead + (count - 1 - index) * kStagger);
+    if (run.bytes < common) common = run.bytes / kStitch * kStitch;
   }
   for (i64 at = 0; at < common; at += kStitch) {
     for (int index = 0; index < count; ++index) {
-      const Strand& strand = strands[index];
-      fetch_ahead(strand.from + at);
-      if (streams_slowly && strand.store == Store::cached) claim_ahead(strand.to + at, kStitch);
-      strand.store == Store::streamed
-          ? move_lines<kStitch, Store::streamed>(strand.to + at, strand.from + at)
-          : move_lines<kStitch, Store::cached>(strand.to + at, strand.from + at);
+      const CopyRun& run = runs[index];
+      fetch_ahead(run.from + at);
+      if (streams_slowly && run.store == Store::cached) claim_ahead(run.to + at, kStitch);
+      run.store == Store::streamed
+          ? move_lines<kStitch, Store::streamed>(run.to + at, run.from + at)
+          : move_lines<kStitch, Store::cached>(run.to + at, run.from + at);
     }
   }
   for (int index = 0; index < count; ++index) {
-    const auto [to, from, bytes, store] = strands[index];
-    Strand rest{to + common, from + common, bytes - common, store};
+    const auto [to, from, bytes, store] = runs[index];
+    CopyRun rest{to + common, from + common, bytes - common, store};
     advance(rest, rest.bytes);
   }
   finish_stream();
@@ -121,8 +121,8 @@ void weave(Strand* strands, int count) {
 void copy(char* to, const char* from, i64 bytes) { __builtin_memcpy(to, from, bytes); }
 constexpr auto stream = copy;
 void finish_stream() {}
-void weave(Strand* strands, int count) {
-  for (int i = 0; i < count; ++i) copy(strands[i].to, strands[i].from, strands[i].bytes);
+void fused_copy(CopyRun* runs, int count) {
+  for (int i = 0; i < count; ++i) copy(runs[i].to, runs[i].from, runs[i].bytes);
 }
 
 #endif

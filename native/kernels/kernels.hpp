@@ -47,7 +47,7 @@ using Fold = void (*)(char* out, const char* const* sources, int source_count, i
 // Whether a result is worth keeping in the cache, or would only push everything else out.
 enum class Store : bool { cached, streamed };
 
-struct Strand {
+struct CopyRun {
   char* to;
   const char* from;
   i64 bytes;
@@ -61,8 +61,8 @@ struct Kernels {
   void (*stream)(char* to, const char* from, i64 bytes);  // Past the cache; needs finish_stream.
   void (*finish_stream)();
   // Makes several copies a few lines at a time, so that one's wait for memory or for another core
-  // overlaps with the others'. No strand overtakes an earlier one, so it may write what that reads.
-  void (*weave)(Strand* strands, int count);
+  // overlaps with the others'. No run overtakes an earlier one, so it may write what that reads.
+  void (*fused_copy)(CopyRun* runs, int count);
 };
 
 // Those that this CPU can run, best first.

@@ -232,9 +232,9 @@ Fold find_fold(Dtype dtype, Op op) {
 }  // namespace
 
 #define RANKMESH_QUOTE(name) #name
-#define RANKMESH_DEFINE(name)                                           \
-  extern const Kernels name##_kernels {                                 \
-    RANKMESH_QUOTE(name), find_fold, copy, stream, finish_stream, weave \
+#define RANKMESH_DEFINE(name)                                                \
+  extern const Kernels name##_kernels {                                      \
+    RANKMESH_QUOTE(name), find_fold, copy, stream, finish_stream, fused_copy \
   }
 #define RANKMESH_EXPAND(name) RANKMESH_DEFINE(name)
 RANKMESH_EXPAND(RANKMESH_KERNELS);

@@ -35,7 +35,7 @@ ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
     : Channel(segment, 0, choose_ring(segment.present())) {
   head_.writer = writer;
   head_.ring_bytes = ring_bytes_;
-  std::atomic<i64>& newest = segment.seat(reader).newest_channel;
+  std::atomic<i64>& newest = segment.slot(reader).newest_channel;
   i64 older = newest.load();
   do {
     head_.older_channel = older;
@@ -66,7 +66,7 @@ void ChannelWriter::commit(FrameType type, i64 bytes) {
   filled.type = u8(type);
   filled.bytes = u32(bytes);
   bytes_done_ = end_after(bytes);
-  filled.stamp.store(u32(++cells_done_), std::memory_order_release);
+  filled.sequence_flag.store(u32(++cells_done_), std::memory_order_release);
 }
 
 ChannelReader::ChannelReader(Segment& segment, i64 offset)

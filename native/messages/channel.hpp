@@ -1,8 +1,8 @@
 // A one-way queue of frames between two processes, with one writer and one reader.
 //
-// Each frame takes a "cell", whose stamp says that it is ready. A small body sits in the cell; a
-// larger one in a ring of bytes, at a position that both ends work out alike. Because a channel has
-// a single writer, a process that dies in mid-frame holds up nobody else's messages.
+// Each frame takes a "cell", whose sequence flag says that it is ready. A small body sits in the
+// cell; a larger one in a ring of bytes, at a position that both ends work out alike. Because a
+// channel has a single writer, a process that dies in mid-frame holds up nobody else's messages.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@
 
 namespace rankmesh {
 
-enum class FrameType : u8 { whole, offer, accept, data, withdraw };
+enum class FrameType : u8 { short_message, offer, accept, data, withdraw };
 
 struct Frame {
   FrameType type;
@@ -33,7 +33,7 @@ class Channel {
     alignas(128) std::atomic<i64> cells_read, bytes_read;
   };
   struct alignas(128) Cell {
-    std::atomic<u32> stamp;
+    std::atomic<u32> sequence_flag;
     u32 type : 8, bytes : 24;
     char body[120];
   };
@@ -89,7 +89,8 @@ class ChannelReader : public Channel {
 
   std::optional<Frame> peek() const {
     const Cell& next = cell();
-    if (next.stamp.load(std::memory_order_acquire) != u32(cells_done_ + 1)) return std::nullopt;
+    if (next.sequence_flag.load(std::memory_order_acquire) != u32(cells_done_ + 1))
+      return std::nullopt;
     return Frame{FrameType(next.type), body(next.bytes), next.bytes};
   }
   void pop(const Frame& frame);

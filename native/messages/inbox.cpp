@@ -7,7 +7,7 @@ namespace rankmesh {
 namespace {
 
 constexpr i64 kBookkeepingBytes = 256;
-constexpr i64 kFetchBytesPerTurn = 4 * kMiB;
+constexpr i64 kFetchBytesPerPass = 4 * kMiB;
 
 struct Announcement {
   explicit Announcement(const Frame& frame)
@@ -27,7 +27,7 @@ bool fits_loosely(const Array& out, Description message) {
 }
 
 void hand_over(Receive& receive, Description description, Block block) {
-  receive.out.take_form(description);
+  receive.out.take_spec(description);
   receive.out.lay_over(block.get());
   receive.block = std::move(block);
 }
@@ -46,7 +46,7 @@ Inbox::Inbox(Process& process, Outbox& outbox) : process_(process), outbox_(outb
 void Inbox::hold(Message& message, i64 bytes) {
   held_ += bytes - std::exchange(message.held, bytes);
   const u32 full = held_ >= process_.options().unexpected_bytes;
-  std::atomic<u32>& published = process_.seat().mailbox_full;
+  std::atomic<u32>& published = process_.slot().mailbox_full;
   if (published.load(std::memory_order_relaxed) != full) published = full;
 }
 
@@ -57,7 +57,7 @@ Inbox::Message& Inbox::enqueue(const Envelope& envelope, Description description
   message.words.assign(description.words().begin(), description.words().end());
   message.bytes = description.bytes();
   message.place = made.begin();
-  message.owner = messages_.try_emplace(envelope.context).first;
+  message.owner = messages_.try_emplace(envelope.context_id).first;
   message.owner->second.splice(message.owner->second.end(), made);
   unclaimed_.number(message);
   unclaimed_.push_back(message);
@@ -68,7 +68,7 @@ void Inbox::erase(Message& message) {
   hold(message, 0);
   if (!message.claimer) unclaimed_.erase(message);
   if (!message.complete) {
-    incomplete_.erase({message.seat, message.offer.id});
+    incomplete_.erase({message.slot, message.offer.id});
     message.accepted ? fetching_.erase(message.order) : unaccepted_.erase(message.size_order());
   }
   const auto owner = message.owner;
@@ -87,7 +87,7 @@ bool Inbox::settle_without_payload(Receive& receive, const Envelope& envelope,
                                    Description description) {
   receive.found_source = envelope.source;
   receive.found_tag = envelope.tag;
-  const bool loose = receive.lane & kLoose;
+  const bool loose = receive.subcontext & kLoose;
   const bool fits = !receive.out ? receive.pickle == (description.dtype() == Dtype::pickle)
                     : loose      ? fits_loosely(receive.out, description)
                                  : receive.out.fits(description);
@@ -141,7 +141,7 @@ void Inbox::claim(Message& message, Receive& receive) {
   }
   unclaimed_.erase(message);
   message.claimer = &receive;
-  receive.offer = {message.seat, message.offer.id};
+  receive.offer = {message.slot, message.offer.id};
   receive.obstacle = {};
   hold(message, 0);
   if (message.complete) return deliver(message);
@@ -154,7 +154,7 @@ void Inbox::accept(Message& message) {
   if (message.offer.pool_offset >= 0) {
     fetching_[message.order] = &message;
   } else {
-    outbox_.notify(message.seat, FrameType::accept, {message.offer.id, false});
+    outbox_.notify(message.slot, FrameType::accept, {message.offer.id, false});
   }
 }
 
@@ -176,7 +176,7 @@ void Inbox::deliver(Message& message) {
   receive.deliver();
 }
 
-void Inbox::on_whole(const Frame& frame) {
+void Inbox::on_short_message(const Frame& frame) {
   const auto [envelope, description, payload] = Announcement(frame);
   const i64 bytes = description.bytes();
   while (Receive* receive = take_posted(envelope, description)) {
@@ -191,7 +191,7 @@ void Inbox::on_whole(const Frame& frame) {
     if (!receive->discards) View(receive->out).write(0, bytes, payload);
     return receive->deliver();
   }
-  if (process_.segment().is_open(envelope.context, envelope.dest)) {
+  if (process_.segment().is_open(envelope.context_id, envelope.dest)) {
     Block buffer = allocate_or_throw(bytes);
     Message& message = enqueue(envelope, description);
     message.buffer = std::move(buffer);
@@ -201,17 +201,17 @@ void Inbox::on_whole(const Frame& frame) {
   }
 }
 
-void Inbox::on_offer(int seat, const Frame& frame) {
+void Inbox::on_offer(int slot, const Frame& frame) {
   const auto [envelope, description, rest] = Announcement(frame);
-  if (!process_.segment().is_open(envelope.context, envelope.dest)) return;
+  if (!process_.segment().is_open(envelope.context_id, envelope.dest)) return;
   const auto offer = read_as<Offer>(rest);
-  if (!offer.eager) outbox_.open(seat);  // If this fails, the frame is read again.
+  if (!offer.eager) outbox_.open(slot);  // If this fails, the frame is read again.
   Message& message = enqueue(envelope, description);
-  message.seat = seat;
+  message.slot = slot;
   message.offer = offer;
   message.accepted = offer.eager;
   try {
-    incomplete_[{seat, offer.id}] = &message;
+    incomplete_[{slot, offer.id}] = &message;
     offer_to_posted(message);
     if (message.claimer) return;
     if (offer.eager) {
@@ -226,8 +226,8 @@ void Inbox::on_offer(int seat, const Frame& frame) {
   }
 }
 
-void Inbox::on_data(int seat, const Frame& frame) {
-  const auto found = incomplete_.find({seat, read_as<u64>(frame.body)});
+void Inbox::on_data(int slot, const Frame& frame) {
+  const auto found = incomplete_.find({slot, read_as<u64>(frame.body)});
   if (found == incomplete_.end()) return;
   Message& message = *found->second;
   store(message, frame.body + sizeof(DataHead), frame.bytes - sizeof(DataHead));
@@ -237,8 +237,8 @@ void Inbox::on_data(int seat, const Frame& frame) {
   if (message.claimer) deliver(message);
 }
 
-void Inbox::on_withdraw(int seat, u64 id) {
-  const auto found = incomplete_.find({seat, id});
+void Inbox::on_withdraw(int slot, u64 id) {
+  const auto found = incomplete_.find({slot, id});
   if (found == incomplete_.end()) return;
   Receive* receive = found->second->claimer;
   erase(*found->second);
@@ -250,12 +250,12 @@ void Inbox::on_withdraw(int seat, u64 id) {
 bool Inbox::fetch() {
   if (fetching_.empty()) return false;
   Message& message = *fetching_.begin()->second;
-  const char* payload = process_.pool().locate(message.seat, message.offer.pool_offset);
+  const char* payload = process_.pool().locate(message.slot, message.offer.pool_offset);
   store(message, payload + message.received,
-        std::min(kFetchBytesPerTurn, message.bytes - message.received));
+        std::min(kFetchBytesPerPass, message.bytes - message.received));
   if (message.received == message.bytes) {
     fetching_.erase(fetching_.begin());
-    outbox_.notify(message.seat, FrameType::accept, {message.offer.id, true});
+    outbox_.notify(message.slot, FrameType::accept, {message.offer.id, true});
   }
   return true;
 }
@@ -278,12 +278,13 @@ bool Inbox::take_in() {
 void Inbox::sweep() {
   for (auto each = messages_.begin(); each != messages_.end();) {
     const Envelope envelope = (each++)->second.front().envelope;
-    if (!process_.segment().is_open(envelope.context, envelope.dest)) forget(envelope.context);
+    if (!process_.segment().is_open(envelope.context_id, envelope.dest))
+      forget(envelope.context_id);
   }
 }
 
-void Inbox::forget(u64 context) {
-  const auto found = messages_.find(context);
+void Inbox::forget(u64 context_id) {
+  const auto found = messages_.find(context_id);
   if (found == messages_.end()) return;
   for (size_t left = found->second.size(); left > 0; --left) erase(found->second.front());
 }

@@ -13,15 +13,15 @@ class Inbox {
   Inbox(Process& process, Outbox& outbox);
 
   void post(Receive& receive);
-  void on_whole(const Frame& frame);
-  void on_offer(int seat, const Frame& frame);
-  void on_data(int seat, const Frame& frame);
-  void on_withdraw(int seat, u64 id);
+  void on_short_message(const Frame& frame);
+  void on_offer(int slot, const Frame& frame);
+  void on_data(int slot, const Frame& frame);
+  void on_withdraw(int slot, u64 id);
 
   bool fetch();    // Copies on from senders' pools.
   bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
   void sweep();    // Forgets the messages of communicators that were freed.
-  void forget(u64 context);  // Those of one.
+  void forget(u64 context_id);  // Those of one.
 
   bool is_matched(const Receive& receive) const { return receive.found_source != kAnyRank; }
   void drop(Receive& receive, Failure failure);  // What it had received so far is kept.
@@ -39,7 +39,7 @@ class Inbox {
     Envelope envelope;
     std::vector<i64> words;
     i64 bytes, received = 0, held = 0;
-    int seat = -1;
+    int slot = -1;
     Offer offer{0, -1, false};
     bool accepted = false, complete = false;
     Block buffer;  // Where its bytes go, unless they go to the claimer's `out`.
@@ -51,7 +51,7 @@ class Inbox {
   };
 
   static Address envelope_address(const Envelope& envelope) {
-    return {envelope.tag, envelope.context, envelope.source, envelope.lane};
+    return {envelope.tag, envelope.context_id, envelope.source, envelope.subcontext};
   }
   Message& enqueue(const Envelope& envelope, Description description);
   void erase(Message& message);
@@ -70,7 +70,7 @@ class Inbox {
   Messages messages_;
   MatchQueue<Receive, true> posted_;
   MatchQueue<Message, false> unclaimed_;
-  std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's seat and the offer's id.
+  std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's slot and the offer's id.
   std::map<std::pair<i64, u64>, Message*> unaccepted_;  // Those that `take_in` may accept.
   std::map<u64, Message*> fetching_;                    // Oldest first.
   i64 held_ = 0;

@@ -45,28 +45,28 @@ bool Mailbox::drain(ChannelReader& channel) {
   for (; frames < channel.capacity(); ++frames) {
     const std::optional<Frame> frame = channel.peek();
     if (!frame) break;
-    const int seat = channel.writer();
+    const int slot = channel.writer();
     switch (frame->type) {
-      case FrameType::whole:
-        inbox_.on_whole(*frame);
+      case FrameType::short_message:
+        inbox_.on_short_message(*frame);
         break;
       case FrameType::offer:
-        inbox_.on_offer(seat, *frame);
+        inbox_.on_offer(slot, *frame);
         break;
       case FrameType::data:
-        inbox_.on_data(seat, *frame);
+        inbox_.on_data(slot, *frame);
         break;
       case FrameType::accept:
-        outbox_.on_accept(seat, read_as<Notice>(frame->body));
+        outbox_.on_accept(slot, read_as<Notice>(frame->body));
         break;
       case FrameType::withdraw:
-        inbox_.on_withdraw(seat, read_as<Notice>(frame->body).id);
+        inbox_.on_withdraw(slot, read_as<Notice>(frame->body).id);
         break;
     }
     channel.pop(*frame);
   }
   if (frames == 0) return false;
-  process_.segment().seat(channel.writer()).wake();  // It may be waiting for room.
+  process_.segment().slot(channel.writer()).wake();  // It may be waiting for room.
   return true;
 }
 
@@ -75,9 +75,9 @@ std::optional<Address> Mailbox::find_other_tag(const Receive& receive) {
   return inbox_.find_other_tag(receive);
 }
 
-void Mailbox::request_sweep(u64 context) {
+void Mailbox::request_sweep(u64 context_id) {
   std::lock_guard lock(freed_lock_);
-  if (const size_t index = freed_count_++; index < freed_.size()) freed_[index] = context;
+  if (const size_t index = freed_count_++; index < freed_.size()) freed_[index] = context_id;
 }
 
 void Mailbox::sweep() {
@@ -89,7 +89,7 @@ void Mailbox::sweep() {
 
 bool Mailbox::pump() {
   if (freed_count_.load(std::memory_order_relaxed) > 0) sweep();
-  const i64 newest = process_.seat().newest_channel.load(std::memory_order_acquire);
+  const i64 newest = process_.slot().newest_channel.load(std::memory_order_acquire);
   if (newest != newest_channel_) open_channels_up_to(newest);
   bool moved = false;
   for (const auto& channel : channels_) moved |= drain(*channel);

@@ -20,7 +20,7 @@ class Mailbox {
   Progress advance_until(const Transfer& transfer, int spins);
   i64 inspect();  // Returns how many transfers it has looked at.
   std::optional<Address> find_other_tag(const Receive& receive);
-  void request_sweep(u64 context);  // Of a communicator that was freed. The lock may be held.
+  void request_sweep(u64 context_id);  // Of a communicator that was freed. The lock may be held.
 
  private:
   bool pump();

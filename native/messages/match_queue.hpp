@@ -19,28 +19,29 @@ struct Address {
   static constexpr int kAnySourceBit = 1, kAnyTagBit = 2, kPatterns = 4;
 
   i64 tag;
-  u64 context;
+  u64 context_id;
   int source;
-  u8 lane;
+  u8 subcontext;
 
   bool operator==(const Address&) const = default;
   int pattern() const {
     return (source == kAnyRank) * kAnySourceBit + (tag == kAnyTag) * kAnyTagBit;
   }
   Address widened(int pattern) const {
-    return {pattern & kAnyTagBit ? kAnyTag : tag, context,
-            pattern & kAnySourceBit ? kAnyRank : source, lane};
+    return {pattern & kAnyTagBit ? kAnyTag : tag, context_id,
+            pattern & kAnySourceBit ? kAnyRank : source, subcontext};
   }
   bool covers(const Address& message) const {
-    return (tag == message.tag || tag == kAnyTag) && context == message.context &&
-           (source == message.source || source == kAnyRank) && lane == message.lane;
+    return (tag == message.tag || tag == kAnyTag) && context_id == message.context_id &&
+           (source == message.source || source == kAnyRank) && subcontext == message.subcontext;
   }
 };
 
 // Neighbouring tags get neighbouring buckets, which is kind to the cache.
 struct AddressHash {
   size_t operator()(const Address& address) const noexcept {
-    const u64 sender = address.context << 24 ^ u64(u16(address.source)) << 8 ^ address.lane;
+    const u64 sender =
+        address.context_id << 24 ^ u64(u16(address.source)) << 8 ^ address.subcontext;
     return u64(address.tag) + sender * 0x9e3779b97f4a7c15;
   }
 };

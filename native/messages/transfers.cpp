@@ -28,8 +28,8 @@ Failure Transfer::find_obstacle(int rank) const {
   // Under MPI's rules the rank itself remains a sender. Only the search for deadlocks can then end
   // a vain wait, and that works within one host.
   const auto [first, beyond] = team().peers();
-  bool any_remain = lane & kLoose && first <= team().rank() && team().rank() < beyond &&
-                    team().process().segment().is_whole_job();
+  bool any_remain = subcontext & kLoose && first <= team().rank() && team().rank() < beyond &&
+                    team().process().segment().is_on_one_host();
   for (int other = first; other < beyond; ++other) {
     if (other == team().rank()) continue;
     if (!team().has_left(other)) {
@@ -37,8 +37,8 @@ Failure Transfer::find_obstacle(int rank) const {
       continue;
     }
     last = {Outcome::lost, other};
-    const SeatState state = team().seat(other).state;
-    if (state == SeatState::failed || (state == SeatState::vanished && !supervised)) return last;
+    const SlotState state = team().slot(other).state;
+    if (state == SlotState::failed || (state == SlotState::vanished && !supervised)) return last;
   }
   return any_remain ? Failure{} : last;
 }
@@ -57,7 +57,7 @@ bool Send::withdraw() { return team().process().mailbox().abandon(*this, false);
 void Receive::start() { team().process().mailbox().post(*this); }
 void Receive::abandon(i64) { team().process().mailbox().abandon(*this, true); }
 bool Receive::cancel() { return team().process().mailbox().abandon(*this, false); }
-Address Receive::address() const { return {tag, team().context(), peer, lane}; }
+Address Receive::address() const { return {tag, team().context_id(), peer, subcontext}; }
 
 std::optional<Address> Receive::find_other_tag() {
   return team().process().mailbox().find_other_tag(*this);

@@ -17,7 +17,7 @@ class Transfer : public Operation {
 
   int peer = kAnyRank;
   i64 tag = kAnyTag;
-  u8 lane = 0;
+  u8 subcontext = 0;
 
   // Why it can never complete, if nothing that is already on its way completes it.
   Failure find_obstacle(int rank) const;
@@ -58,7 +58,7 @@ class Receive final : public Transfer, public Queued<Receive> {
   bool fills_out() const { return out && !discards; }
   void deliver() { complete(discards ? Failure{Outcome::mismatch, found_source} : Failure{}); }
 
-  std::pair<int, u64> offer;  // The sender's seat and the id of the one that it has claimed.
+  std::pair<int, u64> offer;  // The sender's slot and the id of the one that it has claimed.
 
   // Of the message that matched, whether or not it fitted.
   int found_source = kAnyRank;

@@ -11,28 +11,29 @@ namespace {
 i64 nanoseconds(double seconds) { return i64(std::clamp(seconds, 0.0, 1e6) * 1e9); }
 
 template <class Value>
-void bind_word(nb::class_<Seat>& seat, const char* name, std::atomic<Value> Seat::* word) {
-  seat.def_prop_rw(
-      name, [word](Seat& self) { return (self.*word).load(); },
-      [word](Seat& self, Value value) { self.*word = value; });
+void bind_word(nb::class_<ProcessSlot>& slot, const char* name,
+               std::atomic<Value> ProcessSlot::* word) {
+  slot.def_prop_rw(
+      name, [word](ProcessSlot& self) { return (self.*word).load(); },
+      [word](ProcessSlot& self, Value value) { self.*word = value; });
 }
 
-void bind_seat(nb::module_& module) {
-  nb::class_<Seat> seat(module, "Seat");
-  bind_word(seat, "pid", &Seat::pid);
-  bind_word(seat, "cause", &Seat::cause);
-  bind_word(seat, "board", &Seat::board);
-  bind_word(seat, "verdict", &Seat::verdict);
-  bind_word(seat, "trace", &Seat::trace);
-  bind_word(seat, "recipe", &Seat::recipe);
-  bind_word(seat, "last_call", &Seat::last_call);
-  seat.def_prop_ro("state", [](Seat& self) { return self.check_gone(), self.state.load(); })
+void bind_slot(nb::module_& module) {
+  nb::class_<ProcessSlot> slot(module, "ProcessSlot");
+  bind_word(slot, "pid", &ProcessSlot::pid);
+  bind_word(slot, "cause", &ProcessSlot::cause);
+  bind_word(slot, "wait_state", &ProcessSlot::wait_state);
+  bind_word(slot, "verdict", &ProcessSlot::verdict);
+  bind_word(slot, "trace", &ProcessSlot::trace);
+  bind_word(slot, "spawn_spec", &ProcessSlot::spawn_spec);
+  bind_word(slot, "last_call", &ProcessSlot::last_call);
+  slot.def_prop_ro("state", [](ProcessSlot& self) { return self.check_gone(), self.state.load(); })
       .def("request_status",
-           [](Seat& self) {
+           [](ProcessSlot& self) {
              ++self.status_requests;
              sys::futex_wake(self.status_requests);
            })
-      .def("wait_for_status_request", [](Seat& self, u32 answered) {
+      .def("wait_for_status_request", [](ProcessSlot& self, u32 answered) {
         const ReleasedGil released;
         while (self.status_requests == answered) {
           sys::futex_wait(self.status_requests, answered, 3'600'000 * kMillisecond);
@@ -46,15 +47,15 @@ void bind_segment(nb::module_& module) {
       .def(nb::init<int, int>())
       .def(nb::init<int>())
       .def_prop_ro("fd", [](Segment& self) { return self.file().fd(); })
-      .def_prop_ro("seat_count", &Segment::seat_count)
+      .def_prop_ro("slot_count", &Segment::slot_count)
       .def(
-          "seat",
-          [](Segment& self, int index) -> Seat& {
-            if (index < 0 || index >= self.seat_count()) throw nb::index_error("no such seat");
-            return self.seat(index);
+          "slot",
+          [](Segment& self, int index) -> ProcessSlot& {
+            if (index < 0 || index >= self.slot_count()) throw nb::index_error("no such slot");
+            return self.slot(index);
           },
           nb::rv_policy::reference_internal)
-      .def("add_seats", &Segment::add_seats)
+      .def("add_slots", &Segment::add_slots)
       .def("mark_elsewhere", &Segment::mark_elsewhere)
       .def("vacate", &Segment::vacate)
       .def("allocate", &Segment::allocate)
@@ -88,16 +89,16 @@ bool wait_any(Process& process, const std::vector<OperationHandle*>& handles, do
   note_thread();
   const ReleasedGil released;
   const bool done = process.wait_any(operations, nanoseconds(timeout), eager, nudges);
-  process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+  process.slot().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
   return done;
 }
 
 void bind_process(nb::module_& module) {
   nb::class_<Process>(module, "Process")
       .def_static("join",
-                  [](int fd, int seat, i64 chunk_bytes, i64 unexpected_bytes, i64 pool_bytes,
+                  [](int fd, int slot, i64 chunk_bytes, i64 unexpected_bytes, i64 pool_bytes,
                      int streams, bool zero_copy, bool supervised) {
-                    return Process::join(fd, seat,
+                    return Process::join(fd, slot,
                                          {chunk_bytes, unexpected_bytes, pool_bytes, streams,
                                           zero_copy, supervised});
                   })
@@ -111,9 +112,9 @@ void bind_process(nb::module_& module) {
           [](Process& self, i64 bytes) { return allocate_in_pool(self.shared_from_this(), bytes); })
       .def_prop_ro("unused_pool_bytes", [](Process& self) { return self.pool().unused_bytes(); })
       .def_prop_ro("yield_seconds",
-                   [](Process& self) { return double(self.patience().yield_time()) / 1e9; })
-      .def("note_wait",
-           [](Process& self, double seconds) { self.patience().note_wait(nanoseconds(seconds)); })
+                   [](Process& self) { return double(self.yield_budget().yield_time()) / 1e9; })
+      .def("note_wait", [](Process& self,
+                           double seconds) { self.yield_budget().note_wait(nanoseconds(seconds)); })
       .def("nudge", &Process::nudge)
       .def_prop_ro("nudges", &Process::nudges)
       .def("wait_any", &wait_any, nb::arg(), nb::arg(), nb::arg(), nb::arg("nudges") = INT64_MAX);
@@ -122,7 +123,7 @@ void bind_process(nb::module_& module) {
 }  // namespace
 
 void bind_job(nb::module_& module) {
-  bind_seat(module);
+  bind_slot(module);
   bind_segment(module);
   bind_process(module);
 }

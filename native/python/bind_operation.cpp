@@ -13,32 +13,32 @@ nb::bytes as_bytes(std::span<const i64> words) {
 }
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-nb::list testimonies(const OperationHandle& self) {
+nb::list reports(const OperationHandle& self) {
   nb::list all;
-  for (const Collective::Testimony& each : self.as<Collective>().testimonies) {
+  for (const Collective::CallReport& each : self.as<Collective>().reports) {
     all.append(
         nb::make_tuple(as_bytes(each.record), as_bytes(each.file), each.line, as_bytes(each.note)));
   }
   return all;
 }
 
-nb::object form_of_out(const OperationHandle& self) {
-  return self.operation->out ? nb::object(form_of(self.operation->out)) : nb::none();
+nb::object spec_of_out(const OperationHandle& self) {
+  return self.operation->out ? nb::object(spec_of(self.operation->out)) : nb::none();
 }
 
-// Of the result, or of the message that a probe or a misfitting receive found.
-nb::object form(const OperationHandle& self) {
+// Of the result, or of the message that a probe or a mismatched receive found.
+nb::object spec(const OperationHandle& self) {
   const auto* receive = dynamic_cast<const Receive*>(self.operation.get());
   if (receive && !receive->found_description.empty()) {
-    return form_of(Description(receive->found_description.data()));
+    return spec_of(Description(receive->found_description.data()));
   }
-  return form_of_out(self);
+  return spec_of_out(self);
 }
 
 // The call's name, peer, tag and array, or None for a collective.
 nb::object address(const OperationHandle& self) {
   if (const auto* send = dynamic_cast<const Send*>(self.operation.get())) {
-    return nb::make_tuple("send", send->peer, send->tag, form_of(send->x));
+    return nb::make_tuple("send", send->peer, send->tag, spec_of(send->x));
   }
   const auto* receive = dynamic_cast<const Receive*>(self.operation.get());
   if (!receive) return nb::none();
@@ -54,17 +54,17 @@ nb::object result(OperationHandle& self, nb::handle dtype) {
   return self.result = wrap_block(operation.out, operation.block, dtype);
 }
 
-// For each edge that does not fit: its ends, the receiver's slot, and the two forms if known.
-nb::list misfit_edges(const OperationHandle& self) {
+// For each edge that does not fit: its ends, the receiver's port, and the two specs if known.
+nb::list mismatched_edges(const OperationHandle& self) {
   nb::list all;
   const auto* exchange = dynamic_cast<const NeighborExchange*>(self.operation.get());
   if (!exchange) return all;
-  const auto form = [](const std::vector<i64>& words) {
-    return words.empty() ? nb::none() : nb::object(form_of(Description(words.data())));
+  const auto spec = [](const std::vector<i64>& words) {
+    return words.empty() ? nb::none() : nb::object(spec_of(Description(words.data())));
   };
-  for (const auto& [edge, sent, wanted] : exchange->misfits()) {
+  for (const auto& [edge, sent, wanted] : exchange->mismatches()) {
     all.append(
-        nb::make_tuple(edge.sender, edge.receiver, edge.receive_slot, form(sent), form(wanted)));
+        nb::make_tuple(edge.sender, edge.receiver, edge.receive_port, spec(sent), spec(wanted)));
   }
   return all;
 }
@@ -72,7 +72,7 @@ nb::list misfit_edges(const OperationHandle& self) {
 // The source and the tag of a message that a receive would match but for its tag.
 nb::object other_tag(const OperationHandle& self) {
   auto* receive = dynamic_cast<Receive*>(self.operation.get());
-  const bool is_users = receive && !(receive->lane & kCollective);
+  const bool is_users = receive && !(receive->subcontext & kCollective);
   const std::optional<Address> found = is_users ? receive->find_other_tag() : std::nullopt;
   return found ? nb::object(nb::make_tuple(found->source, found->tag)) : nb::none();
 }
@@ -105,8 +105,8 @@ void bind_operation(nb::module_& module) {
                      const Site site = self.operation->site();
                      return nb::make_tuple(nb::bytes(site.file), site.line);
                    })
-      .def_prop_ro("form", &form)
-      .def_prop_ro("wanted", &form_of_out)
+      .def_prop_ro("spec", &spec)
+      .def_prop_ro("wanted", &spec_of_out)
       .def("finish_soon",
            [](Self& self) {
              note_thread();
@@ -120,14 +120,14 @@ void bind_operation(nb::module_& module) {
       .def("run_in_background",
            [](Self& self) { self.operation->team().process().streams().adopt(*self.operation); })
       .def_prop_ro("broken",
-                   [](Self& self) { return self.operation->team().entry().broken.load(); })
+                   [](Self& self) { return self.operation->team().context().broken.load(); })
       .def("has_freed",
-           [](Self& self, int rank) { return self.operation->team().entry().freed.has(rank); })
+           [](Self& self, int rank) { return self.operation->team().context().freed.has(rank); })
       .def_prop_ro("record", [](Self& self) { return as_bytes(self.as<Collective>().record()); })
       .def_prop_ro("sequence", [](Self& self) { return self.as<Collective>().sequence(); })
       .def_prop_ro("counts", [](Self& self) { return self.as<Collective>().counts; })
-      .def_prop_ro("testimonies", &testimonies)
-      .def_prop_ro("misfit_edges", &misfit_edges)
+      .def_prop_ro("reports", &reports)
+      .def_prop_ro("mismatched_edges", &mismatched_edges)
       .def_prop_ro("address", &address)
       .def_prop_ro("other_tag", &other_tag)
       .def_prop_ro("shortage", &shortage)

@@ -27,12 +27,12 @@ nb::tuple read_record(const nb::bytes& bytes, int size) {
   };
   const Record::Head& head = record.head;
   return nb::make_tuple(head.kind, head.purpose, head.op, head.root, int(head.axis),
-                        int(head.join_axis), record.has(Record::kRefused), form_of(record.array),
+                        int(head.join_axis), record.has(Record::kRefused), spec_of(record.array),
                         record.out_length ? nb::cast(*record.out_length) : nb::none(),
                         optional(record.bounds, size + 1), optional(record.expected, size));
 }
 
-// The verdict, and for a collective that moves data the form of `rank`'s result and its counts.
+// The verdict, and for a collective that moves data the spec of `rank`'s result and its counts.
 nb::tuple compare_records(const std::vector<nb::bytes>& encoded, int rank) {
   std::vector<Record> records;
   for (const nb::bytes& each : encoded) records.push_back(open_record(each, int(encoded.size())));
@@ -41,12 +41,12 @@ nb::tuple compare_records(const std::vector<nb::bytes>& encoded, int rank) {
   Array result;
   std::vector<i64> counts;
   const bool receives = failure.outcome != Outcome::mismatch && kind != Kind::barrier &&
-                        !is_reduction(kind) && find_result_form(records, rank, result);
+                        !is_reduction(kind) && find_result_spec(records, rank, result);
   if (receives && is_joined(kind)) {
     for (const Record& sender : records) counts.push_back(joined_length(sender, rank));
   }
   return nb::make_tuple(failure.outcome, failure.rank,
-                        receives ? nb::object(form_of(result)) : nb::none(), counts);
+                        receives ? nb::object(spec_of(result)) : nb::none(), counts);
 }
 
 }  // namespace

@@ -28,43 +28,43 @@ OperationHandle start_collective(TeamHandle& self, nb::handle call) {
 // None if it has succeeded soon, and otherwise the operation. It must have an `out`.
 nb::object run_collective(TeamHandle& self, nb::handle source) {
   Call call;
-  InstantResult result;
+  InlineResult result;
   read_call(source, call, result.out);
   note_thread();
-  OperationHandle handle = start_unless_instant(self.get(), call, result, false);
+  OperationHandle handle = start_unless_inline(self.get(), call, result, false);
   if (!handle.operation || finish_soon(*handle.operation, result.out.bytes())) return nb::none();
   handle.arrays = nb::borrow(source);
   return nb::cast(std::move(handle));
 }
 
 template <class Derived>
-std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 lane) {
+std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 subcontext) {
   const int least = std::is_same_v<Derived, Receive> ? kAnyRank : 0;
   if (peer < least || peer >= self.get()->size()) throw nb::value_error("no such rank");
-  return addressed<Derived>(self.team, peer, tag, lane);
+  return addressed<Derived>(self.team, peer, tag, subcontext);
 }
 
-OperationHandle start_send(TeamHandle& self, nb::handle x, int dest, i64 tag, u8 lane) {
-  auto send = make_transfer<Send>(self, dest, tag, lane);
+OperationHandle start_send(TeamHandle& self, nb::handle x, int dest, i64 tag, u8 subcontext) {
+  auto send = make_transfer<Send>(self, dest, tag, subcontext);
   read_buffer(x, send->x);
   return launch(std::move(send), x);
 }
 
-OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 tag, u8 lane,
+OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 tag, u8 subcontext,
                               bool pickle, bool peek) {
-  auto receive = make_transfer<Receive>(self, source, tag, lane);
+  auto receive = make_transfer<Receive>(self, source, tag, subcontext);
   read_buffer(out, receive->out);
   receive->pickle = pickle;
   receive->peek = peek;
   return launch(std::move(receive), out);
 }
 
-void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> seats) {
+void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots) {
   Identity identity;
   if (name.size() != identity.size()) throw nb::value_error("an identity has 32 bytes");
   std::memcpy(identity.data(), name.data(), identity.size());
   new (self)
-      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(seats))};
+      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(slots))};
 }
 
 }  // namespace

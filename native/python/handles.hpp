@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "collectives/collective.hpp"
-#include "collectives/instant.hpp"
+#include "collectives/inline.hpp"
 #include "job/process.hpp"
 #include "messages/transfers.hpp"
 
@@ -60,11 +60,12 @@ struct OperationHandle {
 };
 
 template <class Derived>
-std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, i64 tag, u8 lane) {
+std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, i64 tag,
+                                   u8 subcontext) {
   auto transfer = std::make_unique<Derived>(team);
   transfer->peer = peer;
   transfer->tag = tag;
-  transfer->lane = lane;
+  transfer->subcontext = subcontext;
   return transfer;
 }
 
@@ -74,8 +75,8 @@ bool finish_soon(Operation& operation, i64 bytes);
 // Lets an operation that has been started go on while its caller does.
 void leave_running(Operation& operation);
 // Starts a collective. Gives no operation if it has finished on the spot.
-OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& call,
-                                     InstantResult& result, bool is_async);
+OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& call,
+                                    InlineResult& result, bool is_async);
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 

@@ -59,18 +59,18 @@ void bind_enums(nb::module_& module) {
   nb::enum_<Outcome>(module, "Outcome")
       .value("success", Outcome::success)
       .value("mismatch", Outcome::mismatch)
-      .value("misfit", Outcome::misfit)
+      .value("size_mismatch", Outcome::size_mismatch)
       .value("lost", Outcome::lost)
       .value("broken", Outcome::broken)
       .value("abandoned", Outcome::abandoned)
       .value("no_memory", Outcome::no_memory);
-  nb::enum_<SeatState>(module, "SeatState")
-      .value("empty", SeatState::empty)
-      .value("elsewhere", SeatState::elsewhere)
-      .value("running", SeatState::running)
-      .value("finished", SeatState::finished)
-      .value("failed", SeatState::failed)
-      .value("vanished", SeatState::vanished);
+  nb::enum_<SlotState>(module, "SlotState")
+      .value("empty", SlotState::empty)
+      .value("elsewhere", SlotState::elsewhere)
+      .value("running", SlotState::running)
+      .value("finished", SlotState::finished)
+      .value("failed", SlotState::failed)
+      .value("vanished", SlotState::vanished);
 }
 
 // Folds contiguous arrays of one size and dtype into `out`.

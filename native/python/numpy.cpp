@@ -204,7 +204,7 @@ void read_buffer(nb::handle buffer, Array& array) {
   const auto text = nb::cast<nb::bytes>(buffer[2]);
   if (i64(text.size()) > kMaxDtypeText) throw nb::value_error("the dtype's text is too long");
   array.text.assign(text.c_str(), text.size());
-  array.flavor = nb::cast<u8>(buffer[3]);
+  array.array_kind = nb::cast<u8>(buffer[3]);
 }
 
 bool is_dense_numbers(nb::handle object) {
@@ -262,18 +262,18 @@ nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner) {
   return owned_by(new_array(builtin_dtype(NPY_UINT8), 1, &bytes, data), std::move(owner));
 }
 
-nb::tuple form_of(Description description) {
+nb::tuple spec_of(Description description) {
   nb::list shape;
   for (const i64 extent : description.shape()) shape.append(extent);
   const std::string_view text = description.text();
   return nb::make_tuple(description.dtype(), nb::bytes(text.data(), text.size()),
-                        description.flavor(), nb::tuple(shape));
+                        description.array_kind(), nb::tuple(shape));
 }
 
-nb::tuple form_of(const Array& array) {
+nb::tuple spec_of(const Array& array) {
   std::vector<i64> words(array.description_words() + 1);
   array.describe(words.data());
-  return form_of(Description(words.data()));
+  return spec_of(Description(words.data()));
 }
 
 }  // namespace rankmesh

@@ -43,8 +43,8 @@ nb::object wrap_block(const Array& array, Block& block, nb::handle dtype);
 nb::object wrap_view(const Array& array, nb::handle owner);
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner);
 
-// As Python's rankmesh.buffers.Form takes it: dtype code, dtype text, flavor and shape.
-nb::tuple form_of(Description description);
-nb::tuple form_of(const Array& array);
+// As Python's rankmesh.buffers.ArraySpec takes it: dtype code, dtype text, array kind and shape.
+nb::tuple spec_of(Description description);
+nb::tuple spec_of(const Array& array);
 
 }  // namespace rankmesh

@@ -1,5 +1,5 @@
 // The part of a call's life that needs no help from Python.
-#include "collectives/instant.hpp"
+#include "collectives/inline.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 
@@ -12,17 +12,17 @@ constexpr i64 kSmallBytes = 128 * kKiB;
 constexpr int kSpinsWithGil = 128;
 
 void note_call_ended(Process& process) {
-  process.seat().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+  process.slot().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
 }
 
 }  // namespace
 
-OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& call,
-                                     InstantResult& result, bool is_async) {
+OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& call,
+                                    InlineResult& result, bool is_async) {
   if (call.wants_counts) result.counts.reserve(team->size());
   // Holding the GIL keeps other threads from issuing.
-  const Instant instant = run_instantly(*team, call, result, is_async);
-  if (instant == Instant::finished) {
+  const InlineOutcome outcome = run_inline(*team, call, result, is_async);
+  if (outcome == InlineOutcome::finished) {
     note_call_ended(team->process());
     return OperationHandle();
   }
@@ -30,14 +30,14 @@ OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& ca
     auto collective = Collective::make(team, call.kind, call.op);
     collective->call = std::move(call);
     collective->out = result.out;
-    collective->is_open = instant == Instant::opened;
+    collective->is_open = outcome == InlineOutcome::opened;
     OperationHandle handle(std::move(collective));
     team->process().streams().count_call();
     handle.start();
     return handle;
   } catch (const std::bad_alloc&) {
     // The peers have seen this rank's first step, and nobody is left to take the others.
-    if (instant == Instant::opened) team->break_with(-1 - team->rank());
+    if (outcome == InlineOutcome::opened) team->break_with(-1 - team->rank());
     throw;
   }
 }
@@ -45,7 +45,7 @@ OperationHandle start_unless_instant(const std::shared_ptr<Team>& team, Call& ca
 bool finish_soon(Operation& operation, i64 bytes) {
   Process& process = operation.team().process();
   if (bytes <= kSmallBytes && !operation.done()) {
-    operation.advance(process.crowded() ? 0 : kSpinsWithGil);
+    operation.advance(process.oversubscribed() ? 0 : kSpinsWithGil);
   }
   if (!operation.has_succeeded()) {
     if (!operation.has_site()) {
@@ -66,7 +66,7 @@ void leave_running(Operation& operation) {
   if (operation.done()) return;
   operation.expose();
   // A small message arrives unasked, and looking for it now would hold up the caller's own sends.
-  const bool is_small = operation.out && operation.out.bytes() <= kLargestWhole;
+  const bool is_small = operation.out && operation.out.bytes() <= kLargestShort;
   if (!(is_small && typeid(operation) == typeid(Receive))) operation.advance(0);
 }
 

@@ -4,25 +4,34 @@ Only the names listed here are public. Each is imported on first use, so that th
 without NumPy, and a script can still set NumPy's environment variables after importing this.
 """
 
+from rankmesh import moved as _moved
 from rankmesh.importing import load as _load
+
+_moved.install()
 
 TYPE_CHECKING = False  # Importing it from typing would delay every job.
 if TYPE_CHECKING:
+    from rankmesh.bootstrap.adoption import from_mpi4py as from_mpi4py
+    from rankmesh.bootstrap.adoption import from_torch as from_torch
+    from rankmesh.bootstrap.connect import connect as connect
+    from rankmesh.bootstrap.spawned import parent as parent
+    from rankmesh.bootstrap.world import init as init
+    from rankmesh.bootstrap.world import world as world
     from rankmesh.buffers.packing import pack as pack
     from rankmesh.buffers.packing import pack_into as pack_into
     from rankmesh.buffers.packing import pack_size as pack_size
     from rankmesh.buffers.packing import unpack_into as unpack_into
-    from rankmesh.comm.arguments import ANY as ANY
     from rankmesh.comm.communicator import Communicator as Communicator
     from rankmesh.comm.intercomm import Intercommunicator as Intercommunicator
     from rankmesh.comm.mesh import Mesh as Mesh
-    from rankmesh.comm.request import Request as Request
-    from rankmesh.comm.request import Status as Status
-    from rankmesh.comm.request import wait_all as wait_all
-    from rankmesh.comm.request import wait_any as wait_any
     from rankmesh.comm.topologies import CartesianCommunicator as CartesianCommunicator
     from rankmesh.comm.topologies import DistGraphCommunicator as DistGraphCommunicator
     from rankmesh.comm.topologies import GraphCommunicator as GraphCommunicator
+    from rankmesh.core.arguments import ANY as ANY
+    from rankmesh.core.request import Request as Request
+    from rankmesh.core.request import Status as Status
+    from rankmesh.core.request import wait_all as wait_all
+    from rankmesh.core.request import wait_any as wait_any
     from rankmesh.errors import DeadlockError as DeadlockError
     from rankmesh.errors import Error as Error
     from rankmesh.errors import MismatchError as MismatchError
@@ -35,33 +44,28 @@ if TYPE_CHECKING:
     from rankmesh.geometry import balanced_dims as balanced_dims
     from rankmesh.geometry import partition as partition
     from rankmesh.geometry.placement import Placement as Placement
-    from rankmesh.runtime.adoption import from_mpi4py as from_mpi4py
-    from rankmesh.runtime.adoption import from_torch as from_torch
-    from rankmesh.runtime.connect import connect as connect
-    from rankmesh.runtime.launch import launch as launch
-    from rankmesh.runtime.spawn import parent as parent
-    from rankmesh.runtime.spawn import spawn as spawn
-    from rankmesh.runtime.world import init as init
-    from rankmesh.runtime.world import world as world
+    from rankmesh.launcher.launch import launch as launch
+    from rankmesh.launcher.spawn import spawn as spawn
 
     __version__: str
 else:
     _NAMES = {
-        "comm.arguments": "ANY",
+        "core.arguments": "ANY",
         "comm.communicator": "Communicator",
         "comm.mesh": "Mesh",
-        "comm.request": "Request Status wait_all wait_any",
+        "core.request": "Request Status wait_all wait_any",
         "comm.topologies": "CartesianCommunicator DistGraphCommunicator GraphCommunicator",
         "comm.intercomm": "Intercommunicator",
         "buffers.packing": "pack pack_into pack_size unpack_into",
         "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
         "geometry": "Group Layout Relation balanced_dims partition",
         "geometry.placement": "Placement",
-        "runtime.adoption": "from_mpi4py from_torch",
-        "runtime.connect": "connect",
-        "runtime.launch": "launch",
-        "runtime.spawn": "parent spawn",
-        "runtime.world": "init world",
+        "bootstrap.adoption": "from_mpi4py from_torch",
+        "bootstrap.connect": "connect",
+        "bootstrap.spawned": "parent",
+        "bootstrap.world": "init world",
+        "launcher.launch": "launch",
+        "launcher.spawn": "spawn",
     }
     _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
     __all__ = sorted(_HOMES)

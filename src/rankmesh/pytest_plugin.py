@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from rankmesh.comm.communicator import Communicator
-    from rankmesh.runtime.launch import Workers
+    from rankmesh.launcher.launch import Workers
 
 _MOST_IDLE_PROCESSES = 64
 _IDLE = pytest.StashKey[dict[tuple[int, str], "Workers"]]()
@@ -48,7 +48,7 @@ def comm(request: pytest.FixtureRequest) -> Iterator["Communicator | _Placeholde
     if request.node.get_closest_marker("ranks"):
         yield _Placeholder()
         return
-    from rankmesh.runtime.world import world
+    from rankmesh.bootstrap.world import world
 
     with world().dup() as alone:
         yield alone
@@ -103,8 +103,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if mark is None:
         return None
     __tracebackhide__ = True
-    from rankmesh.runtime.launch import Workers
-    from rankmesh.runtime.pickling import dumps
+    from rankmesh.bootstrap.pickling import dumps
+    from rankmesh.launcher.launch import Workers
 
     test, values = pyfuncitem.obj, pyfuncitem.funcargs
     _pickle_by_value(test.__module__)

@@ -129,7 +129,7 @@ def test_broken_package(modules, source, reason):
 
 def test_package_that_hangs(modules, monkeypatch):
     write_module(modules, "mpi4py", "import time; time.sleep(1000)")
-    monkeypatch.setattr(probe, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(probe, "TIMEOUT_SECONDS", 0.2)
     assert engines.find_mpi().problem == "mpi4py does not load: no answer in 0.2 s"
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 import jobs
 import pytest
 
-from rankmesh.runtime import cores
+from rankmesh.bootstrap import cores
 
 
 def rankmesh_run(directory, *arguments, **options):
@@ -68,7 +68,7 @@ def test_terminal(tmp_path, keys, shown):
 
     def shows(text):
         while text not in screen:
-            assert select.select([keyboard], [], [], jobs.PATIENCE)[0], screen
+            assert select.select([keyboard], [], [], jobs.TIMEOUT)[0], screen
             screen.extend(os.read(keyboard, 4096))
 
     command = ["setsid", "--ctty", *jobs.RANKMESH, "run", "-n", 2, jobs.write(tmp_path, source)]

@@ -35,7 +35,7 @@ def test_shows_what_each_rank_does(tmp_path):
         assert [row["pid"] for row in rows] == pids
         assert [row["line"] for row in rows] == ["job.py:5", "job.py:7", "job.py:7", ""]
         assert [row["waits_for"] for row in rows] == [[], [0], [1], []]
-        assert all(0 <= row["seconds"] < 2 * jobs.PATIENCE for row in rows)
+        assert all(0 <= row["seconds"] < 2 * jobs.TIMEOUT for row in rows)
 
         table = [" ".join(line.split()) for line in status(tmp_path, pids[2]).out.splitlines()]
         assert table[:2] == [f"The job of process {pids[2]}", "rank pid doing for line waits for"]

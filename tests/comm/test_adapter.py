@@ -15,7 +15,7 @@ import rankmesh as rm
 
 def adapted(comm):
     from rankmesh import MPI
-    from rankmesh.MPI.comm_context import Context
+    from rankmesh.MPI.context import Context
 
     return MPI, MPI.Intracomm._of(Context(comm.dup()))
 

@@ -214,9 +214,9 @@ def test_detection_off_for_a_daemon_thread_that_calls_later(comm):
     ],
     ids=["stuck", "suspended", "just moved", "a free rank can help", "running"],
 )
-def test_finding_from_the_boards(second, found):
-    boards = [{"quiet_since": 1, "looked_after": 9.5, "awaited": [1]}, second, {}]
-    assert sorted(find_deadlock(0, range(3), boards.__getitem__, 10)) == [0, 1] * found
+def test_finding_from_the_wait_states(second, found):
+    wait_states = [{"quiet_since": 1, "looked_after": 9.5, "awaited": [1]}, second, {}]
+    assert sorted(find_deadlock(0, range(3), wait_states.__getitem__, 10)) == [0, 1] * found
 
 
 def test_no_false_alarm_when_the_last_rank_arrives_during_a_posting(tmp_path):

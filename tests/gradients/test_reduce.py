@@ -13,7 +13,7 @@ from comparing import assert_same
 
 from rankmesh.gradients import GradientSync, RandomK, TopK
 
-OUTLINES = {
+SPECS = {
     "weight": ((40, 33), "f4"),
     "double": ((7, 3), "f8"),
     "bias": ((33,), "f4"),
@@ -30,7 +30,7 @@ def gradients_of(rank, step):
     rng = np.random.default_rng([rank, step])
     return {
         name: np.asarray(rng.normal(0, 100, shape)).astype(dtype)
-        for name, (shape, dtype) in OUTLINES.items()
+        for name, (shape, dtype) in SPECS.items()
     }
 
 
@@ -45,7 +45,7 @@ def fold(parts, op):
 
 def assert_folded(results, size, step, op="mean"):
     everyone = [gradients_of(rank, step) for rank in range(size)]
-    assert results.keys() == OUTLINES.keys()
+    assert results.keys() == SPECS.keys()
     for name, result in results.items():
         assert_same(result, fold([each[name] for each in everyone], op), name)
 
@@ -166,7 +166,7 @@ def test_a_bucket_is_reduced_while_no_rank_is_in_a_call(comm):
     sync, grad = GradientSync(comm, bucket_bytes=1), np.full(100_000, comm.rank, "f4")
     sync.reduce({"early": grad, "late": grad})
     sync.add("early", grad)
-    [under_way] = sync._plan._started
+    [under_way] = sync._schedule._started
     deadline = time.monotonic() + 60
     while not repr(under_way.request).endswith("done>"):  # Unlike done(), it advances nothing.
         assert time.monotonic() < deadline

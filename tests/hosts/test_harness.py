@@ -41,7 +41,7 @@ def test_hosts_share_only_the_link(hosts, tmp_path):
         seen = [[r for r in range(3) if os.path.exists(f"{p}/rank{r}")] for p in places]
         os.write(1, f"{comm.rank} {socket.gethostname()} {seen}\\n".encode())
     """
-    outcome = start(hosts, tmp_path, (2, 1), source).wait(jobs.PATIENCE)
+    outcome = start(hosts, tmp_path, (2, 1), source).wait(jobs.TIMEOUT)
     assert outcome.codes == (0,), str(outcome)
     assert sorted(outcome.stdout.splitlines()) == [
         "0 hostA [[0, 1], [0, 1]]",

@@ -23,7 +23,7 @@ MIB = 2**20
 JOB_SECONDS = 120
 
 pytestmark = [
-    pytest.mark.timeout(JOB_SECONDS + 2 * jobs.PATIENCE),
+    pytest.mark.timeout(JOB_SECONDS + 2 * jobs.TIMEOUT),
     pytest.mark.xdist_group("hosts"),
 ]
 # A job under torchrun takes five times as long to start.

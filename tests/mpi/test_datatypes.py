@@ -23,7 +23,8 @@ else:
     import jobs
 
     from rankmesh import MPI
-    from rankmesh.MPI import dtlib, specs
+    from rankmesh.MPI import dtlib
+    from rankmesh.MPI.buffers import specs
 
 SEEDS = range(400)
 MARGIN = 1 << 15

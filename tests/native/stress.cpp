@@ -9,7 +9,7 @@
 #include <random>
 
 #include "collectives/collective.hpp"
-#include "collectives/instant.hpp"
+#include "collectives/inline.hpp"
 #include "job/process.hpp"
 #include "messages/transfers.hpp"
 
@@ -50,7 +50,7 @@ class Worker {
  public:
   Worker(std::shared_ptr<Process> process, int size, int thread)
       : process_(std::move(process)),
-        rank_(process_->seat_index()),
+        rank_(process_->slot_index()),
         size_(size),
         thread_(thread),
         plan_(size * 100 + thread),
@@ -78,9 +78,9 @@ class Worker {
 
  private:
   void renew_team() {
-    std::vector<int> seats(size_);
-    std::iota(seats.begin(), seats.end(), 0);
-    team_ = std::make_shared<Team>(process_, Identity{u8(thread_), u8(step_ / 100)}, seats);
+    std::vector<int> slots(size_);
+    std::iota(slots.begin(), slots.end(), 0);
+    team_ = std::make_shared<Team>(process_, Identity{u8(thread_), u8(step_ / 100)}, slots);
   }
 
   void start(Operation& operation) {
@@ -137,12 +137,12 @@ class Worker {
       if (kind != Kind::broadcast || rank_ == root) lay(operation->call.x, x_, in);
       lay(operation->out, result, out);
     }
-    InstantResult at_once;
+    InlineResult at_once;
     at_once.out = operation->out;
-    const Instant instant =
-        own_() % 2 ? run_instantly(*team_, operation->call, at_once) : Instant::unsuited;
-    if (instant != Instant::finished) {
-      operation->is_open = instant == Instant::opened;
+    const InlineOutcome outcome =
+        own_() % 2 ? run_inline(*team_, operation->call, at_once) : InlineOutcome::unsuited;
+    if (instant != InlineOutcome::finished) {
+      operation->is_open = instant == InlineOutcome::opened;
       start(*operation);
       finish(*operation);
     }

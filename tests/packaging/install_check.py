@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-PATIENCE = 1800
+TIMEOUT = 1800
 
 
 class User:
@@ -27,7 +27,7 @@ class User:
     def __init__(self, home, uid, gid):
         home.mkdir()
         self.home, self.uid = home, uid
-        self._options = {"cwd": home, "timeout": PATIENCE, "stdin": subprocess.DEVNULL}
+        self._options = {"cwd": home, "timeout": TIMEOUT, "stdin": subprocess.DEVNULL}
         variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "RANK"))}
         if uid != os.geteuid():
             os.chown(home, uid, gid)

@@ -17,7 +17,7 @@ import rankmesh as rm
 import rankmesh.array as ra
 
 RANKS = 4
-PATIENCE = 120
+TIMEOUT = 120
 COMMAND = Path(sys.executable).with_name("rankmesh")
 
 
@@ -44,7 +44,7 @@ def job_under_status(comm):
 def output_of(*arguments):
     with tempfile.TemporaryDirectory() as directory:
         done = subprocess.run(
-            [COMMAND, *arguments], cwd=directory, capture_output=True, text=True, timeout=PATIENCE
+            [COMMAND, *arguments], cwd=directory, capture_output=True, text=True, timeout=TIMEOUT
         )
     assert (done.returncode, done.stderr) == (0, ""), done
     return done.stdout
@@ -55,10 +55,10 @@ def main():
     assert not any(map(find_spec, ["mpi4py", "torch"])), "the environment is not empty"
     script, ranks = Path(__file__).resolve(), list(range(RANKS))
 
-    assert rm.launch(job, RANKS, timeout=PATIENCE) == ranks
+    assert rm.launch(job, RANKS, timeout=TIMEOUT) == ranks
     assert sorted(map(int, output_of("run", f"-n{RANKS}", script, "job").split())) == ranks
     assert output_of("run", f"-n{RANKS}", "--mpi4py", script, "mpi4py").split() == ["6"] * RANKS
-    rm.launch(job_under_status, 2, timeout=PATIENCE)
+    rm.launch(job_under_status, 2, timeout=TIMEOUT)
     assert rm.__version__ in output_of("--version")
     assert json.loads(output_of("info", "--json"))["engines"]["shm"]["available"]
     assert "within a node" in output_of("layout", "dp=2", "tp=2")

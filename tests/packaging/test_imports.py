@@ -41,7 +41,7 @@ def test_ranks_of_the_command_load_nothing_optional(tmp_path):
 HEAVY = {
     *("numpy", "ml_dtypes", "cloudpickle", "click", "rich", "importlib.metadata", "logging"),
     *("dataclasses", "inspect", "pathlib", "shutil", "socket", "hashlib", "ctypes"),
-    *("multiprocessing", "rankmesh.runtime.joining", "rankmesh.engines.network.engine"),
+    *("multiprocessing", "rankmesh.bootstrap.joining", "rankmesh.engines.network.engine"),
 }
 # The ranks wait for whatever the launcher imports.
 LATE_IN_THE_LAUNCHER = {"traceback", "pickle", "rankmesh.comm", "typing", "re", "json"}
@@ -75,10 +75,10 @@ def test_a_rank_of_an_empty_job_loads_nothing_heavy(tmp_path, flags, program, de
     """Also where it waits long enough to look for a deadlock, and up to its very end."""
     (tmp_path / "empty.py").write_text(
         "import sys, time\n"
-        "from rankmesh.runtime import leaving, ticket\n"
-        f"heavy = {HEAVY | {'subprocess', 'rankmesh.runtime.crew'}}\n"
-        "leaving.after_leaving.append(lambda _: print(sorted(sys.modules.keys() & heavy)))\n"
-        f"time.sleep({delay} * ticket.read_ticket().seat)\n{program}"
+        "from rankmesh.bootstrap import launch_info, shutdown\n"
+        f"heavy = {HEAVY | {'subprocess', 'rankmesh.launcher.process_set'}}\n"
+        "shutdown.after_leaving.append(lambda _: print(sorted(sys.modules.keys() & heavy)))\n"
+        f"time.sleep({delay} * launch_info.read_launch_info().slot)\n{program}"
     )
     result = jobs.execute([*jobs.RANKMESH, "run", *flags, "-n", 2, "empty.py"], tmp_path)
     assert (result.code, result.lines) == (0, ["[]"] * 2)

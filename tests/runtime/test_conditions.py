@@ -211,7 +211,7 @@ def test_a_debugger_prompts_on_any_rank(tmp_path, how):
     def shows(pattern):
         while not (found := re.search(pattern, bytes(screen))):
             assert b"BdbQuit" not in screen
-            assert select.select([keyboard], [], [], jobs.PATIENCE)[0], screen
+            assert select.select([keyboard], [], [], jobs.TIMEOUT)[0], screen
             screen.extend(os.read(keyboard, 4096))
         del screen[: found.end()]
         return found

@@ -84,7 +84,7 @@ def test_damaged_address(tmp_path, content):
     ],
 )
 def test_disagreement_is_raised_on_all(tmp_path, seats, message):
-    for error in connect_all(tmp_path, *seats, timeout=jobs.PATIENCE):
+    for error in connect_all(tmp_path, *seats, timeout=jobs.TIMEOUT):
         assert isinstance(error, rm.MismatchError)
         assert message in str(error)
 
@@ -163,7 +163,7 @@ def test_another_user_cannot_attach(tmp_path):
         except rm.Error as error:
             print(error)
         # Rank 0 refuses too, and does not rely on the check above.
-        sys.modules["rankmesh.runtime.connect"]._is_same_user = lambda connection: True
+        sys.modules["rankmesh.bootstrap.shared_file"]._is_same_user = lambda connection: True
         try:
             connect(Store(), 1, 2)
         except rm.Error as error:

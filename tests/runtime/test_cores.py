@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from rankmesh.runtime import cores
+from rankmesh.bootstrap import cores
 
 
 @pytest.mark.parametrize(

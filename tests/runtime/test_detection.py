@@ -99,7 +99,7 @@ SIGNS = [
 
 def test_no_sign_of_a_launcher_is_passed_over(tmp_path):
     source = """
-        import json, rankmesh.runtime.joining
+        import json, rankmesh.bootstrap.joining
         sys.modules.update(torch=None, mpi4py=None)
         for case in sys.argv[1:]:
             if not os.fork():

@@ -49,13 +49,13 @@ def execute(tmp_path_factory):
                 cell["error"] = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
 
         client.execute_interactive(
-            textwrap.dedent(source), output_hook=show, stop_on_error=False, timeout=jobs.PATIENCE
+            textwrap.dedent(source), output_hook=show, stop_on_error=False, timeout=jobs.TIMEOUT
         )
         return Cell(**cell)
 
     try:
         client.start_channels()
-        client.wait_for_ready(jobs.PATIENCE)
+        client.wait_for_ready(jobs.TIMEOUT)
         yield execute
     finally:
         client.stop_channels()

@@ -3,27 +3,27 @@
 import types as _types
 import typing as _typing
 
-from .addresses import *  # noqa: F403
-from .comm_base import *  # noqa: F403
-from .communicators import *  # noqa: F403
-from .constants import *  # noqa: F403
-from .datatypes import *  # noqa: F403
-from .environment import *  # noqa: F403
-from .errhandlers import *  # noqa: F403
-from .exceptions import *  # noqa: F403
-from .groups import *  # noqa: F403
-from .info import *  # noqa: F403
-from .message_handles import *  # noqa: F403
-from .ops import *  # noqa: F403
-from .pickling import *  # noqa: F403
-from .requests import *  # noqa: F403
-from .status import *  # noqa: F403
-from .topologies import *  # noqa: F403
-from .topology_making import *  # noqa: F403
-from .unsupported import *  # noqa: F403
+from rankmesh.MPI.buffers.addresses import *  # noqa: F403
+from rankmesh.MPI.comm.base import *  # noqa: F403
+from rankmesh.MPI.comm.communicators import *  # noqa: F403
+from rankmesh.MPI.comm.topologies import *  # noqa: F403
+from rankmesh.MPI.comm.topology_making import *  # noqa: F403
+from rankmesh.MPI.completion.requests import *  # noqa: F403
+from rankmesh.MPI.constants import *  # noqa: F403
+from rankmesh.MPI.datatypes import *  # noqa: F403
+from rankmesh.MPI.environment import *  # noqa: F403
+from rankmesh.MPI.errhandlers import *  # noqa: F403
+from rankmesh.MPI.exceptions import *  # noqa: F403
+from rankmesh.MPI.groups import *  # noqa: F403
+from rankmesh.MPI.info import *  # noqa: F403
+from rankmesh.MPI.messages.matched import *  # noqa: F403
+from rankmesh.MPI.objects.pickling import *  # noqa: F403
+from rankmesh.MPI.ops import *  # noqa: F403
+from rankmesh.MPI.status import *  # noqa: F403
+from rankmesh.MPI.unsupported import *  # noqa: F403
 
 if _typing.TYPE_CHECKING:
-    from .byte_buffer import buffer as buffer
+    from rankmesh.MPI.buffers.byte_buffer import buffer as buffer
 
     memory = buffer
 else:
@@ -39,7 +39,7 @@ else:
     def __getattr__(name):
         if name not in _DEFERRED:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .byte_buffer import buffer
+        from rankmesh.MPI.buffers.byte_buffer import buffer
 
         globals().update(dict.fromkeys(_DEFERRED, buffer))
         return buffer

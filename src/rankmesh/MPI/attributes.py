@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from . import constants as c
-from .exceptions import MPIException
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.exceptions import MPIException
 
 Callback = Callable[[Any, int, Any], Any]
 

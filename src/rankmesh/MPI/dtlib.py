@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .constants import ORDER_C
-from .datatypes.datatype import Datatype
-from .datatypes.signature import Kind
-from .datatypes.state import BY_CODE, TypeState
+from rankmesh.MPI.constants import ORDER_C
+from rankmesh.MPI.datatypes.datatype import Datatype
+from rankmesh.MPI.datatypes.signature import Kind
+from rankmesh.MPI.datatypes.state import BY_CODE, TypeState
 
 DType: TypeAlias = np.dtype[Any]
 

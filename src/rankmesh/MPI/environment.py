@@ -7,15 +7,14 @@ from _socket import gethostname  # `socket`, which only passes it on, takes 3 ms
 from typing import Any
 
 import rankmesh
-from rankmesh.runtime.spawn import parent
-
-from . import constants as c
-from .addresses import BUFFER_AUTOMATIC
-from .comm_context import Context
-from .exceptions import MPIException
-from .request_activity import Activity
-from .requests import Request, started
-from .under_way import catch_up
+from rankmesh.bootstrap.spawned import parent
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.buffers.addresses import BUFFER_AUTOMATIC
+from rankmesh.MPI.completion.activity import Activity
+from rankmesh.MPI.completion.requests import Request, started
+from rankmesh.MPI.completion.under_way import catch_up
+from rankmesh.MPI.context import Context
+from rankmesh.MPI.exceptions import MPIException
 
 __all__ = [
     "Attach_buffer",
@@ -88,7 +87,7 @@ def Init() -> None:
 
 
 def Finalize() -> None:
-    from .communicators import COMM_SELF, COMM_WORLD
+    from rankmesh.MPI.comm.communicators import COMM_SELF, COMM_WORLD
 
     if process.is_finalized:
         raise MPIException(c.ERR_OTHER, "Finalize has been called before")
@@ -123,7 +122,7 @@ def forget_parent(context: Context) -> None:
 
 def attached(current: Any, buf: Any) -> Any:
     """A buffered send keeps a copy of its own, so the buffer is only held and given back."""
-    from .byte_buffer import buffer
+    from rankmesh.MPI.buffers.byte_buffer import buffer
 
     if current is not None:
         raise MPIException(c.ERR_BUFFER, "a buffer is attached already")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .constants import ERR_ERRHANDLER
-from .handles import Handle
+from rankmesh.MPI.constants import ERR_ERRHANDLER
+from rankmesh.MPI.handles import Handle
 
 __all__ = ["ERRHANDLER_NULL", "ERRORS_ABORT", "ERRORS_ARE_FATAL", "ERRORS_RETURN", "Errhandler"]
 

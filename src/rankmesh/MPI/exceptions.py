@@ -6,8 +6,8 @@ import functools
 import operator
 from typing import Any
 
-from . import constants
-from .constants import ERR_ARG, ERR_LASTCODE, ERR_UNKNOWN, SUCCESS
+from rankmesh.MPI import constants
+from rankmesh.MPI.constants import ERR_ARG, ERR_LASTCODE, ERR_UNKNOWN, SUCCESS
 
 __all__ = [
     "Add_error_class",

@@ -8,11 +8,10 @@ from typing import NoReturn, Self
 
 import rankmesh
 from rankmesh import geometry
-
-from . import constants as c
-from .exceptions import MPIException
-from .handles import Handle
-from .unsupported import SESSIONS, refuse
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.handles import Handle
+from rankmesh.MPI.unsupported import SESSIONS, refuse
 
 __all__ = ["GROUP_EMPTY", "GROUP_NULL", "Group"]
 

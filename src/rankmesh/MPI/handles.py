@@ -7,8 +7,8 @@ import operator
 import weakref
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from .constants import ERR_ARG
-from .exceptions import MPIException
+from rankmesh.MPI.constants import ERR_ARG
+from rankmesh.MPI.exceptions import MPIException
 
 State = TypeVar("State")
 
@@ -167,9 +167,9 @@ class Handle(Generic[State]):
             return type(self), (), extras
         if self._is_predefined():
             return type(self), (_constant(_state_names[id(self._object)]),), extras
-        return *self._recipe(), extras
+        return *self._constructor_call(), extras
 
-    def _recipe(self) -> tuple[Any, tuple[Any, ...]]:
+    def _constructor_call(self) -> tuple[Any, tuple[Any, ...]]:
         """A function and its arguments that make a like object in another process."""
         raise ValueError(f"cannot serialize a {type(self).__name__} that is not predefined")
 

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from . import constants as c
-from .exceptions import MPIException
-from .handles import Handle
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.handles import Handle
 
 __all__ = ["INFO_ENV", "INFO_NULL", "Info"]
 
@@ -136,7 +136,7 @@ class Info(Handle[_Hints]):
     def clear(self) -> None:
         self._entries().clear()
 
-    def _recipe(self) -> tuple[Any, tuple[Any, ...]]:
+    def _constructor_call(self) -> tuple[Any, tuple[Any, ...]]:
         return type(self).Create, (self.items(),)
 
 

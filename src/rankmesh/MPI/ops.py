@@ -8,16 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from rankmesh.deferred import np
-
-from . import specs
-from .constants import ERR_OP
-from .datatypes.datatype import Datatype
-from .datatypes.layout import Array
-from .datatypes.signature import Element, Kind
-from .datatypes.state import TypeState
-from .exceptions import MPIException
-from .handles import Handle
-from .regions import Region
+from rankmesh.MPI.buffers import specs
+from rankmesh.MPI.buffers.regions import Region
+from rankmesh.MPI.constants import ERR_OP
+from rankmesh.MPI.datatypes.datatype import Datatype
+from rankmesh.MPI.datatypes.layout import Array
+from rankmesh.MPI.datatypes.signature import Element, Kind
+from rankmesh.MPI.datatypes.state import TypeState
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.handles import Handle
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
 UserFunction: TypeAlias = Callable[[Any, Any, Any], Any]
@@ -73,7 +72,7 @@ def _elementwise(op: OpState, element: Element) -> Combine:
 
 def _user_defined(op: OpState, state: TypeState) -> Combine:
     """The program's function, which expects both operands laid out as the datatype says."""
-    from .byte_buffer import buffer
+    from rankmesh.MPI.buffers.byte_buffer import buffer
 
     typemap = state.typemap
     size, element = typemap.signature.size, state.element
@@ -166,7 +165,7 @@ class Op(Handle[OpState]):
             result = combine(result, part.copy() if op.function else part)
         return result
 
-    def _recipe(self) -> tuple[Any, tuple[Any, ...]]:
+    def _constructor_call(self) -> tuple[Any, tuple[Any, ...]]:
         return type(self).Create, (self._live().function, self._live().commutes)
 
 

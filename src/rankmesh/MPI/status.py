@@ -7,11 +7,20 @@ import struct
 from array import array
 from typing import TYPE_CHECKING, Any, Self
 
-from .constants import ANY_SOURCE, ANY_TAG, ERR_COUNT, F_ERROR, F_SOURCE, F_TAG, SUCCESS, UNDEFINED
-from .exceptions import MPIException
+from rankmesh.MPI.constants import (
+    ANY_SOURCE,
+    ANY_TAG,
+    ERR_COUNT,
+    F_ERROR,
+    F_SOURCE,
+    F_TAG,
+    SUCCESS,
+    UNDEFINED,
+)
+from rankmesh.MPI.exceptions import MPIException
 
 if TYPE_CHECKING:
-    from .datatypes import Datatype
+    from rankmesh.MPI.datatypes import Datatype
 
 __all__ = ["Status"]
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from rankmesh.runtime.stray_mpi import WAY_OUT
-
-from .handles import Handle
+from rankmesh.bootstrap.stray_mpi import WAY_OUT
+from rankmesh.MPI.handles import Handle
 
 __all__ = [
     "FILE_NULL",

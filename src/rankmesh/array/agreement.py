@@ -8,15 +8,15 @@ from rankmesh._native import find_site
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import table_of_calls
 from rankmesh.diagnostics.wording import name_error, name_site
-from rankmesh.engines.network.ballots import ballot_for
+from rankmesh.engines.network.collectives.hashes import hash_of
 from rankmesh.errors import Error, MismatchError
 
 
 def agree(comm: Communicator, call: str, *details: object) -> int:
     """Returns a tag that only this call's messages have. `details` are compared, and not shown."""
-    ballot = ballot_for(repr((call, details)).encode())
-    if comm.all_reduce(ballot, "max").tobytes() == ballot.tobytes():
-        return int(ballot[0]) % 2**62
+    record_hash = hash_of(repr((call, details)).encode())
+    if comm.all_reduce(record_hash, "max").tobytes() == record_hash.tobytes():
+        return int(record_hash[0]) % 2**62
     variant = hashlib.blake2b(repr(details).encode(), digest_size=3).hexdigest()
     everyone = comm.all_gather_object((call, variant, name_site(*find_site())))
     looks_alike = len({text for text, _, _ in everyone}) == 1

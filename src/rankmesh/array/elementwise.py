@@ -9,9 +9,9 @@ from rankmesh.array.agreement import agree, refusing
 from rankmesh.array.distribution import Distribution, Shape
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.shards import Shard, allocate, fetch, move
+from rankmesh.buffers.array_kinds import ArrayKind, view_of
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.buffers.flavors import Flavor, view_of
 
 
 def as_operand(value: Any, ranks: Ranks | None = None) -> Any:
@@ -19,7 +19,7 @@ def as_operand(value: Any, ranks: Ranks | None = None) -> Any:
     if isinstance(value, Shard):
         return value.among(ranks or value.ranks)
     if isinstance(value, np.ndarray):
-        return view_of(value, Flavor.NUMPY, "an operand")  # Which refuses a masked array.
+        return view_of(value, ArrayKind.NUMPY, "an operand")  # Which refuses a masked array.
     return value if value is None or np.isscalar(value) else np.asarray(value)
 
 

@@ -14,7 +14,7 @@ from rankmesh.array.planner import Piece, Route, part
 from rankmesh.buffers.buffer import buffer_of
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.request import Request, merge_requests, wait_all
+from rankmesh.core.request import Request, merge_requests, wait_all
 
 # A cast, or an engine that needs contiguous memory, copies no more than this at a time.
 SLAB_BYTES = 8 * 2**20

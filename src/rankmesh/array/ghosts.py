@@ -1,4 +1,4 @@
-"""Margins that mirror the elements around a rank's block."""
+"""Margins that hold copies of the elements around a rank's block."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,8 +14,8 @@ from rankmesh.array.planner import Tiles, find_route, part
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.comm.arguments import flag, listed
-from rankmesh.comm.request import Request
+from rankmesh.core.arguments import flag, listed
+from rankmesh.core.request import Request
 from rankmesh.geometry import integer
 
 
@@ -101,7 +101,7 @@ class Margins:
         return update.exchange.start(update.wrap) if async_op else None
 
     def _prepare(self, periodic: Any) -> _Update:
-        """The ranks agree once. After that, the tag keeps different updates from meeting."""
+        """The ranks agree once. After that, the tag keeps different updates from mixing."""
         shard, padded, widths = self._shard, self.padded, self.widths
         ranks, distribution = shard.ranks, shard.distribution
         with refusing(ranks.comm, "update_ghosts"):

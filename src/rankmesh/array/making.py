@@ -21,10 +21,10 @@ from rankmesh.array.planner import part
 from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate, move
+from rankmesh.buffers.array_kinds import array_kind_of, view_of
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType, dtype_named
-from rankmesh.buffers.flavors import flavor_of, view_of
-from rankmesh.comm.arguments import rank_in
+from rankmesh.core.arguments import rank_in
 from rankmesh.diagnostics.wording import name_ranks, table
 from rankmesh.errors import MismatchError
 from rankmesh.geometry import integer
@@ -84,7 +84,7 @@ class Maker:
 def _as_array(x: Any, argument: str) -> Array:
     if isinstance(x, ShardedArray):
         raise TypeError(f"{argument} is sharded already; use its redistribute()")
-    array = view_of(x, flavor_of(x), argument)
+    array = view_of(x, array_kind_of(x), argument)
     check_dtype(array.dtype)
     return array
 

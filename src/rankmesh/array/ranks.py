@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rankmesh.array.distribution import Cuts, Distribution, Shape, cut
-from rankmesh.comm.arguments import counts_of
+from rankmesh.bootstrap.world import world
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
 from rankmesh.comm.mesh import Mesh
+from rankmesh.core.arguments import counts_of
 from rankmesh.geometry import integer, partition
-from rankmesh.runtime.world import world
 
 Over: TypeAlias = Communicator | Mesh | None
 Split: TypeAlias = int | Mapping[str, int | None] | None

@@ -19,10 +19,10 @@ from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
 from rankmesh.array.reducing import Reducing
 from rankmesh.array.shards import Shard, describe, gather, move
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.comm.arguments import rank_in
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.mesh import Mesh
-from rankmesh.comm.request import Request
+from rankmesh.core.arguments import rank_in
+from rankmesh.core.request import Request
 
 Periodic = bool | Sequence[bool]
 

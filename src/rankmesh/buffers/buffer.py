@@ -7,21 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankmesh._native import Dtype
+from rankmesh.buffers.array_kinds import (
+    USE_OBJECT_CALLS,
+    WRITABLE,
+    ArrayKind,
+    array_kind_of,
+    view_of,
+)
 from rankmesh.buffers.dtypes import Array, DType, decode_dtype, encode_dtype
-from rankmesh.buffers.flavors import USE_OBJECT_CALLS, WRITABLE, Flavor, flavor_of, view_of
 from rankmesh.buffers.tensors import plain_tensor
 from rankmesh.deferred import np
 
 if TYPE_CHECKING:
-    from rankmesh.buffers.staging import Mirror
+    from rankmesh.buffers.staging import HostCopy
 
-_CUDA = Flavor.CUDA  # Quicker to look up, on a path that every call takes.
+_CUDA = ArrayKind.CUDA  # Quicker to look up, on a path that every call takes.
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     code: Dtype
     text: bytes
-    flavor: int
+    array_kind: int
     shape: tuple[int, ...]
 
     @property
@@ -40,27 +46,27 @@ class Buffer(NamedTuple):
     array: Array
     code: Dtype
     text: bytes
-    flavor: int
-    # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer only an outline.
-    mirror: Mirror | None = None
+    array_kind: int
+    # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer only an meta array.
+    host_copy: HostCopy | None = None
 
     @property
-    def form(self) -> Form:
-        return Form(self.code, self.text, self.flavor, self.array.shape)
+    def spec(self) -> ArraySpec:
+        return ArraySpec(self.code, self.text, self.array_kind, self.array.shape)
 
     def over(self, array: Array) -> Buffer:
         """Another array of the same dtype."""
-        return Buffer(array, self.code, self.text, self.flavor)
+        return Buffer(array, self.code, self.text, self.array_kind)
 
     def read(self) -> Buffer:
-        """Fills in a CUDA tensor's outline."""
-        assert self.mirror
-        return self._replace(array=self.mirror.read().reshape(self.array.shape))
+        """Fills in a CUDA tensor's meta array."""
+        assert self.host_copy
+        return self._replace(array=self.host_copy.read().reshape(self.array.shape))
 
     def write_back(self, part: Any = ...) -> None:
         """Once it has been filled as an `out`, brings a CUDA tensor up to date."""
-        if self.mirror:
-            self.mirror.write_back(part)
+        if self.host_copy:
+            self.host_copy.write_back(part)
 
     def apart_from(self, *outs: Buffer | None) -> Buffer:
         """Itself, or a copy if writing to one of `outs` might change it."""
@@ -89,25 +95,25 @@ def describe_array(dtype: DType, shape: tuple[int, ...]) -> str:
     return f"{dtype}{list(shape)}"
 
 
-def buffer_of(array: Array, flavor: int = Flavor.NUMPY) -> Buffer:
-    return Buffer(array, *encode_dtype(array.dtype), flavor)
+def buffer_of(array: Array, array_kind: int = ArrayKind.NUMPY) -> Buffer:
+    return Buffer(array, *encode_dtype(array.dtype), array_kind)
 
 
-def allocate(form: Form) -> Buffer:
-    return Buffer(np.empty(form.shape, form.dtype), form.code, form.text, form.flavor)
+def allocate(spec: ArraySpec) -> Buffer:
+    return Buffer(np.empty(spec.shape, spec.dtype), spec.code, spec.text, spec.array_kind)
 
 
 def _checked(
-    x: object, flavor: Flavor, argument: str, max_bytes: int, writing: bool = False
+    x: object, array_kind: ArrayKind, argument: str, max_bytes: int, writing: bool = False
 ) -> Buffer:
-    mirror = None
-    if flavor is _CUDA:
-        from rankmesh.buffers.staging import Mirror
+    host_copy = None
+    if array_kind is _CUDA:
+        from rankmesh.buffers.staging import HostCopy
 
-        mirror = Mirror(plain_tensor(x, argument, writing))
-        array = mirror.outline()
+        host_copy = HostCopy(plain_tensor(x, argument, writing))
+        array = host_copy.meta_array()
     else:
-        array = view_of(x, flavor, argument, writing)
+        array = view_of(x, array_kind, argument, writing)
     if array.dtype.hasobject:
         raise TypeError(
             f"{argument} has dtype {array.dtype}, which holds references and not data; "
@@ -118,39 +124,39 @@ def _checked(
             f"{argument} is {describe_array(array.dtype, array.shape)}, {array.nbytes} bytes, "
             f"and max_message_bytes allows {max_bytes}"
         )
-    return Buffer(array, *encode_dtype(array.dtype), flavor, mirror)
+    return Buffer(array, *encode_dtype(array.dtype), array_kind, host_copy)
 
 
 def as_input(x: object, max_bytes: int, argument: str = "x", lazy: bool = False) -> Buffer:
     """A CUDA tensor is copied to the host, unless that is left for later by `lazy`."""
-    buffer = _checked(x, flavor_of(x), argument, max_bytes)
-    return buffer.read() if buffer.mirror and not lazy else buffer
+    buffer = _checked(x, array_kind_of(x), argument, max_bytes)
+    return buffer.read() if buffer.host_copy and not lazy else buffer
 
 
 def as_output(out: object, max_bytes: int, argument: str = "out", lazy: bool = False) -> Buffer:
     """Whoever has it filled calls `write_back` afterwards."""
-    flavor = flavor_of(out)
-    if flavor not in WRITABLE:
+    array_kind = array_kind_of(out)
+    if array_kind not in WRITABLE:
         raise TypeError(
             f"{argument} must be a writable array, and the type {type(out).__name__} is immutable"
         )
-    buffer = _checked(out, flavor, argument, max_bytes, writing=True)
-    mirror = buffer.mirror
-    array = mirror.layout() if mirror else buffer.array
+    buffer = _checked(out, array_kind, argument, max_bytes, writing=True)
+    host_copy = buffer.host_copy
+    array = host_copy.layout() if host_copy else buffer.array
     if not array.flags.forc and _overlaps_itself(array):
         raise ValueError(
             f"{argument} overlaps itself (shape {array.shape}, strides {array.strides}); "
             "each of its elements needs memory of its own"
         )
-    if mirror:
-        return buffer if lazy else buffer._replace(array=mirror.reserve())
+    if host_copy:
+        return buffer if lazy else buffer._replace(array=host_copy.reserve())
     if array.dtype.names and _is_some_fields(array):
         raise ValueError(
             f"{argument} is a view of some fields of a structured array, and whole items are "
             "written; use the whole array, or one field at a time"
         )
     if not array.flags.writeable:
-        raise ValueError(f"{argument}, a {buffer.form}, is read-only; it must be writable")
+        raise ValueError(f"{argument}, a {buffer.spec}, is read-only; it must be writable")
     return buffer
 
 
@@ -186,7 +192,7 @@ def oversized_pickle(nbytes: int, max_bytes: int) -> Exception:
 
 def pickled(obj: object) -> Buffer:
     """For the plain data that engines tell each other."""
-    return Buffer(np.frombuffer(pickle.dumps(obj), np.uint8), Dtype.pickle, b"", Flavor.NUMPY)
+    return Buffer(np.frombuffer(pickle.dumps(obj), np.uint8), Dtype.pickle, b"", ArrayKind.NUMPY)
 
 
 def unpickled(data: Array) -> Any:

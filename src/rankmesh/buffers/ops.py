@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from rankmesh import _native
 from rankmesh._native import Dtype, Op
+from rankmesh.buffers.array_kinds import array_kind_of, restore, view_of
 from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array, DType, decode_dtype
-from rankmesh.buffers.flavors import flavor_of, restore, view_of
 from rankmesh.deferred import np
 
 ReduceOp: TypeAlias = str | Callable[[Any, Any], Any]
@@ -76,7 +76,7 @@ class CustomOp:
 
     def __init__(self, function: Callable[[Any, Any], Any], x: Buffer, like: object) -> None:
         self._function = function
-        self._flavor = x.flavor
+        self._array_kind = x.array_kind
         self._like = like
         self.note, self.digest = name_function(function)
         self.name = self.note.decode()
@@ -84,12 +84,14 @@ class CustomOp:
         self.carry: DType = np.dtype(np.float32) if is_short else x.array.dtype
 
     def __call__(self, left: Array, right: Array) -> Array:
-        value = self._function(*(restore(each, self._flavor, self._like) for each in (left, right)))
+        value = self._function(
+            *(restore(each, self._array_kind, self._like) for each in (left, right))
+        )
         return self.check(value, left)
 
     def check(self, value: object, left: Array) -> Array:
         """What the function has returned, as an array like `left`."""
-        result = view_of(value, flavor_of(value), f"the result of op {self.name}")
+        result = view_of(value, array_kind_of(value), f"the result of op {self.name}")
         if result.shape != left.shape:
             raise ValueError(
                 f"op {self.name} must keep the shape {left.shape}, and returned {result.shape}"

@@ -11,7 +11,7 @@ from rankmesh.buffers.dtypes import Array
 _NO_LIMIT = 2**63
 
 
-def _slot(buffer: Array, position: int, like: Array, verb: str) -> Array:
+def _view_at(buffer: Array, position: int, like: Array, verb: str) -> Array:
     """The part of the buffer from `position` on, with the dtype and shape of `like`."""
     if not buffer.flags.c_contiguous:
         raise ValueError(f"buffer must be contiguous, and has strides {buffer.strides}")
@@ -39,9 +39,9 @@ def pack_into(buffer: Any, position: int, x: Any) -> int:
     """Writes `x` into the buffer at byte `position`, and returns the position after it."""
     source = as_input(x, _NO_LIMIT).array
     target = as_output(buffer, _NO_LIMIT, "buffer", lazy=True)
-    if target.mirror:  # All of it goes back.
+    if target.host_copy:  # All of it goes back.
         target = target.read()
-    _slot(target.array, position, source, "pack")[...] = source
+    _view_at(target.array, position, source, "pack")[...] = source
     target.write_back()
     return int(position) + source.nbytes
 
@@ -49,6 +49,6 @@ def pack_into(buffer: Any, position: int, x: Any) -> int:
 def unpack_into(buffer: Any, position: int, out: Any) -> int:
     """Fills `out` from the buffer at byte `position`, and returns the position after it."""
     target, source = as_output(out, _NO_LIMIT), as_input(buffer, _NO_LIMIT, "buffer")
-    target.array[...] = _slot(source.array, position, target.array, "unpack")
+    target.array[...] = _view_at(source.array, position, target.array, "unpack")
     target.write_back()
     return int(position) + target.array.nbytes

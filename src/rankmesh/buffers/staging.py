@@ -44,7 +44,7 @@ def hand_over(tensor: Any, like: Any) -> Any:
     return tensor if like is None or like.device == tensor.device else copy_on(like.device, tensor)
 
 
-class Mirror:
+class HostCopy:
     """A call's CUDA tensor, and the pinned memory, if any, that the engine uses in its place."""
 
     def __init__(self, tensor: Any) -> None:
@@ -52,15 +52,15 @@ class Mirror:
         self.ready = cuda.mark(tensor.device)  # Other threads and streams may do the rest.
         self._host: Any = None
 
-    def outline(self) -> Array:
+    def meta_array(self) -> Array:
         """Has the tensor's shape and dtype, and takes no memory."""
         return np.broadcast_to(np.zeros((), dtype_of(self.tensor)), tuple(self.tensor.shape))
 
     def layout(self) -> Array:
         """Has the tensor's strides too, and must never be read."""
-        outline = self.outline()
-        strides = [stride * outline.itemsize for stride in self.tensor.stride()]
-        bare = outline.view(f"V{outline.itemsize}")
+        meta_array = self.meta_array()
+        strides = [stride * meta_array.itemsize for stride in self.tensor.stride()]
+        bare = meta_array.view(f"V{meta_array.itemsize}")
         return np.lib.stride_tricks.as_strided(bare, strides=strides, writeable=False)
 
     def read(self) -> Array:

@@ -11,10 +11,10 @@ import click
 
 import rankmesh
 from rankmesh._native import kernel_names
+from rankmesh.bootstrap.cores import usable_cores
 from rankmesh.cli.survey.direct_reads import find_obstacle
 from rankmesh.cli.survey.engines import find_engines
 from rankmesh.cli.survey.launchers import identify_mpiexec, locate
-from rankmesh.runtime.cores import usable_cores
 
 _BASELINES = {"x86_64": "sse2", "aarch64": "neon"}
 

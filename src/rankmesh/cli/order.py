@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import rankmesh
 from rankmesh.grace import GRACE_SECONDS
-from rankmesh.runtime.launcher import run_job
+from rankmesh.launcher.run import run_job
 
 # By path, since importing the adapter would join a job.
 _STAND_IN = os.path.join(os.path.dirname(os.path.abspath(rankmesh.__file__)), "MPI", "stand_in")

@@ -6,8 +6,8 @@ It accepts only what is plainly right. Other flags, the help and all complaints 
 import os
 from collections.abc import Sequence
 
+from rankmesh.bootstrap.commands import MAX_RANKS
 from rankmesh.cli.order import Order
-from rankmesh.runtime.recipes import MAX_RANKS
 
 _SWITCHES = ("-m", "--label", "--mpi4py", "--no-bind")
 

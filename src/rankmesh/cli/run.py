@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from rankmesh import settings
+from rankmesh.bootstrap.commands import MAX_RANKS
 from rankmesh.cli.order import Order
-from rankmesh.runtime.recipes import MAX_RANKS
 from rankmesh.settings import GRACE_SECONDS
 
 

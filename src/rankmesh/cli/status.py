@@ -5,7 +5,7 @@ import json
 import click
 
 from rankmesh.diagnostics.wording import name_ranks, printable
-from rankmesh.runtime.inspection import RankStatus, inspect_jobs
+from rankmesh.launcher.inspection import RankStatus, inspect_jobs
 
 
 def _show(pid: int, ranks: list[RankStatus]) -> None:

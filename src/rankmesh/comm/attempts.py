@@ -6,7 +6,7 @@ acceptable it gives NotImplemented, with nothing started, and the front end take
 
 from rankmesh.comm.collectives import Collectives
 from rankmesh.comm.messages import Messages
-from rankmesh.comm.methods import attempt
+from rankmesh.core.methods import attempt
 
 all_gather = attempt(Collectives.all_gather)
 all_reduce = attempt(Collectives.all_reduce)

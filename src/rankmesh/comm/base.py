@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from rankmesh._native import Kind, PlanCache
-from rankmesh.comm.plans import refuse
+from rankmesh.core.plans import refuse
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.engines.contract import Engine, Lane
+from rankmesh.engines.contract import Engine, Subcontext
 from rankmesh.errors import Error
 from rankmesh.geometry import integer
 
@@ -50,9 +50,9 @@ class Base:
         self._identity = identity
         limit = engine.settings.max_message_bytes
         self._plans = PlanCache(engine.rank, engine.size, limit, engine.stages_for_itself)
-        self._lane = Lane.USER  # Of its messages.
+        self._subcontext = Subcontext.USER  # Of its messages.
         self._freed = False
-        self._patience = math.inf  # Of each of its transfers.
+        self._stall_timeout = math.inf  # Of each of its transfers.
         self._made: Counter[bytes] = Counter()
         self._made_lock = threading.Lock()
         self._name = engine.label
@@ -113,9 +113,9 @@ class Base:
             raise ValueError(f"communicator {self.name!r} has been freed")
         return self._engine
 
-    def _next_identity(self, *recipe: object) -> bytes:
-        """The same on all ranks that follow this recipe for the same time on this communicator."""
-        key = digest(*recipe)
+    def _next_identity(self, *derivation: object) -> bytes:
+        """The same on all ranks that make this derivation from it for the same time."""
+        key = digest(*derivation)
         with self._made_lock:
             self._made[key] += 1
             return digest(self._identity, key, self._made[key])
@@ -130,10 +130,12 @@ class Base:
         engine.label = f"{self.name}/{how}"
         return engine, identity
 
-    def _configure(self, *, lane: Lane | None = None, patience: float | None = None) -> None:
+    def _configure(
+        self, *, subcontext: Subcontext | None = None, stall_timeout: float | None = None
+    ) -> None:
         """For the front ends, whose communicators follow other libraries' rules."""
-        self._lane = self._lane if lane is None else lane
-        self._patience = patience or self._patience
+        self._subcontext = self._subcontext if subcontext is None else subcontext
+        self._stall_timeout = stall_timeout or self._stall_timeout
         self._plans.clear()
 
     def _engine_for(self, kind: Kind, purpose: Purpose = Purpose.ARRAYS) -> Engine:
@@ -152,4 +154,4 @@ class Base:
     def _break(self, reason: BaseException) -> None:
         """For a call that may be half made. rankmesh's own errors never leave one so."""
         if not (self._freed or isinstance(reason, Error)):
-            self._engine.poison(reason)
+            self._engine.revoke(reason)

@@ -6,9 +6,10 @@ from enum import Enum
 from pickle import dumps, loads
 from typing import Any
 
+from rankmesh.buffers.array_kinds import array_kind_of, restore_result
 from rankmesh.buffers.buffer import (
+    ArraySpec,
     Buffer,
-    Form,
     as_input,
     as_output,
     describe_array,
@@ -16,12 +17,11 @@ from rankmesh.buffers.buffer import (
     pickle_fully,
 )
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
-from rankmesh.buffers.flavors import flavor_of, restore_result
 from rankmesh.buffers.ops import name_foreign_op, name_function
 from rankmesh.buffers.tensors import torch_dtype
-from rankmesh.comm.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.comm.base import Base
-from rankmesh.comm.request import Request, Status, wait_for_all
+from rankmesh.core.arguments import ANY, counts_of, listed, tag_of
+from rankmesh.core.request import Request, Status, wait_for_all
 from rankmesh.diagnostics.autograd import refuse_tracing, warn_of_cut_gradient
 from rankmesh.engines.background import background
 
@@ -31,13 +31,13 @@ __all__ = [
     "Enum",
     "Request",
     "Status",
+    "array_kind_of",
     "as_input",
     "as_output",
     "counts_of",
     "decode_dtype",
     "dumps",
     "encode_dtype",
-    "flavor_of",
     "listed",
     "loads",
     "name_foreign_op",
@@ -53,24 +53,24 @@ __all__ = [
 
 PLANS_SLOT = vars(Base)["_plans"]
 keep_transfer, forget_transfer = background.keep, background.forget
-Fields = tuple[Any, ...]  # Of a Form.
+Fields = tuple[Any, ...]  # Of an ArraySpec.
 
 
 def tensor_like(tensor: Any, result: Fields) -> Any:
-    form = Form(*result)
-    return tensor.new_empty(form.shape, dtype=torch_dtype(form.dtype))
+    spec = ArraySpec(*result)
+    return tensor.new_empty(spec.shape, dtype=torch_dtype(spec.dtype))
 
 
 def wrong_total(counts: list[int], x: Fields, axis: int) -> Exception:
-    form = Form(*x)
+    spec = ArraySpec(*x)
     return ValueError(
         f"counts {counts} add up to {sum(counts)}, and must add up to "
-        f"{form.shape[axis]}, the length of {form} along axis {axis}"
+        f"{spec.shape[axis]}, the length of {spec} along axis {axis}"
     )
 
 
 def wrong_out(out: Fields, result: Fields, free_axis: int) -> Exception:
-    found, wanted = Form(*out), Form(*result)
+    found, wanted = ArraySpec(*out), ArraySpec(*result)
     text = describe_array(wanted.dtype, wanted.shape)
     if free_axis >= 0:
         text += f" apart from its length along axis {free_axis}"

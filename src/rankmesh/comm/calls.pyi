@@ -8,11 +8,11 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.ops import ReduceOp
-from rankmesh.comm.arguments import Wildcard
 from rankmesh.comm.collectives import Collectives
 from rankmesh.comm.messages import Messages, Source, Tag
 from rankmesh.comm.objects import ObjectCollectives
-from rankmesh.comm.request import Request, Status
+from rankmesh.core.arguments import Wildcard
+from rankmesh.core.request import Request, Status
 
 class Shaped(Protocol):
     @property

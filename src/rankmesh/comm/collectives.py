@@ -7,8 +7,8 @@ from rankmesh._native import Family, Kind
 from rankmesh.buffers.ops import ReduceOp
 from rankmesh.comm import validation
 from rankmesh.comm.base import Base
-from rankmesh.comm.methods import planned
-from rankmesh.comm.plans import Plan
+from rankmesh.core.methods import planned
+from rankmesh.core.plans import Plan
 from rankmesh.diagnostics.calls import Purpose
 
 P = ParamSpec("P")

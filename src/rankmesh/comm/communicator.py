@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
-from rankmesh.comm.arguments import flag, ranks_in
 from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
+from rankmesh.core.arguments import flag, ranks_in
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site

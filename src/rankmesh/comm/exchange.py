@@ -2,7 +2,7 @@
 
 The k-th send from one rank to another meets the k-th receive there. The ranks first add up a hash
 of every send, less one of every receive. Only if something is left do they compare their lists, so
-that all find a misfit before any array is written.
+that all find a mismatch before any array is written.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from rankmesh._native import Kind, find_site
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.base import Base
-from rankmesh.comm.plans import Operands, Plan
-from rankmesh.comm.request import Request
+from rankmesh.core.plans import Operands, Plan
+from rankmesh.core.request import Request
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call, Purpose, name_members, table_of_calls
 from rankmesh.diagnostics.wording import name_site, table
 from rankmesh.engines.composite import Steps, Task, Together, Verdict
-from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer
+from rankmesh.engines.contract import Arrival, Engine, Subcontext, Transfer
 from rankmesh.engines.generic.agreement import share
 from rankmesh.engines.generic.route import Route
 from rankmesh.errors import MismatchError
@@ -64,7 +64,7 @@ def exchange(
     with comm._refusing(Kind.all_gather, Purpose.exchange):
         outgoing = {(rank, peer, k): as_input(x, limit) for peer, k, x in _numbered(sends)}
         incoming = {(peer, rank, k): as_output(x, limit) for peer, k, x in _numbered(receives)}
-    plan, operands = _ExchangePlan(engine, comm._patience), (name, outgoing, incoming)
+    plan, operands = _ExchangePlan(engine, comm._stall_timeout), (name, outgoing, incoming)
     end_span = plan.begin_span(operands, not async_op) if plan.is_traced else lambda _: None
     if async_op:
         return Request(plan.start(operands), lambda _: None, end_span)
@@ -105,9 +105,9 @@ def _steps(
 ) -> Steps[None]:
     site, note = name_site(*find_site()), name.encode()
     sent, due = (sum(_hash(*each) for each in side.items()) for side in (outgoing, incoming))
-    ballot = buffer_of(np.array([[(sent - due) % 2**64, zlib.crc32(note)]], np.uint64))
+    record_hash = buffer_of(np.array([[(sent - due) % 2**64, zlib.crc32(note)]], np.uint64))
     agreed: Arrival = yield engine.collective(
-        Call(Kind.all_gather, Purpose.exchange, ballot, note=note)
+        Call(Kind.all_gather, Purpose.exchange, record_hash, note=note)
     )
     assert agreed.array is not None
     balances, names = agreed.array.T.tolist()
@@ -117,9 +117,9 @@ def _steps(
             headline = f"ranks disagree on collective {agreed.tag + 1} of {engine.label!r}"
             raise Verdict(MismatchError(f"{headline}\n{listing}"))
 
-    lane, tag = Lane.LOOSE_COLLECTIVE, agreed.tag
-    parts = [engine.receive(x, source, tag, lane) for (source, _, _), x in incoming.items()]
-    parts += [engine.send(x, dest, tag, lane) for (_, dest, _), x in outgoing.items()]
+    subcontext, tag = Subcontext.LOOSE_COLLECTIVE, agreed.tag
+    parts = [engine.receive(x, source, tag, subcontext) for (source, _, _), x in incoming.items()]
+    parts += [engine.send(x, dest, tag, subcontext) for (_, dest, _), x in outgoing.items()]
     yield Together(engine, parts)
 
 

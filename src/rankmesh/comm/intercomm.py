@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import NoReturn
 
 from rankmesh._native import Kind
-from rankmesh.comm.arguments import flag, rank_in
 from rankmesh.comm.communicator import Communicator
+from rankmesh.core.arguments import flag, rank_in
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.contract import Engine
 from rankmesh.errors import UnsupportedError

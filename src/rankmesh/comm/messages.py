@@ -3,11 +3,11 @@
 from typing import Any
 
 from rankmesh._native import Family
-from rankmesh.comm.arguments import ANY, Wildcard, rank_in
 from rankmesh.comm.base import Base
-from rankmesh.comm.methods import planned
-from rankmesh.comm.plans import NOBODY, MessagePlan, Plan
-from rankmesh.engines.contract import WILDCARD, Lane
+from rankmesh.core.arguments import ANY, Wildcard, rank_in
+from rankmesh.core.methods import planned
+from rankmesh.core.plans import NOBODY, MessagePlan, Plan
+from rankmesh.engines.contract import WILDCARD, Subcontext
 
 Source = int | Wildcard | None
 Tag = int | Wildcard
@@ -83,16 +83,21 @@ class Messages(Base):
         )
 
     @planned(Family.messages, async_op=True)
-    def _isend_in(self, lane: Lane, x: Any, dest: int | None, tag: int) -> Plan:
-        """`isend` in another lane than the communicator's own."""
-        return self._plan_message(lane, dest=dest)
+    def _isend_in(self, subcontext: Subcontext, x: Any, dest: int | None, tag: int) -> Plan:
+        """`isend` in another subcontext than the communicator's own."""
+        return self._plan_message(subcontext, dest=dest)
 
     @planned(Family.messages)
-    def _recv_in(self, lane: Lane, source: Source, tag: int) -> Plan:
-        return self._plan_message(lane, source=source, any_tag=True)
+    def _recv_in(self, subcontext: Subcontext, source: Source, tag: int) -> Plan:
+        return self._plan_message(subcontext, source=source, any_tag=True)
 
     def _plan_message(
-        self, lane: Lane | None = None, *, dest: object = None, source: object = None, **flags: bool
+        self,
+        subcontext: Subcontext | None = None,
+        *,
+        dest: object = None,
+        source: object = None,
+        **flags: bool,
     ) -> Plan:
         engine = self._live()
         sender = (
@@ -103,8 +108,10 @@ class Messages(Base):
             else self._peer(source, "source")
         )
         receiver = NOBODY if dest is None else self._peer(dest, "dest")
-        lane = self._lane if lane is None else lane
-        return MessagePlan(engine, self._patience, lane, dest=receiver, source=sender, **flags)
+        subcontext = self._subcontext if subcontext is None else subcontext
+        return MessagePlan(
+            engine, self._stall_timeout, subcontext, dest=receiver, source=sender, **flags
+        )
 
     def _peer(self, rank: object, argument: str) -> int:
         """The engine's rank for a peer."""

@@ -1,7 +1,7 @@
 """Collectives along the edges of a topology.
 
-Each rank has a list of "slots" to send from and one to receive into. The ranks first exchange a
-digest of every slot's dtype and shape, so that all find a misfit before any `out` is written. On
+Each rank has a list of "ports" to send from and one to receive into. The ranks first exchange a
+digest of every port's dtype and shape, so that all find a mismatch before any `out` is written. On
 shared memory, native/collectives/neighbors.hpp does the same in one collective.
 """
 
@@ -14,23 +14,23 @@ import numpy as np
 
 from rankmesh._native import Kind, Topology, find_site
 from rankmesh.buffers.buffer import Buffer, buffer_of
-from rankmesh.comm.plans import Operands, Plan
+from rankmesh.core.plans import Operands, Plan
 from rankmesh.diagnostics.calls import Call, Purpose, neighbors_disagree
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.composite import Steps, Task, Together, Verdict
-from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer
+from rankmesh.engines.contract import Arrival, Engine, Subcontext, Transfer
 from rankmesh.engines.generic.agreement import share
 from rankmesh.engines.generic.route import Route
 
 Peers = Sequence[int | None]
-_ANYTHING = 0  # The digest of a slot with no array.
+_ANYTHING = 0  # The digest of a port with no array.
 
 
 class Edge(NamedTuple):
     sender: int
-    send_slot: int
+    send_port: int
     receiver: int
-    receive_slot: int
+    receive_port: int
 
 
 class Neighborhood:
@@ -39,26 +39,26 @@ class Neighborhood:
     def __init__(
         self, sources: Sequence[Peers], destinations: Sequence[Peers], crossed: bool = False
     ) -> None:
-        """With `crossed`, receiving slots count in swapped pairs, as a grid's do."""
+        """With `crossed`, receiving ports count in swapped pairs, as a grid's do."""
         self.sources, self.destinations = sources, destinations
         waiting: defaultdict[tuple[int | None, int], deque[int]] = defaultdict(deque)
         for receiver, peers in enumerate(sources):
-            for turn in range(len(peers)):
-                waiting[peers[turn ^ crossed], receiver].append(turn ^ crossed)
+            for sequence in range(len(peers)):
+                waiting[peers[sequence ^ crossed], receiver].append(sequence ^ crossed)
         self.edges = [
-            Edge(sender, slot, receiver, waiting[sender, receiver].popleft())
+            Edge(sender, port, receiver, waiting[sender, receiver].popleft())
             for sender, peers in enumerate(destinations)
-            for slot, receiver in enumerate(peers)
+            for port, receiver in enumerate(peers)
             if receiver is not None
         ]
-        # Where each edge's two slots are among all ranks' slots, sending ones first in each rank.
+        # Where each edge's two ports are among all ranks' ports, sending ones first in each rank.
         starts = np.cumsum(
             [0, *(len(a) + len(b) for a, b in zip(sources, destinations, strict=True))]
         )
-        self._sent = np.array([starts[each.sender] + each.send_slot for each in self.edges], int)
+        self._sent = np.array([starts[each.sender] + each.send_port for each in self.edges], int)
         self._wanted = np.array(
             [
-                starts[each.receiver] + len(destinations[each.receiver]) + each.receive_slot
+                starts[each.receiver] + len(destinations[each.receiver]) + each.receive_port
                 for each in self.edges
             ],
             int,
@@ -72,15 +72,15 @@ class Neighborhood:
         sends: Sequence[Buffer | None],
         outs: Sequence[Buffer | None],
     ) -> Steps[list[Arrival | None]]:
-        """Gives what arrives in each receiving slot."""
-        rank, slots, site = engine.rank, [*sends, *outs], name_site(*find_site())
-        digests = buffer_of(np.array([_digest(each) for each in slots], np.int64))
+        """Gives what arrives in each receiving port."""
+        rank, ports, site = engine.rank, [*sends, *outs], name_site(*find_site())
+        digests = buffer_of(np.array([_digest(each) for each in ports], np.int64))
         agreed: Arrival = yield engine.collective(Call(Kind.all_gather, purpose, digests))
         assert agreed.array is not None
         sent, wanted = agreed.array[self._sent], agreed.array[self._wanted]
-        if (misfits := np.flatnonzero((wanted != _ANYTHING) & (wanted != sent))).size:
-            forms = [str(each.form) if each else "" for each in slots]
-            yield from self._report(engine, agreed.tag, misfits.tolist(), (site, forms))
+        if (mismatches := np.flatnonzero((wanted != _ANYTHING) & (wanted != sent))).size:
+            specs = [str(each.spec) if each else "" for each in ports]
+            yield from self._report(engine, agreed.tag, mismatches.tolist(), (site, specs))
 
         if rank not in self._own:
             self._own[rank] = (
@@ -88,40 +88,44 @@ class Neighborhood:
                 [edge for edge in self.edges if edge.sender == rank],
             )
         incoming, outgoing = self._own[rank]
-        lane, tag = Lane.COLLECTIVE, agreed.tag
-        parts = [engine.receive(outs[e.receive_slot], e.sender, tag, lane) for e in incoming]
+        subcontext, tag = Subcontext.COLLECTIVE, agreed.tag
+        parts = [engine.receive(outs[e.receive_port], e.sender, tag, subcontext) for e in incoming]
         parts += [
-            engine.send(x, e.receiver, tag, lane) for e in outgoing if (x := sends[e.send_slot])
+            engine.send(x, e.receiver, tag, subcontext)
+            for e in outgoing
+            if (x := sends[e.send_port])
         ]
         arrivals = yield Together(engine, parts)
-        by_slot = {edge.receive_slot: each for edge, each in zip(incoming, arrivals, strict=False)}
-        return [by_slot.get(slot) for slot in range(len(outs))]
+        by_port = {edge.receive_port: each for edge, each in zip(incoming, arrivals, strict=False)}
+        return [by_port.get(port) for port in range(len(outs))]
 
-    def _report(self, engine: Engine, turn: int, misfits: list[int], own: object) -> Steps[None]:
+    def _report(
+        self, engine: Engine, sequence: int, mismatches: list[int], own: object
+    ) -> Steps[None]:
         # By messages, since a further collective would not have its turn on ranks that ran ahead.
-        everyone = yield from share(Route(engine, turn), own)
-        sites, forms = zip(*everyone, strict=True)
+        everyone = yield from share(Route(engine, sequence), own)
+        sites, specs = zip(*everyone, strict=True)
         edges = [
-            (sender, to, slot, forms[sender][sent], forms[to][len(self.destinations[to]) + slot])
-            for sender, sent, to, slot in (self.edges[index] for index in misfits[:16])
+            (sender, to, port, specs[sender][sent], specs[to][len(self.destinations[to]) + port])
+            for sender, sent, to, port in (self.edges[index] for index in mismatches[:16])
         ]
-        raise Verdict(neighbors_disagree(edges, sites, turn, engine.label))
+        raise Verdict(neighbors_disagree(edges, sites, sequence, engine.label))
 
 
 class NeighborPlan(Plan):
-    """Its operands are a list of the arrays to send, and one of the `out` of each slot."""
+    """Its operands are a list of the arrays to send, and one of the `out` of each port."""
 
     def __init__(
-        self, engine: Engine, patience: float, purpose: Purpose, neighborhood: Neighborhood
+        self, engine: Engine, stall_timeout: float, purpose: Purpose, neighborhood: Neighborhood
     ) -> None:
-        super().__init__(engine, patience)
+        super().__init__(engine, stall_timeout)
         self.purpose = purpose
         self.sends_one = purpose is Purpose.neighbor_all_gather
         self.has_source = [peer is not None for peer in neighborhood.sources[engine.rank]]
         self.has_destination = [peer is not None for peer in neighborhood.destinations[engine.rank]]
         self._neighborhood = neighborhood
-        most_slots = max(map(len, [*neighborhood.sources, *neighborhood.destinations]))
-        if engine.team and most_slots <= Topology.MAX_SLOTS:
+        most_ports = max(map(len, [*neighborhood.sources, *neighborhood.destinations]))
+        if engine.team and most_ports <= Topology.MAX_PORTS:
             self.team, self.topology = engine.team, Topology(neighborhood.edges)
 
     def _start(self, operands: Operands) -> Transfer[list[Arrival | None]]:
@@ -138,5 +142,5 @@ class NeighborPlan(Plan):
 def _digest(buffer: Buffer | None) -> int:
     if buffer is None:
         return _ANYTHING
-    form = repr((buffer.code.value, buffer.text, buffer.array.shape)).encode()
-    return int.from_bytes(hashlib.blake2b(form, digest_size=8).digest(), signed=True) | 1
+    spec = repr((buffer.code.value, buffer.text, buffer.array.shape)).encode()
+    return int.from_bytes(hashlib.blake2b(spec, digest_size=8).digest(), signed=True) | 1

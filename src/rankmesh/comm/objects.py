@@ -5,9 +5,9 @@ from typing import Any
 
 from rankmesh._native import Family, Kind
 from rankmesh.comm.base import Base
-from rankmesh.comm.methods import planned
-from rankmesh.comm.plans import Plan
 from rankmesh.comm.validation import on_objects
+from rankmesh.core.methods import planned
+from rankmesh.core.plans import Plan
 from rankmesh.diagnostics.calls import Purpose
 
 

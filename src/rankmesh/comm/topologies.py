@@ -7,10 +7,10 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from rankmesh._native import Family, Kind
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.methods import planned
 from rankmesh.comm.neighborhood import Neighborhood, NeighborPlan, Peers
-from rankmesh.comm.plans import Plan
-from rankmesh.comm.request import Request
+from rankmesh.core.methods import planned
+from rankmesh.core.plans import Plan
+from rankmesh.core.request import Request
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.contract import Engine
 from rankmesh.errors import MismatchError
@@ -76,7 +76,7 @@ class Topology(Communicator):
         return self._along_edges(Purpose.neighbor_all_to_all)
 
     def _along_edges(self, purpose: Purpose) -> Plan:
-        return NeighborPlan(self._live(), self._patience, purpose, self._neighborhood)
+        return NeighborPlan(self._live(), self._stall_timeout, purpose, self._neighborhood)
 
 
 class CartesianCommunicator(Topology):

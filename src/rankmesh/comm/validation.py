@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
 from rankmesh.buffers.ops import folded_dtype, parse_op
-from rankmesh.comm.arguments import axis_of, rank_in
-from rankmesh.comm.plans import CollectivePlan
+from rankmesh.core.arguments import axis_of, rank_in
+from rankmesh.core.plans import CollectivePlan
 from rankmesh.diagnostics.calls import JOINED, Call, Purpose
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def _input(x: object) -> Buffer:
 
 
 def barrier(comm: Base) -> CollectivePlan:
-    return CollectivePlan(comm._engine_for(Kind.barrier), comm._patience, Call(Kind.barrier))
+    return CollectivePlan(comm._engine_for(Kind.barrier), comm._stall_timeout, Call(Kind.barrier))
 
 
 def from_root(
@@ -32,14 +32,14 @@ def from_root(
     engine = comm._engine_for(kind)
     root = rank_in(engine.size, root, "root")
     if kind is Kind.broadcast:
-        return CollectivePlan(engine, comm._patience, Call(kind, root=root))
+        return CollectivePlan(engine, comm._stall_timeout, Call(kind, root=root))
     array: Buffer | None
     if engine.rank == root:
         array = _input(x)
     else:
         array = None if out is None else as_output(out, _NO_LIMIT, lazy=True)
     call = Call(kind, root=root, axis=axis_of(array, axis, "axis"))
-    return CollectivePlan(engine, comm._patience, call)
+    return CollectivePlan(engine, comm._stall_timeout, call)
 
 
 def gather(
@@ -55,7 +55,7 @@ def gather(
         join_axis=axis_of(source, axis, "axis"),
         wants_counts=bool(return_counts),
     )
-    return CollectivePlan(engine, comm._patience, call)
+    return CollectivePlan(engine, comm._stall_timeout, call)
 
 
 def all_to_all(
@@ -68,7 +68,7 @@ def all_to_all(
         join_axis=axis_of(source, concat_axis, "concat_axis"),
         wants_counts=bool(return_counts),
     )
-    return CollectivePlan(engine, comm._patience, call)
+    return CollectivePlan(engine, comm._stall_timeout, call)
 
 
 def reduction(
@@ -86,7 +86,7 @@ def reduction(
     folded = folded_dtype(source, code)
     axis = axis_of(source, axis, "axis") if kind is Kind.reduce_scatter else 0
 
-    plan = CollectivePlan(engine, comm._patience, Call(kind, op=code, root=root, axis=axis))
+    plan = CollectivePlan(engine, comm._stall_timeout, Call(kind, op=code, root=root, axis=axis))
     plan.folded_dtype = folded
     plan.result_dtype = given if folded == source.array.dtype else folded
     if is_swapped or counts_truths:
@@ -100,4 +100,4 @@ def on_objects(
     engine = comm._engine_for(kind, purpose)
     root = rank_in(engine.size, root, "root")
     call = Call(kind, purpose, root=root, wants_counts=kind in JOINED)
-    return CollectivePlan(engine, comm._patience, call)
+    return CollectivePlan(engine, comm._stall_timeout, call)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rankmesh import _native
 from rankmesh._native import Dtype, Kind, Op, Outcome
-from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.buffer import ArraySpec, Buffer
 from rankmesh.buffers.ops import CustomOp
 from rankmesh.diagnostics.wording import name_ranks, name_site, table
 from rankmesh.errors import MismatchError
@@ -73,13 +73,13 @@ class Record(NamedTuple):
     axis: int
     join_axis: int
     refused: bool
-    form: tuple[Dtype, bytes, int, tuple[int, ...]]
+    spec: tuple[Dtype, bytes, int, tuple[int, ...]]
     out_length: int | None
     bounds: list[int]
     expected: list[int]
 
 
-class Testimony(NamedTuple):
+class CallReport(NamedTuple):
     """What one rank called, and where."""
 
     record: bytes
@@ -90,7 +90,7 @@ class Testimony(NamedTuple):
 
 def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
     """'all_reduce(float32[4, 768], op=sum)'."""
-    kind, purpose, op, root, axis, join_axis, refused, form, out_length, bounds, expected = Record(
+    kind, purpose, op, root, axis, join_axis, refused, spec, out_length, bounds, expected = Record(
         *_native.read_record(record, size)
     )
     if purpose > Purpose.OBJECTS:
@@ -103,7 +103,7 @@ def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
         op_name = note.decode(errors="replace") if op is Op.custom else op.name.rstrip("_")
         counts = [high - low for low, high in pairwise(bounds)]
         shown = {
-            str(Form(*form)): kind is not Kind.barrier,
+            str(ArraySpec(*spec)): kind is not Kind.barrier,
             f"op={op_name or 'a function'}": op is not Op.none,
             "exclusive=True": kind is Kind.exclusive_scan,
             f"root={root}": kind in ROOTED,
@@ -120,13 +120,13 @@ def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
     return f"{name}({', '.join(arguments)})"
 
 
-def describe_message_call(name: str, peer: int, tag: int, form: Form | None) -> str:
+def describe_message_call(name: str, peer: int, tag: int, spec: ArraySpec | None) -> str:
     """'send(float32[4], dest=1, tag=0)'."""
-    arguments = [f"{'source' if form is None else 'dest'}={'ANY' if peer < 0 else peer}"]
-    if form is not None and form.code is Dtype.pickle:
+    arguments = [f"{'source' if spec is None else 'dest'}={'ANY' if peer < 0 else peer}"]
+    if spec is not None and spec.code is Dtype.pickle:
         name += "_object"
-    elif form is not None:
-        arguments.insert(0, str(form))
+    elif spec is not None:
+        arguments.insert(0, str(spec))
     if tag >= 0:
         arguments.append(f"tag={tag}")
     return f"{name}({', '.join(arguments)})"
@@ -149,34 +149,36 @@ def table_of_calls(calls: Mapping[int, tuple[str, str]], members: Sequence[int])
 
 
 def disagreement(
-    testimonies: Sequence[Testimony], sequence: int, label: str, members: Sequence[int], rank: int
+    reports: Sequence[CallReport], sequence: int, label: str, members: Sequence[int], rank: int
 ) -> Exception:
     """The error for `rank` when the calls of one collective do not go together."""
-    records = [each.record for each in testimonies]
+    records = [each.record for each in reports]
     size = len(records)
     outcome, culprit, _, _ = _native.compare_records(records, rank)
     calls = table_of_calls(
         {
             each: (describe_call(record, size, note), name_site(file, line))
-            for each, (record, file, line, note) in enumerate(testimonies)
+            for each, (record, file, line, note) in enumerate(reports)
         },
         members,
     )
     headline = f"ranks disagree on collective {sequence + 1} of {label!r}"
     decoded = [Record(*_native.read_record(record, size)) for record in records]
-    if outcome is Outcome.misfit:
-        misfit = decoded[culprit]
+    if outcome is Outcome.size_mismatch:
+        size_mismatch = decoded[culprit]
         result = _native.compare_records(records, culprit)[2]
         assert result is not None
         problem = (
-            f"has length {misfit.out_length} along axis {misfit.join_axis}, "
-            f"and must hold {Form(*result)}"
+            f"has length {size_mismatch.out_length} along axis {size_mismatch.join_axis}, "
+            f"and must hold {ArraySpec(*result)}"
         )
         if rank == culprit:
             return ValueError(f"out {problem}\n{calls}")
         headline += f": the out of {name_members([culprit], members)} {problem}"
     error = MismatchError(f"{headline}\n{calls}")
-    error._follows_refusal = outcome is Outcome.misfit or any(each.refused for each in decoded)
+    error._follows_refusal = outcome is Outcome.size_mismatch or any(
+        each.refused for each in decoded
+    )
     return error
 
 
@@ -186,10 +188,10 @@ def neighbors_disagree(
     sequence: int,
     label: str,
 ) -> MismatchError:
-    """An edge is its sender, its receiver, the receiver's slot, and the arrays at its two ends."""
+    """An edge is its sender, its receiver, the receiver's port, and the arrays at its two ends."""
     rows = []
-    for sender, receiver, slot, sent, out in edges:
+    for sender, receiver, port, sent, out in edges:
         rows.append((f"rank {sender}", f"sends {sent}", sites[sender]))
-        rows.append((f"rank {receiver}", f"has out[{slot}] of {out}", sites[receiver]))
+        rows.append((f"rank {receiver}", f"has out[{port}] of {out}", sites[receiver]))
     headline = f"neighbours disagree on collective {sequence + 1} of {label!r}"
     return MismatchError(f"{headline}\n{table(rows)}")

@@ -1,6 +1,6 @@
 """Finding a deadlock from what each rank says about itself.
 
-A waiting rank posts a board several times a second. If it is blocked for good, the board gives the
+A waiting rank posts its wait state several times a second. If it is blocked for good, that has the
 time since which nothing has happened to it, and the time after which it last looked at all of its
 traffic and found nothing to do. Take a set of ranks that wait only for each other, and a moment
 before which all fell quiet and after which all have looked: whatever one of them did for another
@@ -25,7 +25,7 @@ class Waiting(TypedDict):
     hint: NotRequired[str]
 
 
-class Board(TypedDict, total=False):
+class WaitState(TypedDict, total=False):
     waits: list[Waiting]
     quiet_since: float  # These three are present only while the rank is blocked for good.
     looked_after: float
@@ -35,21 +35,21 @@ class Board(TypedDict, total=False):
 
 
 def find_deadlock(
-    rank: int, ranks: Iterable[int], read: Callable[[int], Board], now: float
-) -> dict[int, Board]:
-    """The boards of all deadlocked ranks if `rank` is one of them, and otherwise nothing."""
+    rank: int, ranks: Iterable[int], read: Callable[[int], WaitState], now: float
+) -> dict[int, WaitState]:
+    """The wait states of all deadlocked ranks if `rank` is one of them, and otherwise nothing."""
     moment = now - _SETTLING_SECONDS
-    stuck: dict[int, Board] = {}
+    stuck: dict[int, WaitState] = {}
 
     def add_if_stuck(start: int) -> bool:
-        found: dict[int, Board] = {}
+        found: dict[int, WaitState] = {}
         frontier = {start}
         while frontier:
             each = frontier.pop()
-            board = found[each] = read(each)
-            if not board.get("quiet_since", now) < moment < board.get("looked_after", 0):
+            wait_state = found[each] = read(each)
+            if not wait_state.get("quiet_since", now) < moment < wait_state.get("looked_after", 0):
                 return False
-            frontier |= set(board["awaited"]) - found.keys() - stuck.keys()
+            frontier |= set(wait_state["awaited"]) - found.keys() - stuck.keys()
         stuck.update(found)
         return True
 
@@ -60,10 +60,10 @@ def find_deadlock(
     return stuck
 
 
-def report_deadlock(boards: Mapping[int, Board]) -> str:
+def report_deadlock(wait_states: Mapping[int, WaitState]) -> str:
     groups: dict[tuple[str, str, str], list[int]] = {}
-    for rank, board in sorted(boards.items()):
-        for wait in board["waits"]:
+    for rank, wait_state in sorted(wait_states.items()):
+        for wait in wait_state["waits"]:
             call = f"{wait['call']} on {wait['communicator']!r}"
             awaited = "; ".join(filter(None, [name_ranks(wait["awaited"]), wait.get("hint")]))
             groups.setdefault((call, wait["site"], awaited), []).append(rank)
@@ -71,4 +71,4 @@ def report_deadlock(boards: Mapping[int, Board]) -> str:
         (name_ranks(ranks), call, site, f"waiting for {awaited}")
         for (call, site, awaited), ranks in groups.items()
     ]
-    return f"{name_ranks(boards)} would wait forever\n{table(rows)}"
+    return f"{name_ranks(wait_states)} would wait forever\n{table(rows)}"

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from rankmesh import errors
 from rankmesh._native import Dtype
-from rankmesh.buffers.buffer import Form
+from rankmesh.buffers.buffer import ArraySpec
 from rankmesh.diagnostics.wording import name_error
 
 FREED = "has freed the communicator"
@@ -68,12 +68,12 @@ def other_tag(sender: int, tag: int) -> str:
     return f"a message from rank {sender} with tag {tag} is waiting to be received"
 
 
-def misfit(
+def message_mismatch(
     failed: str,
     sender: tuple[int, int],
     tag: int,
-    message: Form,
-    wanted: Form | None,
+    message: ArraySpec,
+    wanted: ArraySpec | None,
     is_lost: bool,
 ) -> errors.MismatchError:
     """`sender` is its rank as the receiver knows it, and its rank in the world."""

@@ -135,20 +135,20 @@ class Task(_Composite[T]):
             self._error = verdict.error
             self._current = None
         except BaseException as error:
-            poison = self._steps_taken > 0 or not isinstance(error, MismatchError)
+            revoke = self._steps_taken > 0 or not isinstance(error, MismatchError)
             is_main = threading.current_thread() is threading.main_thread()
             if is_main and not isinstance(error, Exception):  # Ctrl-C is raised now, and only once.
-                self.engine.poison(error)
+                self.engine.revoke(error)
                 self._stop(
-                    Error(f"{self.name_failure()}: it was cut short by {name_error(error)}"), poison
+                    Error(f"{self.name_failure()}: it was cut short by {name_error(error)}"), revoke
                 )
                 raise
-            self._stop(reworded(error, self.name_failure()), poison)
+            self._stop(reworded(error, self.name_failure()), revoke)
 
-    def _stop(self, reason: BaseException, poison: bool) -> None:
+    def _stop(self, reason: BaseException, revoke: bool) -> None:
         if self._current:
-            if poison:
-                self.engine.poison(reason)
+            if revoke:
+                self.engine.revoke(reason)
             self._current.abandon(reason)
             self._steps.close()
             self._error = reason
@@ -162,7 +162,7 @@ class Task(_Composite[T]):
 
     def abandon(self, reason: BaseException) -> None:
         with self._lock:
-            self._stop(reason, poison=True)
+            self._stop(reason, revoke=True)
 
     def detach(self) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
 
 from rankmesh._native import Operation, Team
-from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.buffer import ArraySpec, Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call
@@ -28,10 +28,10 @@ T = TypeVar("T")
 WILDCARD = -1
 
 
-class Lane(IntEnum):
-    """Traffic in one lane never matches a receive in another.
+class Subcontext(IntEnum):
+    """Traffic in one subcontext never matches a receive in another.
 
-    In the loose lanes MPI's rules hold: `out` takes any message that is no longer than itself and
+    In the loose ones MPI's rules hold: `out` takes any message that is no longer than itself and
     has its dtype, and uint8 on either side stands for any dtype. A message that does not fit is
     used up all the same.
     """
@@ -48,14 +48,14 @@ class Arrival(NamedTuple):
     """What a receive, a probe or a collective gives."""
 
     array: Array | None = None  # Only if the engine had to make it.
-    form: Form | None = None
+    spec: ArraySpec | None = None
     source: int = WILDCARD
     tag: int = WILDCARD  # For a collective, its place in the communicator's history.
     counts: Sequence[int] = ()
 
 
 def to_raise(error: BaseException | None) -> BaseException | None:
-    """A kept error's traceback would lead back to its keeper, and keep the communicator alive."""
+    """A kept error's traceback would lead back to its holder, and keep the communicator alive."""
     return copy.copy(error) if isinstance(error, Error) else error
 
 
@@ -66,7 +66,7 @@ class Transfer(ABC, Generic[T]):
     # When a waiter last saw it make progress, and how far it then was.
     last_progress: tuple[float, object] | None = None
     # Seconds that it may wait, as under `timeout`, but while counting as blocked for good.
-    patience = math.inf
+    stall_timeout = math.inf
 
     @abstractmethod
     def done(self) -> bool: ...
@@ -154,7 +154,7 @@ class Engine(ABC):
     team: Team | None = None  # On which native code may run its collectives.
     tracer: Tracer | None = None
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
-    stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors as outlines.
+    stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors as meta arrays.
     origin: object = None  # The same for all engines whose members are ranks of one world.
 
     def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:
@@ -170,7 +170,7 @@ class Engine(ABC):
         self.tasks: WeakSet[Transfer[Any]] = WeakSet()  # Those that may yet start more.
 
     @abstractmethod
-    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+    def send(self, x: Buffer, dest: int, tag: int, subcontext: Subcontext) -> Transfer[Arrival]:
         """Messages from one rank to another match receives in the order sent."""
 
     @abstractmethod
@@ -179,7 +179,7 @@ class Engine(ABC):
         out: Buffer | None,
         source: int,
         tag: int,
-        lane: Lane,
+        subcontext: Subcontext,
         *,
         pickle: bool = False,
         peek: bool = False,
@@ -198,7 +198,7 @@ class Engine(ABC):
         """An engine among some of the ranks, this one included. Waits for none of them."""
 
     @abstractmethod
-    def poison(self, reason: BaseException) -> None:
+    def revoke(self, reason: BaseException) -> None:
         """Makes what is pending, and every later call, fail on all members."""
 
     @abstractmethod

@@ -31,8 +31,8 @@ def _timeout_error(transfer: Transfer[Any], seconds: float) -> errors.TimeoutErr
 
 
 def _time_left(transfer: Transfer[Any], now: float) -> float:
-    """Under the `timeout` setting and its patience, which count only the time without progress."""
-    limit = min(transfer.engine.settings.timeout or math.inf, transfer.patience)
+    """Under the `timeout` setting and `stall_timeout`, which count only time without progress."""
+    limit = min(transfer.engine.settings.timeout or math.inf, transfer.stall_timeout)
     if limit == math.inf:
         return limit
     progress = transfer.progress()

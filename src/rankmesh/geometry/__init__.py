@@ -3,13 +3,13 @@
 Every rank imports this package, so what few need is left in `placement` and `picture`.
 """
 
-from ._checks import integer
-from ._presets import PRESETS
-from .balance import balanced_dims, partition
-from .graph import Graph
-from .grid import Grid
-from .group import Group, Relation
-from .layout import Layout, axis_names, fit_layout
+from rankmesh.geometry._checks import integer
+from rankmesh.geometry._presets import PRESETS
+from rankmesh.geometry.balance import balanced_dims, partition
+from rankmesh.geometry.graph import Graph
+from rankmesh.geometry.grid import Grid
+from rankmesh.geometry.group import Group, Relation
+from rankmesh.geometry.layout import Layout, axis_names, fit_layout
 
 __all__ = [
     "PRESETS",

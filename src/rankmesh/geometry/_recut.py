@@ -8,7 +8,7 @@ moves the merged axes next to each other, which is a transposition, and there th
 import math
 from collections.abc import Sequence
 
-from . import _strides
+from rankmesh.geometry import _strides
 
 
 class Recut:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import SupportsIndex
 
-from . import _checks
+from rankmesh.geometry import _checks
 
 
 def partition(n: SupportsIndex, parts: SupportsIndex) -> list[range]:

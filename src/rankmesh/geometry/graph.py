@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import SupportsIndex
 
-from . import _checks
-from ._value import Value
+from rankmesh.geometry import _checks
+from rankmesh.geometry._value import Value
 
 
 class Graph(Value):

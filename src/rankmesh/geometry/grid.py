@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import SupportsIndex
 
-from . import _checks, _strides
-from ._value import Value
+from rankmesh.geometry import _checks, _strides
+from rankmesh.geometry._value import Value
 
 
 class Grid(Value):

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 from typing import SupportsIndex, overload
 
-from . import _checks
+from rankmesh.geometry import _checks
 
 
 class Relation(enum.Enum):

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, SupportsIndex
 
-from . import _checks, _presets, _strides
-from ._recut import Recut
-from .group import Group
+from rankmesh.geometry import _checks, _presets, _strides
+from rankmesh.geometry._recut import Recut
+from rankmesh.geometry.group import Group
 
 
 class _Origin(NamedTuple):
@@ -177,7 +177,7 @@ class Layout:
         return self._ranks(_strides.slab(position, self._extents, numbers))
 
     def _repr_svg_(self) -> str:
-        from .picture import layout_svg
+        from rankmesh.geometry.picture import layout_svg
 
         return layout_svg(self)
 

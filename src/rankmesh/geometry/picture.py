@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import SupportsIndex
 
-from . import _checks
-from .layout import Layout
+from rankmesh.geometry import _checks
+from rankmesh.geometry.layout import Layout
 
 # These bound the picture's size, and the time to draw it, whatever the layout.
 _MAX_RANKS = 512

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import SupportsIndex
 
-from . import _checks
+from rankmesh.geometry import _checks
 
 
 @dataclass(frozen=True, init=False)

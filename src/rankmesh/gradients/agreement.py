@@ -8,7 +8,7 @@ from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import table_of_calls
 from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.errors import MismatchError
-from rankmesh.gradients.buckets import Outlines
+from rankmesh.gradients.buckets import GradientSpecs
 from rankmesh.gradients.trees import Name
 
 _MOST_SHOWN = 5
@@ -25,9 +25,9 @@ class Account(NamedTuple):
 
 
 def gather_accounts(
-    comm: Communicator, settings: dict[str, str], outlines: Outlines, refusal: Exception | None
+    comm: Communicator, settings: dict[str, str], specs: GradientSpecs, refusal: Exception | None
 ) -> list[Account]:
-    gradients = {name: str(outline) for name, outline in outlines.items()}
+    gradients = {name: str(spec) for name, spec in specs.items()}
     reason = name_error(refusal) if refusal else ""
     own = Account(settings, gradients, reason, name_site(*find_site()))
     accounts: list[Account] = comm.all_gather_object(own)
@@ -61,7 +61,7 @@ def find_mismatch(comm: Communicator, accounts: Sequence[Account]) -> MismatchEr
     return MismatchError(_first_few(reports))
 
 
-def report_change(first: Outlines, now: Outlines) -> ValueError:
+def report_change(first: GradientSpecs, now: GradientSpecs) -> ValueError:
     """For a step on which the ranks agree, and which does not fit the buckets."""
     changes = [
         f"  gradient {name!r} was {first.get(name, _MISSING)}, and is {now.get(name, _MISSING)}"

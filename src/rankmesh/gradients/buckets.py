@@ -9,7 +9,7 @@ import numpy as np
 
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.comm.request import Request
+from rankmesh.core.request import Request
 from rankmesh.gradients.trees import Name
 from rankmesh.gradients.wire import Wire
 
@@ -17,7 +17,7 @@ from rankmesh.gradients.wire import Wire
 Reduction: TypeAlias = Generator[Request[Array], Array, Array]
 
 
-class Outline(NamedTuple):
+class GradientSpec(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
 
@@ -29,22 +29,22 @@ class Outline(NamedTuple):
         return describe_array(self.dtype, self.shape)
 
 
-Outlines: TypeAlias = Mapping[Name, Outline]
+GradientSpecs: TypeAlias = Mapping[Name, GradientSpec]
 
 
-def group_into_buckets(outlines: Outlines, bucket_bytes: int) -> list[Outlines]:
+def group_into_buckets(specs: GradientSpecs, bucket_bytes: int) -> list[GradientSpecs]:
     """In the order in which they fill up. A gradient that is too large gets one to itself."""
-    groups: list[dict[Name, Outline]] = []
-    filling: dict[DType, tuple[dict[Name, Outline], int]] = {}
-    for name, outline in outlines.items():
-        nbytes = outline.size * outline.dtype.itemsize
-        group, used = filling.get(outline.dtype, ({}, 0))
+    groups: list[dict[Name, GradientSpec]] = []
+    filling: dict[DType, tuple[dict[Name, GradientSpec], int]] = {}
+    for name, spec in specs.items():
+        nbytes = spec.size * spec.dtype.itemsize
+        group, used = filling.get(spec.dtype, ({}, 0))
         if not group or used + nbytes > bucket_bytes:
             groups.append(group := {})
             used = 0
-        group[name] = outline
-        filling[outline.dtype] = group, used + nbytes
-    position = {name: index for index, name in enumerate(outlines)}
+        group[name] = spec
+        filling[spec.dtype] = group, used + nbytes
+    position = {name: index for index, name in enumerate(specs)}
     return sorted(groups, key=lambda group: max(position[name] for name in group))
 
 
@@ -56,16 +56,16 @@ class Bucket:
         missing: How many of them are still to come.
     """
 
-    def __init__(self, wire: Wire, outlines: Outlines) -> None:
-        self.wire, self.outlines = wire, outlines
-        self.bounds = [0, *accumulate(outline.size for outline in outlines.values())]
+    def __init__(self, wire: Wire, specs: GradientSpecs) -> None:
+        self.wire, self.specs = wire, specs
+        self.bounds = [0, *accumulate(spec.size for spec in specs.values())]
         self.size = self.bounds[-1]
-        self.dtype = next(iter(outlines.values())).dtype
+        self.dtype = next(iter(specs.values())).dtype
         self.gradients = self._allocate()
-        self.missing = len(outlines)
+        self.missing = len(specs)
         self._places = [
-            (name, slice(*ends), outline.shape)
-            for (name, outline), ends in zip(outlines.items(), pairwise(self.bounds), strict=True)
+            (name, slice(*ends), spec.shape)
+            for (name, spec), ends in zip(specs.items(), pairwise(self.bounds), strict=True)
         ]
 
     def _allocate(self) -> Array:
@@ -91,8 +91,8 @@ class LossyBucket(Bucket):
             in one of the two, so the methods need no care of their own for it.
     """
 
-    def __init__(self, wire: Wire, outlines: Outlines) -> None:
-        super().__init__(wire, outlines)
+    def __init__(self, wire: Wire, specs: GradientSpecs) -> None:
+        super().__init__(wire, specs)
         self.carried = np.zeros(self.size, carry_dtype(self.dtype))
         self.unsent = np.empty_like(self.carried)
         self.is_finite = True

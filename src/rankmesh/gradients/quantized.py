@@ -15,7 +15,7 @@ import numpy as np
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.comm.communicator import Communicator
 from rankmesh.geometry import partition
-from rankmesh.gradients.buckets import LossyBucket, Outlines, Reduction
+from rankmesh.gradients.buckets import GradientSpecs, LossyBucket, Reduction
 from rankmesh.gradients.codec import Codec
 from rankmesh.gradients.wire import Wire
 
@@ -29,8 +29,8 @@ class _Round(NamedTuple):
 
 
 class QuantizedBucket(LossyBucket):
-    def __init__(self, wire: Wire, outlines: Outlines, narrow: DType) -> None:
-        super().__init__(wire, outlines)
+    def __init__(self, wire: Wire, specs: GradientSpecs, narrow: DType) -> None:
+        super().__init__(wire, specs)
         levels, bounds = wire.levels, np.array(self.bounds)
 
         @cache

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankmesh.buffers.dtypes import Array
-from rankmesh.gradients.buckets import LossyBucket, Outlines, Reduction
+from rankmesh.gradients.buckets import GradientSpecs, LossyBucket, Reduction
 from rankmesh.gradients.compression import Sparse
 from rankmesh.gradients.wire import Wire
 
@@ -14,8 +14,8 @@ _SAMPLE_MARGIN = 16
 class TopKBucket(LossyBucket):
     """Ranks choose different elements, so each gathers everyone's indices and values."""
 
-    def __init__(self, wire: Wire, outlines: Outlines, share: Sparse) -> None:
-        super().__init__(wire, outlines)
+    def __init__(self, wire: Wire, specs: GradientSpecs, share: Sparse) -> None:
+        super().__init__(wire, specs)
         count = share._count_of(self.size)
         index = np.uint32 if self.size <= 2**32 else np.int64
         entry = np.dtype([("index", index), ("value", self.carried.dtype)])
@@ -57,8 +57,8 @@ class RandomKBucket(LossyBucket):
     their carried error would then arrive all at once.
     """
 
-    def __init__(self, wire: Wire, outlines: Outlines, share: Sparse) -> None:
-        super().__init__(wire, outlines)
+    def __init__(self, wire: Wire, specs: GradientSpecs, share: Sparse) -> None:
+        super().__init__(wire, specs)
         count = share._count_of(self.size)
         shortest, longer = divmod(self.size, count)
         self._lengths = shortest + (np.arange(count) < longer)

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankmesh.buffers.array_kinds import ArrayKind, array_kind_of, view_of
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array
-from rankmesh.buffers.flavors import Flavor, flavor_of, view_of
 from rankmesh.buffers.tensors import tensor_of
 from rankmesh.geometry import integer
-from rankmesh.gradients.buckets import Outlines, carry_dtype
+from rankmesh.gradients.buckets import GradientSpecs, carry_dtype
 from rankmesh.gradients.compression import Compression, applies_to, is_real_float
 from rankmesh.gradients.trees import Name, plain_name
 
 VERSION = 1
-TENSORS = (Flavor.TORCH, Flavor.CUDA)
+TENSORS = (ArrayKind.TORCH, ArrayKind.CUDA)
 _MOST_STEPS = 2**62
 
 
@@ -53,12 +53,14 @@ def read_state(state: object) -> State:
     if not isinstance(entries := state["carried"], Mapping):
         raise TypeError(f"state['carried'] must be a dict, not {type(entries).__name__}")
     carried = {plain_name(name): _read_error(name, error) for name, error in entries.items()}
-    return State(steps, carried, {name for name in carried if flavor_of(entries[name]) in TENSORS})
+    return State(
+        steps, carried, {name for name in carried if array_kind_of(entries[name]) in TENSORS}
+    )
 
 
 def _read_error(name: object, error: object) -> Array:
     what = f"the carried error of gradient {name!r}"
-    array = view_of(error, flavor_of(error), what)
+    array = view_of(error, array_kind_of(error), what)
     if not is_real_float(array.dtype):
         raise TypeError(f"{what} must hold real floats, and has dtype {array.dtype}")
     copy = array.astype(carry_dtype(array.dtype), order="C")
@@ -67,17 +69,17 @@ def _read_error(name: object, error: object) -> Array:
     return copy
 
 
-def find_misfit(
-    carried: Mapping[Name, Array], outlines: Outlines, compression: Compression
+def find_unusable(
+    carried: Mapping[Name, Array], specs: GradientSpecs, compression: Compression
 ) -> ValueError | None:
     for name, error in carried.items():
-        outline = outlines.get(name)
-        if outline is None:
+        spec = specs.get(name)
+        if spec is None:
             problem = "no gradient has that name"
-        elif outline.shape != error.shape:
-            problem = f"that gradient is {outline}"
-        elif not applies_to(outline.dtype, compression):
-            problem = f"compression={compression!r} carries nothing for {outline.dtype}"
+        elif spec.shape != error.shape:
+            problem = f"that gradient is {spec}"
+        elif not applies_to(spec.dtype, compression):
+            problem = f"compression={compression!r} carries nothing for {spec.dtype}"
         else:
             continue
         return ValueError(

@@ -1,6 +1,6 @@
 """The steps of a GradientSync.
 
-Whatever a rank has added, it reduces every bucket, and only then do the ranks vote on whether the
+Whatever a rank has added, it reduces every bucket, and only then do the ranks check whether the
 step counts. So their collectives match even when their gradients do not, and a bucket can start
 before anyone knows.
 """
@@ -13,19 +13,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rankmesh.buffers.array_kinds import ArrayKind, array_kind_of, restore, view_of
 from rankmesh.buffers.buffer import buffer_of
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.buffers.flavors import Flavor, flavor_of, restore, view_of
 from rankmesh.buffers.ops import OPS_BY_NAME, folded_dtype
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.errors import Error
 from rankmesh.geometry import integer
 from rankmesh.gradients.agreement import Account, find_mismatch, gather_accounts, report_change
-from rankmesh.gradients.buckets import Outline, Outlines
+from rankmesh.gradients.buckets import GradientSpec, GradientSpecs
 from rankmesh.gradients.compression import Compression, RandomK, check_compression
-from rankmesh.gradients.plan import Plan
-from rankmesh.gradients.state import TENSORS, find_misfit, read_state, write_state
+from rankmesh.gradients.schedule import Schedule
+from rankmesh.gradients.state import TENSORS, find_unusable, read_state, write_state
 from rankmesh.gradients.trees import Name, leaves_of, plain_name, with_leaves
 from rankmesh.gradients.wire import Wire
 
@@ -40,7 +40,7 @@ class _Step:
         # Copies of those that fit no bucket, as all do in the first step.
         self.unplaced: dict[Name, Array] = {}
         # What `restore` needs, for all but NumPy's arrays.
-        self.kinds: dict[Name, tuple[Flavor, Any]] = {}
+        self.kinds: dict[Name, tuple[ArrayKind, Any]] = {}
 
 
 class GradientSync:
@@ -77,7 +77,7 @@ class GradientSync:
             _check_settings(op, bucket_bytes, compression)
         self._bucket_bytes, self._compression = int(bucket_bytes), compression
         self._lock = threading.Lock()
-        self._plan: Plan | None = None
+        self._schedule: Schedule | None = None
         self._step = _Step()
         self._steps = 0
         self._loaded: dict[Name, Array] = {}  # Carried error that has no bucket yet.
@@ -110,9 +110,9 @@ class GradientSync:
         with self._lock:
             self._check_usable()
             self._add([(name, grad)], is_finishing=False)
-            if self._plan and self._plan.relays:
+            if self._schedule and self._schedule.multi_stage:
                 with self._ending_on_failure():
-                    self._plan.poll()
+                    self._schedule.poll()
 
     def wait(self) -> dict[Any, Any]:
         """Collective: ends the step, and gives each name's result in the order added."""
@@ -123,7 +123,7 @@ class GradientSync:
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's carried error, as the last completed step left it."""
         with self._lock:
-            carried = self._plan.carried() if self._plan else self._loaded
+            carried = self._schedule.carried() if self._schedule else self._loaded
             return write_state(self._steps, carried, self._tensors)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -131,12 +131,12 @@ class GradientSync:
         steps, carried, tensors = read_state(state)
         with self._lock:
             self._check_between_steps("load_state_dict")
-            if self._plan is None:
+            if self._schedule is None:
                 self._loaded, self._tensors = carried, tensors
-            elif misfit := find_misfit(carried, self._plan.outlines, self._compression):
-                raise misfit
+            elif unusable := find_unusable(carried, self._schedule.specs, self._compression):
+                raise unusable
             else:
-                self._plan.load(carried)
+                self._schedule.load(carried)
             self._steps = steps
 
     def __repr__(self) -> str:
@@ -144,11 +144,11 @@ class GradientSync:
         return f"<GradientSync {self._wire.comm.name!r}: {settings}>"
 
     def _add(self, named: Iterable[tuple[Any, Any]], is_finishing: bool) -> None:
-        step, plan = self._step, self._plan
-        added, slots = step.added, plan.slots if plan else {}
+        step, schedule = self._step, self._schedule
+        added, placements = step.added, schedule.placements if schedule else {}
         for name, given in named:
             try:
-                bucket, view, shape, dtype = slots[name]
+                bucket, view, shape, dtype = placements[name]
             except (KeyError, TypeError):
                 name, bucket = plain_name(name), None
             if name in added:
@@ -164,16 +164,16 @@ class GradientSync:
             view[...] = grad
             added[name] = True
             bucket.missing -= 1
-            if not bucket.missing and plan:
+            if not bucket.missing and schedule:
                 with self._ending_on_failure():
-                    plan.start_full(self._steps, is_finishing)
+                    schedule.start_full(self._steps, is_finishing)
 
     def _view_of(self, name: Name, grad: Any) -> Array:
-        flavor = flavor_of(grad)
+        array_kind = array_kind_of(grad)
         is_counted = type(grad) is bool and self._wire.op == "sum"  # As all_reduce does.
-        array = view_of(int(grad) if is_counted else grad, flavor, f"gradient {name!r}")
+        array = view_of(int(grad) if is_counted else grad, array_kind, f"gradient {name!r}")
         self._check_reducible(name, array)
-        self._step.kinds[name] = flavor, None if flavor is Flavor.TORCH else grad
+        self._step.kinds[name] = array_kind, None if array_kind is ArrayKind.TORCH else grad
         return array
 
     def _finish(self, refusal: Exception | None = None) -> dict[Any, Any]:
@@ -182,70 +182,72 @@ class GradientSync:
             outcome = self._conclude(step, refusal)
         if isinstance(outcome, Exception):
             raise outcome
-        for name, (flavor, like) in step.kinds.items():
-            outcome[name] = restore(outcome[name], flavor, like)
+        for name, (array_kind, like) in step.kinds.items():
+            outcome[name] = restore(outcome[name], array_kind, like)
         return {name: outcome.get(name) for name in step.added}
 
     def _conclude(self, step: _Step, refusal: Exception | None) -> dict[Name, Any] | Exception:
         """Returns the errors after which all ranks are still in step, and raises the others."""
-        if self._plan is None:
-            if problem := self._make_plan(step, refusal):
+        if self._schedule is None:
+            if problem := self._make_schedule(step, refusal):
                 return problem
-            if self._plan is None:
+            if self._schedule is None:
                 return {}
-        plan = self._plan
-        deviates = bool(refusal or step.unplaced or any(each.missing for each in plan.buckets))
-        results = plan.finish(self._steps)
-        overflows = not all(bucket.is_finite for bucket in plan.lossy)
+        schedule = self._schedule
+        deviates = bool(refusal or step.unplaced or any(each.missing for each in schedule.buckets))
+        results = schedule.finish(self._steps)
+        overflows = not all(bucket.is_finite for bucket in schedule.lossy)
         # RandomK's choice follows from the count, which a checkpoint may have set on some ranks.
         steps = self._steps if isinstance(self._compression, RandomK) else 0
-        ballot = np.array([deviates, overflows, steps, -steps], np.int64)
-        any_deviates, any_overflows, most, least = self._wire.comm.all_reduce(ballot, "max")
+        record_hash = np.array([deviates, overflows, steps, -steps], np.int64)
+        any_deviates, any_overflows, most, least = self._wire.comm.all_reduce(record_hash, "max")
         if any_deviates or most != -least:
-            outlines = self._outlines_of(step)
-            mismatch = find_mismatch(self._wire.comm, self._accounts(outlines, refusal))
-            return mismatch or report_change(plan.outlines, outlines)
+            specs = self._specs_of(step)
+            mismatch = find_mismatch(self._wire.comm, self._accounts(specs, refusal))
+            return mismatch or report_change(schedule.specs, specs)
         if any_overflows:
             # The carried error takes no part, so it stays right whether or not the step is used.
-            return results | plan.reduce_without_loss()
-        for bucket in plan.lossy:
+            return results | schedule.reduce_without_loss()
+        for bucket in schedule.lossy:
             bucket.commit()
         self._steps += 1
         return results
 
-    def _make_plan(self, step: _Step, refusal: Exception | None) -> Exception | None:
+    def _make_schedule(self, step: _Step, refusal: Exception | None) -> Exception | None:
         """A step that fails, or that has no gradients, fixes nothing."""
-        outlines = self._outlines_of(step)
-        if outlines and not refusal:
-            refusal = find_misfit(self._loaded, outlines, self._compression)
-        accounts = self._accounts(outlines, refusal)
+        specs = self._specs_of(step)
+        if specs and not refusal:
+            refusal = find_unusable(self._loaded, specs, self._compression)
+        accounts = self._accounts(specs, refusal)
         if problem := refusal or find_mismatch(self._wire.comm, accounts):
             return problem
-        if outlines:
-            in_order = {name: outlines[name] for name in accounts[0].gradients}
-            plan = Plan(self._wire, in_order, self._bucket_bytes, self._compression)
-            plan.load(self._loaded)
-            for name, (bucket, view, _, _) in plan.slots.items():
+        if specs:
+            in_order = {name: specs[name] for name in accounts[0].gradients}
+            schedule = Schedule(self._wire, in_order, self._bucket_bytes, self._compression)
+            schedule.load(self._loaded)
+            for name, (bucket, view, _, _) in schedule.placements.items():
                 view[...] = step.unplaced.pop(name)
                 bucket.missing = 0
-            self._plan, self._loaded = plan, {}
-            self._tensors = {name for name, (flavor, _) in step.kinds.items() if flavor in TENSORS}
+            self._schedule, self._loaded = schedule, {}
+            self._tensors = {
+                name for name, (array_kind, _) in step.kinds.items() if array_kind in TENSORS
+            }
         return None
 
-    def _outlines_of(self, step: _Step) -> Outlines:
-        slots = self._plan.slots if self._plan else {}
+    def _specs_of(self, step: _Step) -> GradientSpecs:
+        placements = self._schedule.placements if self._schedule else {}
         arrays = {
-            name: step.unplaced[name] if name in step.unplaced else slots[name][1]
+            name: step.unplaced[name] if name in step.unplaced else placements[name][1]
             for name, is_array in step.added.items()
             if is_array
         }
-        return {name: Outline(array.dtype, array.shape) for name, array in arrays.items()}
+        return {name: GradientSpec(array.dtype, array.shape) for name, array in arrays.items()}
 
-    def _accounts(self, outlines: Outlines, refusal: Exception | None) -> list[Account]:
+    def _accounts(self, specs: GradientSpecs, refusal: Exception | None) -> list[Account]:
         settings = self._settings()
         if isinstance(self._compression, RandomK):
             settings["steps"] = str(self._steps)
-        return gather_accounts(self._wire.comm, settings, outlines, refusal)
+        return gather_accounts(self._wire.comm, settings, specs, refusal)
 
     def _settings(self) -> dict[str, str]:
         return {

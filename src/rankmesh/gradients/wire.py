@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.request import Request
+from rankmesh.core.request import Request
 
 
 class Levels(NamedTuple):

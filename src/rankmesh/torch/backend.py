@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from rankmesh import _native
+from rankmesh.bootstrap.attach import check_engine
+from rankmesh.bootstrap.joining import join
+from rankmesh.bootstrap.rendezvous import TorchRendezvous
+from rankmesh.bootstrap.world import launched_as, world
 from rankmesh.buffers.tensors import load_torch
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.request import Request
-from rankmesh.runtime.joining import join
-from rankmesh.runtime.meetings import TorchMeeting
-from rankmesh.runtime.seating import check_engine
-from rankmesh.runtime.world import launched_as, world
+from rankmesh.core.request import Request
 from rankmesh.settings import resolve
 from rankmesh.torch import collecting, rendezvous
 from rankmesh.torch.compiling import never_traced
@@ -61,15 +61,15 @@ def _make_group(options: Any, _: object) -> ProcessGroup:
     else:
         comm = _join(options)
     comm.name = f"group {options.group_id}" if ranks else "world"
-    comm._configure(patience=options.timeout.total_seconds())
+    comm._configure(stall_timeout=options.timeout.total_seconds())
     return ProcessGroup(comm, options.store)
 
 
 def _join(options: Any) -> Communicator:
     rank, size, settings = options.group_rank, options.group_size, resolve({})
     seconds = settings.timeout or options.timeout.total_seconds()
-    meeting = TorchMeeting(options.store, rank, size, seconds)
-    if all(meeting.gather(launched_as() == (rank, size))):
+    rendezvous = TorchRendezvous(options.store, rank, size, seconds)
+    if all(rendezvous.gather(launched_as() == (rank, size))):
         return world().dup()
     check_engine(settings, size)
-    return join(meeting, settings)
+    return join(rendezvous, settings)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rankmesh.comm.request import await_first
+from rankmesh.core.request import await_first
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
 

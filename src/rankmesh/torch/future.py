@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from rankmesh.comm.request import Request
+from rankmesh.core.request import Request
 from rankmesh.torch.compiling import never_traced
 
 _LOOK_SECONDS = 0.01

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from rankmesh import errors
 from rankmesh._native import Kind
-from rankmesh.comm.arguments import ANY
 from rankmesh.comm.communicator import Communicator
+from rankmesh.core.arguments import ANY
 from rankmesh.diagnostics.autograd import refuse_tracing
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.torch import moves, quick, reductions
+from rankmesh.torch import direct, moves, reductions
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.operands import Operands
 from rankmesh.torch.refusals import (
@@ -22,11 +22,11 @@ from rankmesh.torch.refusals import (
     count_modes,
     is_tracing,
 )
-from rankmesh.torch.work import Plan, Work
+from rankmesh.torch.work import Start, Work
 
 NAME = "rankmesh"
 
-Planner = Callable[..., Plan]
+Builder = Callable[..., Start]
 Tensors = Sequence[Any]
 _c10d = torch._C._distributed_c10d
 _FINISHED = Work([], [], [])
@@ -57,14 +57,14 @@ def _options(given: Any, kind: type, field: str) -> Any:
     return made
 
 
-def _each_pair(planner: Planner) -> Planner:
+def _each_pair(builder: Builder) -> Builder:
     def plan_all(
         operands: Operands, comm: Communicator, outputs: Tensors, inputs: Tensors, *rest: Any
-    ) -> Plan:
+    ) -> Start:
         plans = [
-            planner(operands, comm, *pair, *rest) for pair in zip(outputs, inputs, strict=True)
+            builder(operands, comm, *pair, *rest) for pair in zip(outputs, inputs, strict=True)
         ]
-        return lambda later: [request for plan in plans for request in plan(later)]
+        return lambda later: [request for start in plans for request in start(later)]
 
     return plan_all
 
@@ -78,16 +78,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._unfinished: dict[object, Work] = {}  # Their tensors are filled when someone asks.
 
-    def _run(self, kind: Kind, later: bool, results: Tensors, planner: Planner, *args: Any) -> Work:
+    def _run(self, kind: Kind, later: bool, results: Tensors, builder: Builder, *args: Any) -> Work:
         operands = Operands(later)
         try:
             try:
                 refuse_tracing()
-                plan = planner(operands, self.comm, *args)
+                start = builder(operands, self.comm, *args)
             except Exception:
                 with self.comm._refusing(kind, Purpose.ARRAYS):
                     raise
-            requests = plan(later)
+            requests = start(later)
         except (TypeError, ValueError) as error:
             raise as_runtime_error(error) from None
         if not later:
@@ -122,7 +122,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         opts = _options(opts if op is None else op, _c10d.AllreduceOptions, "reduceOp")
         own = [_only(tensors)]
-        if self._may_hurry(opts) and quick.all_reduce(self.comm, own[0], opts.reduceOp):
+        if self._may_hurry(opts) and direct.all_reduce(self.comm, own[0], opts.reduceOp):
             return _FINISHED
         return self._run(
             Kind.all_reduce, opts.asyncOp, own, reductions.all_reduce, own, opts.reduceOp
@@ -148,7 +148,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         opts = _options(opts, _c10d.ReduceScatterOptions, "reduceOp")
-        if self._may_hurry(opts) and quick.reduce_scatter(self.comm, output, tensor, opts.reduceOp):
+        if self._may_hurry(opts) and direct.reduce_scatter(
+            self.comm, output, tensor, opts.reduceOp
+        ):
             return _FINISHED
         call = reductions.reduce_scatter_single, output, tensor, opts.reduceOp
         return self._run(Kind.reduce_scatter, opts.asyncOp, [output], *call)
@@ -163,7 +165,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Work:
         opts = opts if root is None else root
         opts, tensor = _options(opts, _c10d.BroadcastOptions, "rootRank"), _only(tensors)
-        if self._may_hurry(opts) and quick.broadcast(self.comm, tensor, opts.rootRank):
+        if self._may_hurry(opts) and direct.broadcast(self.comm, tensor, opts.rootRank):
             return _FINISHED
         call = moves.broadcast, tensor, opts.rootRank
         return self._run(Kind.broadcast, opts.asyncOp, [tensor], *call)
@@ -181,7 +183,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(Kind.all_gather, _is_async(opts), results, *call)
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        if self._may_hurry(opts) and quick.all_gather(self.comm, output, tensor):
+        if self._may_hurry(opts) and direct.all_gather(self.comm, output, tensor):
             return _FINISHED
         call = moves.all_gather_single, output, tensor
         return self._run(Kind.all_gather, _is_async(opts), [output], *call)
@@ -220,7 +222,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         opts: Any = None,
     ) -> Work:
         splits = output_splits, input_splits
-        if self._may_hurry(opts) and quick.all_to_all(self.comm, output, tensor, *splits):
+        if self._may_hurry(opts) and direct.all_to_all(self.comm, output, tensor, *splits):
             return _FINISHED
         call = moves.all_to_all_single, output, tensor, *splits
         return self._run(Kind.all_to_all, _is_async(opts), [output], *call)
@@ -276,11 +278,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def abort(self) -> None:
         """What is pending fails, here and on the other ranks."""
         if not self.comm._freed:
-            self.comm._engine.poison(errors.Error("the process group was aborted"))
+            self.comm._engine.revoke(errors.Error("the process group was aborted"))
         self.comm.free()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self.comm._configure(patience=timeout.total_seconds())
+        self.comm._configure(stall_timeout=timeout.total_seconds())
 
     def _get_backend(self, device: Any) -> "ProcessGroup":
         """The group stands in for the compiled object that torch asks what it supports."""

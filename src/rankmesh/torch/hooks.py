@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rankmesh.bootstrap.adoption import from_torch
 from rankmesh.gradients import GradientSync
 from rankmesh.gradients.compression import Compression, check_compression
 from rankmesh.gradients.state import read_state, write_state
-from rankmesh.runtime.adoption import from_torch
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
 from rankmesh.torch.group import ProcessGroup

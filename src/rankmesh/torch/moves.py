@@ -1,4 +1,4 @@
-"""torch.distributed's collectives that only move data; see `Plan` in work.py.
+"""torch.distributed's collectives that only move data; see `Start` in work.py.
 
 A communicator lets the lengths of gathered arrays differ, and torch does not. So a rank's tensor
 gets a leading axis of 1, and the rest of its shape is compared.
@@ -14,7 +14,7 @@ from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.communicator import Communicator
 from rankmesh.torch.operands import Operands, end_to_end
-from rankmesh.torch.work import Plan
+from rankmesh.torch.work import Start
 
 
 def one_for_each_rank(comm: Communicator, parts: list[Array], argument: str) -> list[Array]:
@@ -40,18 +40,20 @@ def _collector(operands: Operands, parts: Sequence[Array]) -> Array:
     return flat
 
 
-def barrier(operands: Operands, comm: Communicator) -> Plan:
+def barrier(operands: Operands, comm: Communicator) -> Start:
     return lambda later: [comm.barrier(async_op=later)]
 
 
-def broadcast(operands: Operands, comm: Communicator, tensor: Any, root: int) -> Plan:
+def broadcast(operands: Operands, comm: Communicator, tensor: Any, root: int) -> Start:
     x = operands.array(tensor, written=comm.rank != root)
     # The root's tensor may be one that cannot be written, such as an expanded one.
     out = x if comm.rank != root or x.flags.c_contiguous else None
     return lambda later: [comm.broadcast(x, root, out=out, async_op=later)]
 
 
-def all_gather(operands: Operands, comm: Communicator, outputs: Sequence[Any], tensor: Any) -> Plan:
+def all_gather(
+    operands: Operands, comm: Communicator, outputs: Sequence[Any], tensor: Any
+) -> Start:
     x = operands.array(tensor)
     parts = one_for_each_rank(comm, operands.arrays(outputs, written=True), "tensor_list")
     _check_alike([parts[comm.rank]], x, "tensor_list")
@@ -74,7 +76,7 @@ def _stacked(operands: Operands, comm: Communicator, output: Any, tensor: Any, x
     return operands.output(output, (comm.size, *x.shape))
 
 
-def all_gather_single(operands: Operands, comm: Communicator, output: Any, tensor: Any) -> Plan:
+def all_gather_single(operands: Operands, comm: Communicator, output: Any, tensor: Any) -> Start:
     x = operands.array(tensor)
     out = _stacked(operands, comm, output, tensor, x)
     return lambda later: [comm.all_gather(x[None], out=out, async_op=later)]
@@ -82,7 +84,7 @@ def all_gather_single(operands: Operands, comm: Communicator, output: Any, tenso
 
 def gather(
     operands: Operands, comm: Communicator, outputs: Sequence[Any], tensor: Any, root: int
-) -> Plan:
+) -> Start:
     x, out = operands.array(tensor), None
     if comm.rank == root:
         parts = one_for_each_rank(comm, operands.arrays(outputs, written=True), "gather_list")
@@ -93,7 +95,7 @@ def gather(
 
 def gather_single(
     operands: Operands, comm: Communicator, output: Any, tensor: Any, root: int
-) -> Plan:
+) -> Start:
     x = operands.array(tensor)
     out = _stacked(operands, comm, output, tensor, x) if comm.rank == root else None
     return lambda later: [comm.gather(x[None], root, out=out, async_op=later)]
@@ -101,7 +103,7 @@ def gather_single(
 
 def scatter(
     operands: Operands, comm: Communicator, output: Any, inputs: Sequence[Any], root: int
-) -> Plan:
+) -> Start:
     out, x = operands.array(output, written=True), None
     if comm.rank == root:
         parts = one_for_each_rank(comm, operands.arrays(inputs), "scatter_list")
@@ -112,7 +114,7 @@ def scatter(
 
 def all_to_all(
     operands: Operands, comm: Communicator, outputs: Sequence[Any], inputs: Sequence[Any]
-) -> Plan:
+) -> Start:
     sent = one_for_each_rank(comm, operands.arrays(inputs), "input_tensor_list")
     parts = one_for_each_rank(comm, operands.arrays(outputs, written=True), "output_tensor_list")
     counts, recv_counts = [each.size for each in sent], [each.size for each in parts]
@@ -126,7 +128,7 @@ def all_to_all_single(
     tensor: Any,
     output_splits: Sequence[int],
     input_splits: Sequence[int],
-) -> Plan:
+) -> Start:
     x = operands.array(tensor)
     counts = _elements(comm, x.shape, input_splits, "input")
     recv_counts = _elements(comm, output.shape, output_splits, "output")
@@ -158,7 +160,7 @@ def _elements(
 
 def _exchange(
     comm: Communicator, x: Array, out: Array, counts: list[int], recv_counts: list[int]
-) -> Plan:
+) -> Start:
     return lambda later: [
         comm.all_to_all(x, counts=counts, recv_counts=recv_counts, out=out, async_op=later)
     ]

@@ -1,4 +1,4 @@
-"""torch.distributed's reductions as calls of a communicator; see `Plan` in work.py."""
+"""torch.distributed's reductions as calls of a communicator; see `Start` in work.py."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rankmesh.buffers.tensors import tensor_of
 from rankmesh.comm.communicator import Communicator
 from rankmesh.torch.moves import one_for_each_rank
 from rankmesh.torch.operands import Operands, end_to_end, overwrite
-from rankmesh.torch.work import Plan
+from rankmesh.torch.work import Start
 
 OP_NAMES = {  # By number, since torch's enums are slow to hash.
     ReduceOp.SUM.value: "sum",
@@ -51,7 +51,7 @@ def _terms(
     return x, name
 
 
-def all_reduce(operands: Operands, comm: Communicator, tensors: Sequence[Any], op: Any) -> Plan:
+def all_reduce(operands: Operands, comm: Communicator, tensors: Sequence[Any], op: Any) -> Start:
     if len(tensors) != 1:
         parts = operands.arrays(tensors, written=True)
         operands.spread(out := end_to_end(parts), parts)
@@ -63,16 +63,16 @@ def all_reduce(operands: Operands, comm: Communicator, tensors: Sequence[Any], o
     return lambda later: [comm.all_reduce(x, name, out=out, async_op=later)]
 
 
-def _sum_sparse(operands: Operands, comm: Communicator, tensor: Any, op: Any) -> Plan:
+def _sum_sparse(operands: Operands, comm: Communicator, tensor: Any, op: Any) -> Start:
     if op.op != ReduceOp.SUM:
         raise ValueError(f"sparse tensors take only ReduceOp.SUM, not {op.op}")
     own = tensor.detach().coalesce().cpu()
     # An empty array whose shape the ranks compare.
-    outline = np.empty((0, *own.shape), bool)
+    meta_array = np.empty((0, *own.shape), bool)
     results: list[Any] = []
 
     def start(later: bool) -> list[Any]:
-        results.append(comm.all_gather(outline, async_op=later))
+        results.append(comm.all_gather(meta_array, async_op=later))
         results.append(comm.all_gather(own.indices(), axis=1, async_op=later))
         results.append(comm.all_gather(own.values(), async_op=later))
         return results
@@ -86,7 +86,7 @@ def _sum_sparse(operands: Operands, comm: Communicator, tensor: Any, op: Any) ->
     return start
 
 
-def reduce(operands: Operands, comm: Communicator, tensor: Any, op: Any, root: int) -> Plan:
+def reduce(operands: Operands, comm: Communicator, tensor: Any, op: Any, root: int) -> Start:
     array = operands.array(tensor, written=comm.rank == root)
     out = array if comm.rank == root else None
     x, name = _terms(operands, comm, op, array, out)
@@ -95,7 +95,7 @@ def reduce(operands: Operands, comm: Communicator, tensor: Any, op: Any, root: i
 
 def reduce_scatter(
     operands: Operands, comm: Communicator, output: Any, inputs: Sequence[Any], op: Any
-) -> Plan:
+) -> Start:
     parts = one_for_each_rank(comm, operands.arrays(inputs), "input_list")
     out = operands.output(output, (output.numel(),))
     x, name = _terms(operands, comm, op, end_to_end(parts), out)
@@ -106,7 +106,7 @@ def reduce_scatter(
 
 def reduce_scatter_single(
     operands: Operands, comm: Communicator, output: Any, tensor: Any, op: Any
-) -> Plan:
+) -> Start:
     whole, out = operands.array(tensor), operands.array(output, written=True)
     if whole.size != comm.size * out.size or whole.dtype != out.dtype:
         raise ValueError(

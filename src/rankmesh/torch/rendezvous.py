@@ -6,11 +6,11 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-from rankmesh.runtime import inheritance, launchers
-from rankmesh.runtime.meetings import HostMeeting
-from rankmesh.runtime.ticket import read_ticket
-from rankmesh.runtime.torch_variables import has_own_address
-from rankmesh.runtime.world import launched_as, world
+from rankmesh.bootstrap import detection, inheritance
+from rankmesh.bootstrap.launch_info import read_launch_info
+from rankmesh.bootstrap.rendezvous import HostRendezvous
+from rankmesh.bootstrap.torch_variables import has_own_address
+from rankmesh.bootstrap.world import launched_as, world
 
 _HANDLERS = import_module("torch.distributed.rendezvous")._rendezvous_handlers
 _TORCHS_OWN = _HANDLERS["env"]
@@ -26,12 +26,12 @@ def _publish(**variables: int) -> None:
 
 def _numbering() -> Mapping[str, str]:
     """The environment, unless its RANK and WORLD_SIZE were meant for a process further up."""
-    if not any(sign.is_torchs for sign in launchers.read_signs()):
+    if not any(sign.is_torchs for sign in detection.read_signs()):
         return os.environ
     signs = inheritance.own_signs()
-    if not (read_ticket() or inheritance.has_joined()):
-        launchers.check_agreement(signs)
-    return os.environ if any(sign.is_torchs for sign in launchers.nearest(signs)) else {}
+    if not (read_launch_info() or inheritance.has_joined()):
+        detection.check_agreement(signs)
+    return os.environ if any(sign.is_torchs for sign in detection.nearest(signs)) else {}
 
 
 def _meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
@@ -49,6 +49,6 @@ def _meet(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
         yield from _TORCHS_OWN(url, **options)
         return
     with world().dup() as comm, comm.split_by_host() as host:
-        store = HostMeeting(comm).torch_store(is_one_host=host.size == comm.size)
+        store = HostRendezvous(comm).torch_store(is_one_host=host.size == comm.size)
     _publish(RANK=comm.rank, WORLD_SIZE=comm.size, LOCAL_RANK=host.rank, LOCAL_WORLD_SIZE=host.size)
     yield store, comm.rank, comm.size

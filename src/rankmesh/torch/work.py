@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import torch.distributed as dist
 
-from rankmesh.comm.request import Request, wait_all
+from rankmesh.core.request import Request, wait_all
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
 
-Plan: TypeAlias = Callable[[bool], list[Any]]
+Start: TypeAlias = Callable[[bool], list[Any]]
 """A call whose arguments are checked. It runs or, if passed True, starts and gives requests."""
 
 _finishing = threading.RLock()

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from rankmesh.deferred import np
-
-from .. import constants as c
-from ..attributes import Attributed
-from ..exceptions import MPIException
-from .state import NAMED, TypeState
-from .typemap import Typemap, require_count
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.attributes import Attributed
+from rankmesh.MPI.datatypes.state import NAMED, TypeState
+from rankmesh.MPI.datatypes.typemap import Typemap, require_count
+from rankmesh.MPI.exceptions import MPIException
 
 Ints = Sequence[int]
 

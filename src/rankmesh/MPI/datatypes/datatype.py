@@ -6,18 +6,17 @@ import operator
 from typing import Any, Self
 
 from rankmesh.deferred import np
-
-from .. import constants as c
-from ..exceptions import MPIException
-from ..exports import export, is_host_memory, memory_at, require_inside
-from ..handles import Handle
-from ..info import text
-from .constructors import Constructors
-from .external import convert, external_size
-from .layout import Array, Layout
-from .signature import Signature
-from .state import BY_CODE, TypeState
-from .typemap import require_count
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.buffers.exports import export, is_host_memory, memory_at, require_inside
+from rankmesh.MPI.datatypes.constructors import Constructors
+from rankmesh.MPI.datatypes.external import convert, external_size
+from rankmesh.MPI.datatypes.layout import Array, Layout
+from rankmesh.MPI.datatypes.signature import Signature
+from rankmesh.MPI.datatypes.state import BY_CODE, TypeState
+from rankmesh.MPI.datatypes.typemap import require_count
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.handles import Handle
+from rankmesh.MPI.info import text
 
 
 def require_committed(state: TypeState) -> None:
@@ -96,7 +95,7 @@ class Datatype(Handle[TypeState], Constructors):
             return Datatype(), "STRUCT", params | {"datatypes": sources}
         return sources[0] if sources else Datatype(), state.combiner, params
 
-    def _recipe(self) -> tuple[Any, tuple[Any, ...]]:
+    def _constructor_call(self) -> tuple[Any, tuple[Any, ...]]:
         return _reconstruct, (type(self), *self.decode())
 
     size = property(Get_size)

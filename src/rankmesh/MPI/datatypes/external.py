@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from rankmesh.deferred import np
-
-from ..constants import ERR_UNSUPPORTED_DATAREP
-from ..exceptions import MPIException
-from .layout import Array
-from .signature import Element, Kind, Signature
+from rankmesh.MPI.constants import ERR_UNSUPPORTED_DATAREP
+from rankmesh.MPI.datatypes.layout import Array
+from rankmesh.MPI.datatypes.signature import Element, Kind, Signature
+from rankmesh.MPI.exceptions import MPIException
 
 
 def external_size(datarep: str, signature: Signature) -> int:

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 from rankmesh.buffers.dtypes import dtype_named
 from rankmesh.deferred import np
-
-from .datatype import Datatype
-from .layout import Layout
-from .signature import Element, Kind, Signature
-from .state import BY_CODE, NAMED, NamedState
-from .typemap import Typemap
+from rankmesh.MPI.datatypes.datatype import Datatype
+from rankmesh.MPI.datatypes.layout import Layout
+from rankmesh.MPI.datatypes.signature import Element, Kind, Signature
+from rankmesh.MPI.datatypes.state import BY_CODE, NAMED, NamedState
+from rankmesh.MPI.datatypes.typemap import Typemap
 
 _KINDS = {"b": Kind.LOGICAL, "f": Kind.FLOATING, "c": Kind.COMPLEX}
 _OLDER_NAMES = {"LONG_LONG": "LONG_LONG_INT", "C_FLOAT_COMPLEX": "C_COMPLEX", "INT_INT": "2INT"}

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rankmesh.deferred import np
-
-from ..constants import UNDEFINED
+from rankmesh.MPI.constants import UNDEFINED
 
 
 class Kind(enum.Flag):

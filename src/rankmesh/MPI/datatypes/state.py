@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from rankmesh.deferred import np
-
-from .signature import Element
-from .typemap import Typemap
+from rankmesh.MPI.datatypes.signature import Element
+from rankmesh.MPI.datatypes.typemap import Typemap
 
 # For each combiner, the arguments that `Get_contents` reports as integers and as addresses.
 # "#name" is the length of that argument.
@@ -49,7 +48,7 @@ class TypeState:
 
     @cached_property
     def plain_dtype(self) -> np.dtype[Any] | None:
-        """That of a named type of one element, which takes shortcuts. Otherwise None."""
+        """That of a named type of one element, which needs no type map. Otherwise None."""
         signature = self.typemap.signature
         return signature.dtype if self.combiner == "NAMED" and signature.elements == 1 else None
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankmesh.deferred import np
-
-from .. import constants as c
-from ..exceptions import MPIException
-from .layout import EMPTY, Layout, ramps
-from .signature import Signature
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.datatypes.layout import EMPTY, Layout, ramps
+from rankmesh.MPI.datatypes.signature import Signature
+from rankmesh.MPI.exceptions import MPIException
 
 
 def _require(condition: bool, complaint: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from rankmesh.runtime.recipes import MAX_RANKS
+from rankmesh.bootstrap.commands import MAX_RANKS
 from rankmesh.settings import GIB, KIB, MIB
 
 T = TypeVar("T")

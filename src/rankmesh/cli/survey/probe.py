@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import Any
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 
 
 class ProbeError(Exception):
@@ -25,10 +25,10 @@ def output_of(command: list[str]) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=PATIENCE_SECONDS,
+            timeout=TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise ProbeError(f"no answer in {PATIENCE_SECONDS:g} s") from None
+        raise ProbeError(f"no answer in {TIMEOUT_SECONDS:g} s") from None
     except OSError as error:
         raise ProbeError(error.strerror) from None
     if done.returncode < 0:

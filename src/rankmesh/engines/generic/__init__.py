@@ -8,13 +8,13 @@ from rankmesh._native import Kind, Op
 from rankmesh.diagnostics.calls import Call, describe_call
 from rankmesh.engines.composite import Steps, Task
 from rankmesh.engines.contract import Arrival, Engine, Transfer
-from rankmesh.engines.generic.agreement import hear_all, judge, testify
+from rankmesh.engines.generic.agreement import check_reports, gather_reports, report_call
 from rankmesh.engines.generic.moves import move
 from rankmesh.engines.generic.reductions import (
     fold_in_chain,
-    fold_in_slices,
-    fold_whole,
-    is_quickest_whole,
+    fold_one_shot,
+    fold_two_shot,
+    suits_one_shot,
 )
 from rankmesh.engines.generic.route import Route
 from rankmesh.settings import Settings
@@ -25,13 +25,13 @@ class GenericCollectives(Engine):
 
     def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:
         super().__init__(rank, members, settings)
-        self._turns = itertools.count()
+        self._sequences = itertools.count()
 
     def collective(self, call: Call) -> Transfer[Arrival]:
-        route = Route(self, next(self._turns))
+        route = Route(self, next(self._sequences))
 
         def steps() -> Steps[Arrival]:
-            agreed = judge(route, (yield from hear_all(route, testify(call))))
+            agreed = check_reports(route, (yield from gather_reports(route, report_call(call))))
             return (yield from carry_out(self, call, agreed))
 
         return self._task_for(call, steps())
@@ -47,7 +47,7 @@ def carry_out(engine: Engine, call: Call, agreed: Arrival) -> Steps[Arrival]:
     if call.op is Op.custom:
         yield from fold_in_chain(route, call)
     elif call.op is not Op.none:
-        fold = fold_whole if is_quickest_whole(call, engine.size) else fold_in_slices
+        fold = fold_one_shot if suits_one_shot(call, engine.size) else fold_two_shot
         yield from fold(route, call)
     elif call.kind is not Kind.barrier:
         return (yield from move(route, call, agreed))

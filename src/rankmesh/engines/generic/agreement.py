@@ -5,8 +5,8 @@ from typing import Any
 
 from rankmesh import _native
 from rankmesh._native import Outcome
-from rankmesh.buffers.buffer import Form, pickled, unpickled
-from rankmesh.diagnostics.calls import Call, Testimony, disagreement
+from rankmesh.buffers.buffer import ArraySpec, pickled, unpickled
+from rankmesh.diagnostics.calls import Call, CallReport, disagreement
 from rankmesh.engines.composite import Steps, Verdict
 from rankmesh.engines.contract import Arrival
 from rankmesh.engines.generic.route import Route
@@ -30,20 +30,20 @@ def share(route: Route, own: object) -> Steps[list[Any]]:
             return known[size - rank :] + known[: size - rank]
 
 
-def testify(call: Call) -> Testimony:
+def report_call(call: Call) -> CallReport:
     """Must be called while the user's line is on the stack."""
-    return Testimony(_native.write_record(call), *_native.find_site(), call.note)
+    return CallReport(_native.write_record(call), *_native.find_site(), call.note)
 
 
-def hear_all(route: Route, own: Testimony) -> Steps[list[Testimony]]:
-    return [Testimony(*each) for each in (yield from share(route, tuple(own)))]
+def gather_reports(route: Route, own: CallReport) -> Steps[list[CallReport]]:
+    return [CallReport(*each) for each in (yield from share(route, tuple(own)))]
 
 
-def judge(route: Route, testimonies: Sequence[Testimony]) -> Arrival:
-    """Gives the form and the counts of this rank's result, or raises the ranks' common error."""
+def check_reports(route: Route, reports: Sequence[CallReport]) -> Arrival:
+    """Gives the spec and the counts of this rank's result, or raises the ranks' common error."""
     rank = route.rank
-    outcome, _, form, counts = _native.compare_records([each.record for each in testimonies], rank)
+    outcome, _, spec, counts = _native.compare_records([each.record for each in reports], rank)
     if outcome is not Outcome.success:
         engine = route.engine
-        raise Verdict(disagreement(testimonies, route.turn, engine.label, engine.members, rank))
-    return Arrival(form=Form(*form) if form else None, tag=route.turn, counts=counts)
+        raise Verdict(disagreement(reports, route.sequence, engine.label, engine.members, rank))
+    return Arrival(spec=ArraySpec(*spec) if spec else None, tag=route.sequence, counts=counts)

@@ -12,8 +12,8 @@ from rankmesh.engines.generic.route import Route, cut_at, pieces_of
 
 def move(route: Route, call: Call, agreed: Arrival) -> Steps[Arrival]:
     x, out = call.x, call.out
-    if out is None and agreed.form:
-        out = allocate(agreed.form)
+    if out is None and agreed.spec:
+        out = allocate(agreed.spec)
         agreed = agreed._replace(array=out.array)
     elif x:
         x = x.apart_from(out)

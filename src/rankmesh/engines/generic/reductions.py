@@ -35,12 +35,12 @@ def _ranks_folded_for(rank: int, call: Call, size: int) -> int:
     return size
 
 
-def is_quickest_whole(call: Call, size: int) -> bool:
+def suits_one_shot(call: Call, size: int) -> bool:
     assert call.x
     return call.kind is not Kind.reduce_scatter and size <= FAN and call.x.array.nbytes <= _SMALL
 
 
-def fold_whole(route: Route, call: Call) -> Steps[None]:
+def fold_one_shot(route: Route, call: Call) -> Steps[None]:
     """In one round: each rank gets the arrays that it needs, and folds them itself."""
     assert call.x
     rank, size = route.rank, route.size
@@ -58,7 +58,7 @@ def fold_whole(route: Route, call: Call) -> Steps[None]:
         call.out.array[...] = folded
 
 
-def fold_in_slices(route: Route, call: Call) -> Steps[None]:
+def fold_two_shot(route: Route, call: Call) -> Steps[None]:
     """Each rank owns a slice. Round by round, it folds a window of that slice for everyone."""
     assert call.x
     rank, size = route.rank, route.size

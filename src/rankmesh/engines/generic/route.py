@@ -8,16 +8,16 @@ from rankmesh.buffers.buffer import Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps, Together
-from rankmesh.engines.contract import Engine, Lane
+from rankmesh.engines.contract import Engine, Subcontext
 from rankmesh.geometry import partition
 
 
 class Route:
     """Tags them with the collective's turn, so that any number can be under way at once."""
 
-    def __init__(self, engine: Engine, turn: int) -> None:
+    def __init__(self, engine: Engine, sequence: int) -> None:
         self.engine = engine
-        self.turn = turn
+        self.sequence = sequence
         self.rank = engine.rank
         self.size = engine.size
         self.others = [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -28,12 +28,12 @@ class Route:
         receives: Iterable[tuple[int, Buffer | None]] = (),
     ) -> Steps[list[Any]]:
         """Runs them all at once. A receive with no buffer takes a pickle, which is returned."""
-        engine, lane = self.engine, Lane.COLLECTIVE
+        engine, subcontext = self.engine, Subcontext.COLLECTIVE
         # Sends first. Otherwise a peer may start its data before it hears of ours, and its
         # go-ahead would then queue behind that data, leaving the link idle one way.
-        outgoing = [engine.send(x, dest, self.turn, lane) for dest, x in sends]
+        outgoing = [engine.send(x, dest, self.sequence, subcontext) for dest, x in sends]
         incoming = [
-            engine.receive(out, source, self.turn, lane, pickle=out is None)
+            engine.receive(out, source, self.sequence, subcontext, pickle=out is None)
             for source, out in receives
         ]
         arrivals = yield Together(engine, incoming + outgoing)

@@ -1,1 +1,1 @@
-"""The engine named "nccl": NCCL for collectives on CUDA tensors, and a link for the rest."""
+"""The engine named "nccl": NCCL for collectives on CUDA tensors, and a transport for the rest."""

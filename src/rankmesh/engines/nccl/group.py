@@ -10,7 +10,7 @@ import torch.distributed as distributed
 
 from rankmesh.buffers import cuda
 from rankmesh.diagnostics.threads import ServiceThread
-from rankmesh.engines.gloo import NEVER
+from rankmesh.engines.network.transports.gloo import NEVER
 from rankmesh.settings import GRACE_SECONDS
 
 

@@ -45,14 +45,14 @@ class _Order:
         self._lines: set[Line] = set()  # Those that have tickets.
         self._times: dict[Ticket, Time] = {}  # Agreed, or the earliest that may be.
 
-    def enter(self, line: Line, turn: int) -> None:
+    def enter(self, line: Line, sequence: int) -> None:
         with self._changed:
-            line.tickets[turn] = Ticket(line, next(self._numbers))
+            line.tickets[sequence] = Ticket(line, next(self._numbers))
             self._lines.add(line)
 
-    def leave(self, line: Line, turn: int) -> None:
+    def leave(self, line: Line, sequence: int) -> None:
         with self._changed:
-            if ticket := line.tickets.pop(turn, None):
+            if ticket := line.tickets.pop(sequence, None):
                 ticket.has_left = True
                 self._times.pop(ticket, None)
                 if not line.tickets:

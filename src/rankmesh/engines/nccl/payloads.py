@@ -10,7 +10,7 @@ import torch.distributed as distributed
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers import cuda
-from rankmesh.buffers.buffer import Buffer, Form
+from rankmesh.buffers.buffer import ArraySpec, Buffer
 from rankmesh.buffers.staging import copy_on, download, overwrite
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.diagnostics.calls import CUT, JOINED, Call
@@ -29,28 +29,30 @@ _INTEGERS = ("int8", "uint8", "int32", "int64")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def suits_nccl(call: Call, form: Form, size: int, reproducible: bool) -> bool:
+def suits_nccl(call: Call, spec: ArraySpec, size: int, reproducible: bool) -> bool:
     """Whether NCCL gives the promised result. Ranks that agree on the call agree on this."""
     if call.kind in (Kind.scan, Kind.exclusive_scan):
         return False
     if call.op is Op.none:
         return True
-    if form.dtype.name in _INTEGERS:
+    if spec.dtype.name in _INTEGERS:
         return call.op in _OPS and call.op is not Op.mean
     is_order_free = size <= 2 or not reproducible
     keeps_nan = call.op in (Op.sum, Op.prod, Op.mean)
-    return form.dtype.name in _FLOATS and keeps_nan and is_order_free
+    return spec.dtype.name in _FLOATS and keeps_nan and is_order_free
 
 
-def carry_by_nccl(group: Group, call: Call, agreed: Arrival, largest: Form, private: bool) -> Any:
+def carry_by_nccl(
+    group: Group, call: Call, agreed: Arrival, largest: ArraySpec, private: bool
+) -> Any:
     """The result, if this rank gets one, in memory of its own: a kernel may outlive its call.
 
     A `private` call does not show NCCL the program's `x` either.
     """
     x = None
     if call.x:
-        assert call.x.mirror
-        x = call.x.mirror.tensor.reshape(call.x.array.shape)
+        assert call.x.host_copy
+        x = call.x.host_copy.tensor.reshape(call.x.array.shape)
         is_copied_anyway = call.kind in (Kind.all_reduce, Kind.reduce, Kind.broadcast)
         if x.device != group.device or (private and not is_copied_anyway):
             x = copy_on(group.device, x)
@@ -58,15 +60,15 @@ def carry_by_nccl(group: Group, call: Call, agreed: Arrival, largest: Form, priv
         result = _move(group, call, x, agreed, largest)
     else:
         result = _reduce(group, call, x)
-    if call.out and not call.out.mirror:
+    if call.out and not call.out.host_copy:
         return download(result.to(torch_dtype(call.out.array.dtype)))
     return result
 
 
 def fill(out: Buffer, result: Any) -> None:
     filled = tuple(map(slice, result.shape)) or ...  # `out` may be longer.
-    if out.mirror:
-        overwrite(out.mirror.tensor[filled], result)
+    if out.host_copy:
+        overwrite(out.host_copy.tensor[filled], result)
     else:
         out.array[filled] = result
 
@@ -98,9 +100,9 @@ def _lie_in_order(whole: Any, axis: int) -> bool:
     return bool(whole.is_contiguous()) and math.prod(whole.shape[:axis]) == 1
 
 
-def _move(group: Group, call: Call, x: Any, agreed: Arrival, largest: Form) -> Any:
+def _move(group: Group, call: Call, x: Any, agreed: Arrival, largest: ArraySpec) -> Any:
     kind, size, dtype = call.kind, group.size, torch_dtype(largest.dtype)
-    result = cuda.empty(agreed.form.shape if agreed.form else [0], dtype, group.device)
+    result = cuda.empty(agreed.spec.shape if agreed.spec else [0], dtype, group.device)
     if kind is Kind.broadcast:
         options = distributed.BroadcastOptions()
         options.rootRank = call.root
@@ -110,7 +112,7 @@ def _move(group: Group, call: Call, x: Any, agreed: Arrival, largest: Form) -> A
     places: dict[int, Any] = {}  # By sender.
     if kind is Kind.scatter:
         places = {call.root: result}
-    elif agreed.form:
+    elif agreed.spec:
         places = dict(enumerate(cut_at(result, call.join_axis, [0, *accumulate(agreed.counts)])))
     # NCCL's all_gather takes only equal pieces, so the shorter ones are padded.
     pitch = math.prod(largest.shape) if kind is Kind.all_gather else None
@@ -139,7 +141,7 @@ def _move(group: Group, call: Call, x: Any, agreed: Arrival, largest: Form) -> A
         wanted = list(places.values())
         for place, piece in zip(wanted, _places(target, wanted, pitch), strict=True):
             place.copy_(piece)
-    return result if agreed.form else None
+    return result if agreed.spec else None
 
 
 def _reduce(group: Group, call: Call, x: Any) -> Any:

@@ -8,7 +8,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.failures import Breakage
 
 # Each starts with its kind and its sender. What follows is the arguments of its handler.
-MESSAGE: Final = 0  # A small message whole, or the offer of a large one under a ticket.
+MESSAGE: Final = 0  # A small message whole, or the offer of a large one under a message id.
 ACCEPTED: Final = 1  # The receiver is pulling, which the sender has asked to be told.
 DECLINED: Final = 2  # The receiver has left.
 WITHDRAWN: Final = 3  # The sender has given up, or answers DECLINED.
@@ -17,18 +17,18 @@ CREDIT: Final = 5  # The receiver no longer holds that many bytes of small messa
 LEFT: Final = 6  # The sender has let go of a communicator, after so many collectives.
 BROKEN: Final = 7
 GOODBYE: Final = 8  # The sender has finished or failed.
-NOTED: Final = 9  # Answers GOODBYE, which shows that the link still works.
+NOTED: Final = 9  # Answers GOODBYE, which shows that the transport still works.
 ABORT: Final = 10
 MATCHED: Final = 11  # A receive has taken a synchronous message.
 
-WHOLE_BYTES = 2**15
+SHORT_BYTES = 2**15
 MOST_TEXT = 2000
 
 
 class Departure(NamedTuple):
     cause: str  # Completes "rank 3 ...".
     is_orderly: bool
-    turns: int = 0  # How many of the communicator's collectives the rank took part in.
+    issued: int = 0  # How many of the communicator's collectives the rank took part in.
 
 
 def abridged(note: Breakage) -> Breakage:

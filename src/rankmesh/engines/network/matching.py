@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from rankmesh.engines.contract import WILDCARD
 
-Address = tuple[int, int, int]  # Lane, peer and tag. A receive's last two may be wildcards.
+Address = tuple[int, int, int]  # Subcontext, peer and tag. A receive's last two may be wildcards.
 _MOST_PASSED = 8
 
 
@@ -24,8 +24,13 @@ T = TypeVar("T", bound=Addressed)
 
 def addresses_covering(message: Address) -> Iterable[Address]:
     """Those of the receives that would match it."""
-    lane, peer, tag = message
-    return message, (lane, WILDCARD, tag), (lane, peer, WILDCARD), (lane, WILDCARD, WILDCARD)
+    subcontext, peer, tag = message
+    return (
+        message,
+        (subcontext, WILDCARD, tag),
+        (subcontext, peer, WILDCARD),
+        (subcontext, WILDCARD, WILDCARD),
+    )
 
 
 def covers(receive: Address, message: Address) -> bool:

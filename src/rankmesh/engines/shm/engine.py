@@ -9,7 +9,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.diagnostics.failures import Breakage, breakage_for
 from rankmesh.engines.composite import Steps
-from rankmesh.engines.contract import Arrival, Engine, Lane, Transfer, Wait
+from rankmesh.engines.contract import Arrival, Engine, Subcontext, Transfer, Wait
 from rankmesh.engines.generic import GenericCollectives, carry_out
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import Job
@@ -21,27 +21,27 @@ class ShmEngine(GenericCollectives):
     team: Team
 
     def __init__(self, job: Job, members: Sequence[int], identity: bytes) -> None:
-        super().__init__(members.index(job.seat), members, job.settings)
+        super().__init__(members.index(job.slot), members, job.settings)
         self.origin = self.job = job
         self.tracer = job.tracer
         self.team = Team(job.process, identity, members)
 
-    def send(self, x: Buffer, dest: int, tag: int, lane: Lane) -> Transfer[Arrival]:
+    def send(self, x: Buffer, dest: int, tag: int, subcontext: Subcontext) -> Transfer[Arrival]:
         self.job.check_process()
-        return self.resume(self.team.start_send(x, dest, tag, lane))
+        return self.resume(self.team.start_send(x, dest, tag, subcontext))
 
     def receive(
         self,
         out: Buffer | None,
         source: int,
         tag: int,
-        lane: Lane,
+        subcontext: Subcontext,
         *,
         pickle: bool = False,
         peek: bool = False,
     ) -> Transfer[Arrival]:
         self.job.check_process()
-        operation = self.team.start_receive(out, source, tag, lane, pickle, peek)
+        operation = self.team.start_receive(out, source, tag, subcontext, pickle, peek)
         return self.resume(operation, out is None and not peek)
 
     def collective(self, call: Call) -> Transfer[Arrival]:
@@ -67,8 +67,8 @@ class ShmEngine(GenericCollectives):
         self.job.check_process()
         return ShmEngine(self.job, [self.members[rank] for rank in ranks], identity)
 
-    def poison(self, reason: BaseException) -> None:
-        self.break_with(breakage_for(reason, self.job.seat))
+    def revoke(self, reason: BaseException) -> None:
+        self.break_with(breakage_for(reason, self.job.slot))
 
     def break_with(self, note: Breakage) -> None:
         self.team.break_with(notes.write_note(self.job.segment, note))

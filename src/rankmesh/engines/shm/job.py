@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rankmesh import errors
-from rankmesh._native import Process, SeatState, Segment
+from rankmesh._native import Process, Segment, SlotState
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.engines.contract import Wait
@@ -22,18 +22,18 @@ from rankmesh.settings import Settings
 _WAIT_FOR_CAUSE = 0.5
 
 
-class SeatTaken(Exception):
+class SlotTaken(Exception):
     pass
 
 
 class Job:
     """Leaves the job when the last of its communicators is dropped."""
 
-    def __init__(self, fd: int, seat: int, settings: Settings, *, supervised: bool = False) -> None:
+    def __init__(self, fd: int, slot: int, settings: Settings, *, supervised: bool = False) -> None:
         try:
             process = Process.join(
                 fd,
-                seat,
+                slot,
                 settings.chunk_bytes or 0,
                 settings.unexpected_bytes,
                 settings.pool_bytes,
@@ -42,66 +42,66 @@ class Job:
                 supervised,
             )
         except BlockingIOError:
-            raise _no_thread(fd, seat) from None
+            raise _no_thread(fd, slot) from None
         if process is None:
-            raise SeatTaken
+            raise SlotTaken
         self.process = process
         self.segment = process.segment
-        self.seat = seat
+        self.slot = slot
         self.settings = settings
         self.supervised = supervised
         self.hears_causes = supervised  # Someone records how each process ends.
-        self.watch = Watch(process, seat, settings.detect_deadlock)
+        self.watch = Watch(process, slot, settings.detect_deadlock)
         self._causes_due: dict[int, float] = {}
         # Ends the other hosts' ranks too, where there are any.
         self.abort_elsewhere: Callable[[int], object] = lambda code: None
         self.tracer = None
         if settings.trace:
-            self.tracer = timeline.open_tracer(self.segment, seat, settings.trace)
-        attendant = _Attendant(self.segment, seat, self.watch)
+            self.tracer = timeline.open_tracer(self.segment, slot, settings.trace)
+        status_thread = _StatusThread(self.segment, slot, self.watch)
         try:
-            attendant.start()
+            status_thread.start()
         except RuntimeError:
-            raise _no_thread(fd, seat) from None
-        weakref.finalize(self, _drop, process, seat, supervised, attendant).atexit = False
+            raise _no_thread(fd, slot) from None
+        weakref.finalize(self, _drop, process, slot, supervised, status_thread).atexit = False
         joined.add(self)
 
-    def leave(self, state: SeatState, ending: notes.Ending) -> None:
-        _leave(self.process, self.seat, self.supervised, state, ending)
+    def leave(self, state: SlotState, ending: notes.Ending) -> None:
+        _leave(self.process, self.slot, self.supervised, state, ending)
 
     def abort(self, code: int) -> NoReturn:
         ending = notes.Ending(cause=f"called abort({code})", code=code, aborts=True)
         flush_output()
         self.segment.post_abort(notes.write_note(self.segment, ending))
         try:
-            self.leave(SeatState.failed, ending)  # First, so that no peer's exit seems the cause.
+            self.leave(SlotState.failed, ending)  # First, so that no peer's exit seems the cause.
             self.abort_elsewhere(code)
         finally:
-            for seat in range(self.segment.seat_count):
-                if seat != self.seat:
-                    self.segment.seat(seat).request_status()
+            for slot in range(self.segment.slot_count):
+                if slot != self.slot:
+                    self.segment.slot(slot).request_status()
             os._exit(code)
 
-    def has_failed(self, seat: int) -> bool:
-        return self.segment.seat(seat).state is SeatState.failed
+    def has_failed(self, slot: int) -> bool:
+        return self.segment.slot(slot).state is SlotState.failed
 
     def heard_of(self) -> set[int]:
         """The processes whose end has been raised in a call of this one."""
         return set(self._causes_due)
 
-    def fate_of(self, seat: int) -> str | None:
+    def fate_of(self, slot: int) -> str | None:
         """What became of a process, or None while it runs."""
-        place = self.segment.seat(seat)
-        if place.state in (SeatState.empty, SeatState.elsewhere, SeatState.running):
+        place = self.segment.slot(slot)
+        if place.state in (SlotState.empty, SlotState.elsewhere, SlotState.running):
             return None
         _follow_abort(self.segment)
-        deadline = self._causes_due.setdefault(seat, time.monotonic() + _WAIT_FOR_CAUSE)
+        deadline = self._causes_due.setdefault(slot, time.monotonic() + _WAIT_FOR_CAUSE)
         while self.hears_causes and not place.cause and time.monotonic() < deadline:
             time.sleep(0.002)
-        return notes.read_ending(self.segment, seat).get("cause", notes.VANISHED)
+        return notes.read_ending(self.segment, slot).get("cause", notes.VANISHED)
 
     def report_wait(self, wait: Wait) -> None:
-        # A rank of another job, whose board is out of sight, could end the wait.
+        # A rank of another job, whose wait state is out of sight, could end the wait.
         foreign = any(each.engine.origin is not self for each in wait.transfers)
         self.watch.update(wait._replace(endless=False) if foreign else wait)
 
@@ -119,7 +119,7 @@ class Job:
     def check_process(self) -> None:
         if self.process.forked:
             raise errors.Error(
-                f"this communicator belongs to rank {self.seat}, and this process is a fork of "
+                f"this communicator belongs to rank {self.slot}, and this process is a fork of "
                 "that rank; only the process that joined a job can communicate in it"
             )
 
@@ -127,32 +127,32 @@ class Job:
 joined: "weakref.WeakSet[Job]" = weakref.WeakSet()
 
 
-def _no_thread(fd: int, seat: int) -> errors.Error:
+def _no_thread(fd: int, slot: int) -> errors.Error:
     from rankmesh.diagnostics.limits import too_many_threads
 
-    problem = too_many_threads(Segment(fd).seat_count)
-    return errors.Error(f"rank {seat} cannot start a thread: {problem}")
+    problem = too_many_threads(Segment(fd).slot_count)
+    return errors.Error(f"rank {slot} cannot start a thread: {problem}")
 
 
 def _leave(
-    process: Process, seat: int, supervised: bool, state: SeatState, ending: notes.Ending
+    process: Process, slot: int, supervised: bool, state: SlotState, ending: notes.Ending
 ) -> None:
     if process.forked:
         return
     segment = process.segment
-    notes.record_ending(segment, seat, state, ending)
+    notes.record_ending(segment, slot, state, ending)
     # With no launcher to do it, the last to leave writes the trace. So does one that fails, since
     # whoever started the others may now kill them.
-    if segment.seat(seat).trace and not supervised:
-        states = {segment.seat(other).state for other in range(segment.seat_count)}
-        if state is SeatState.failed or SeatState.running not in states:
+    if segment.slot(slot).trace and not supervised:
+        states = {segment.slot(other).state for other in range(segment.slot_count)}
+        if state is SlotState.failed or SlotState.running not in states:
             timeline.write_timeline(segment)
 
 
-def _drop(process: Process, seat: int, supervised: bool, attendant: "_Attendant") -> None:
+def _drop(process: Process, slot: int, supervised: bool, status_thread: "_StatusThread") -> None:
     if not process.forked:
-        _leave(process, seat, supervised, SeatState.finished, {"cause": "has left the job"})
-        attendant.dismiss()
+        _leave(process, slot, supervised, SlotState.finished, {"cause": "has left the job"})
+        status_thread.dismiss()
         process.close()
 
 
@@ -168,13 +168,13 @@ def _follow_abort(segment: Segment) -> None:
         os._exit(ending["code"])
 
 
-class _Attendant(ServiceThread):
+class _StatusThread(ServiceThread):
     """Sleeps until `rankmesh status` asks where the program is, or a peer aborts the job."""
 
-    def __init__(self, segment: Segment, seat: int, watch: Watch) -> None:
-        super().__init__(name="rankmesh-attendant", daemon=True)
+    def __init__(self, segment: Segment, slot: int, watch: Watch) -> None:
+        super().__init__(name="rankmesh-status_thread", daemon=True)
         self._segment = segment
-        self._seat = segment.seat(seat)
+        self._slot = segment.slot(slot)
         self._watch = watch
         self._dismissed = False
 
@@ -183,7 +183,7 @@ class _Attendant(ServiceThread):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         answered = 0
         while True:
-            answered = self._seat.wait_for_status_request(answered)
+            answered = self._slot.wait_for_status_request(answered)
             if self._dismissed:
                 return
             _follow_abort(self._segment)
@@ -191,4 +191,4 @@ class _Attendant(ServiceThread):
 
     def dismiss(self) -> None:
         self._dismissed = True
-        self._seat.request_status()
+        self._slot.request_status()

@@ -9,12 +9,12 @@ import time
 import zlib
 from typing import Any, TypedDict
 
-from rankmesh._native import SeatState, Segment
-from rankmesh.diagnostics.deadlock import Board
+from rankmesh._native import Segment, SlotState
+from rankmesh.diagnostics.deadlock import WaitState
 
 FINISHED = "has finished"  # The cause of an ending that is no failure.
 VANISHED = "exited or was killed"  # All that is known of a process that nobody has spoken for.
-_BOARD_BYTES = 2**30  # Of a sparse file.
+_WAIT_STATE_BYTES = 2**30  # Of a sparse file.
 
 
 class Ending(TypedDict, total=False):
@@ -52,27 +52,29 @@ def read_note(segment: Segment, offset: int) -> Any:
     return json.loads(data) if intact else {}
 
 
-def post_board(segment: Segment, seat: int, board: Board) -> None:
-    place = segment.seat(seat)
-    if not place.board:
-        place.board = segment.allocate(_BOARD_BYTES)
-    _write(segment, place.board, json.dumps(board).encode())
+def post_wait_state(segment: Segment, slot: int, wait_state: WaitState) -> None:
+    place = segment.slot(slot)
+    if not place.wait_state:
+        place.wait_state = segment.allocate(_WAIT_STATE_BYTES)
+    _write(segment, place.wait_state, json.dumps(wait_state).encode())
 
 
-def read_board(segment: Segment, seat: int) -> Board:
-    place = segment.seat(seat)
-    board: Board = read_note(segment, place.board) if place.state is SeatState.running else {}
-    return board
+def read_wait_state(segment: Segment, slot: int) -> WaitState:
+    place = segment.slot(slot)
+    wait_state: WaitState = (
+        read_note(segment, place.wait_state) if place.state is SlotState.running else {}
+    )
+    return wait_state
 
 
-def record_ending(segment: Segment, seat: int, state: SeatState, ending: Ending) -> bool:
+def record_ending(segment: Segment, slot: int, state: SlotState, ending: Ending) -> bool:
     """The first one recorded stands. False if there already was one."""
-    if segment.seat(seat).cause:
+    if segment.slot(slot).cause:
         return False
-    segment.vacate(seat, state, write_note(segment, {"time": time.monotonic()} | ending))
+    segment.vacate(slot, state, write_note(segment, {"time": time.monotonic()} | ending))
     return True
 
 
-def read_ending(segment: Segment, seat: int) -> Ending:
-    ending: Ending = read_note(segment, segment.seat(seat).cause)
+def read_ending(segment: Segment, slot: int) -> Ending:
+    ending: Ending = read_note(segment, segment.slot(slot).cause)
     return ending

@@ -9,14 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from rankmesh._native import SeatState, Segment
+from rankmesh._native import Segment, SlotState
 from rankmesh.diagnostics.trace import Tracer, rank_events, write_trace
 from rankmesh.engines.shm import notes
 
 _LOG_BYTES = 2**40  # Of a sparse file.
 
 
-def open_tracer(segment: Segment, seat: int, path: str) -> Tracer:
+def open_tracer(segment: Segment, slot: int, path: str) -> Tracer:
     """A rank's log is a line with the trace's path, and then a line per event."""
     position = start = segment.allocate(_LOG_BYTES)
     lock = threading.Lock()
@@ -27,12 +27,12 @@ def open_tracer(segment: Segment, seat: int, path: str) -> Tracer:
             position += os.pwrite(segment.fd, line + b"\n", position)
 
     append(json.dumps(path).encode())
-    segment.seat(seat).trace = start
-    return Tracer(seat, append)
+    segment.slot(slot).trace = start
+    return Tracer(slot, append)
 
 
-def _read_log(segment: Segment, seat: int) -> Iterator[bytes]:
-    position, rest = segment.seat(seat).trace, b""
+def _read_log(segment: Segment, slot: int) -> Iterator[bytes]:
+    position, rest = segment.slot(slot).trace, b""
     while block := os.pread(segment.fd, 2**20, position).partition(b"\0")[0]:
         position += len(block)
         *lines, rest = (rest + block).split(b"\n")
@@ -46,21 +46,21 @@ def _say(text: str) -> None:
 
 def write_timeline(segment: Segment, say: Callable[[str], None] = _say) -> None:
     """Writes the trace file, if any rank has asked for one. Failing to does not fail the job."""
-    seats = [seat for seat in range(segment.seat_count) if segment.seat(seat).trace]
-    if not seats:
+    slots = [slot for slot in range(segment.slot_count) if segment.slot(slot).trace]
+    if not slots:
         return
 
     def events() -> Iterator[bytes]:
-        for seat in seats:
-            ending = notes.read_ending(segment, seat)
-            if not ending and segment.seat(seat).state is SeatState.vanished:
+        for slot in slots:
+            ending = notes.read_ending(segment, slot)
+            if not ending and segment.slot(slot).state is SlotState.vanished:
                 ending = {"time": time.monotonic(), "cause": notes.VANISHED}
-            yield from rank_events(seat, (ending["time"], ending["cause"]) if ending else None)
-            log = _read_log(segment, seat)
+            yield from rank_events(slot, (ending["time"], ending["cause"]) if ending else None)
+            log = _read_log(segment, slot)
             next(log)
             yield from log
 
-    path = json.loads(next(_read_log(segment, seats[0])))
+    path = json.loads(next(_read_log(segment, slots[0])))
     fcntl.lockf(segment.fd, fcntl.LOCK_EX, 1)  # Several ranks may fail at once.
     try:
         write_trace(path, events())

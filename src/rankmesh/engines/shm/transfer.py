@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankmesh._native import Operation, Outcome
-from rankmesh.buffers.buffer import Form
+from rankmesh.buffers.buffer import ArraySpec
 from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import (
-    Testimony,
+    CallReport,
     describe_call,
     describe_message_call,
     disagreement,
@@ -67,7 +67,7 @@ class ShmTransfer(Transfer[Arrival]):
             operation = self.operation
             if operation is None or self.done():
                 return
-            note = failures.breakage_for(reason, self._job.seat)
+            note = failures.breakage_for(reason, self._job.slot)
             operation.abandon(0 if operation.address else notes.write_note(self._job.segment, note))
             if operation.outcome is not Outcome.success:
                 self._outcome, self.operation = reason, None
@@ -112,9 +112,9 @@ class ShmTransfer(Transfer[Arrival]):
 
     def _describe(self, operation: Operation) -> tuple[str, str]:
         if address := operation.address:
-            name, peer, tag, form = address
+            name, peer, tag, spec = address
             peer = self.engine.peer_as_shown(peer)
-            call = describe_message_call(name, peer, tag, Form(*form) if form else None)
+            call = describe_message_call(name, peer, tag, ArraySpec(*spec) if spec else None)
         else:
             call = describe_call(operation.record, self.engine.size)
         return call, name_site(*operation.site)
@@ -123,38 +123,38 @@ class ShmTransfer(Transfer[Arrival]):
         address = operation.address
         if address and address[0] == "send":
             return _NOTHING
-        form = Form(*fields) if (fields := operation.form) else None
-        array = operation.result(form.dtype) if form and self._allocates else None
+        spec = ArraySpec(*fields) if (fields := operation.spec) else None
+        array = operation.result(spec.dtype) if spec and self._allocates else None
         if address:
             source, tag = operation.found
-            return Arrival(array, form, self.engine.places[source], tag)
-        return Arrival(array, form, tag=operation.sequence, counts=operation.counts)
+            return Arrival(array, spec, self.engine.places[source], tag)
+        return Arrival(array, spec, tag=operation.sequence, counts=operation.counts)
 
     def _error(self, operation: Operation) -> BaseException:
         engine, outcome = self.engine, operation.outcome
-        if outcome in (Outcome.mismatch, Outcome.misfit) and operation.address is None:
-            testimonies = [Testimony(*each) for each in operation.testimonies]
-            if edges := operation.misfit_edges:
+        if outcome in (Outcome.mismatch, Outcome.size_mismatch) and operation.address is None:
+            reports = [CallReport(*each) for each in operation.reports]
+            if edges := operation.mismatched_edges:
                 return neighbors_disagree(
                     [
-                        (a, b, slot, _name_form(sent), _name_form(out))
-                        for a, b, slot, sent, out in edges
+                        (a, b, port, _name_spec(sent), _name_spec(out))
+                        for a, b, port, sent, out in edges
                     ],
-                    [name_site(each.file, each.line) for each in testimonies],
+                    [name_site(each.file, each.line) for each in reports],
                     operation.sequence,
                     engine.label,
                 )
             return disagreement(
-                testimonies, operation.sequence, engine.label, engine.members, engine.rank
+                reports, operation.sequence, engine.label, engine.members, engine.rank
             )
         failed = self.name_failure()
         if outcome is Outcome.mismatch:
-            assert operation.form
+            assert operation.spec
             source, tag = operation.found
             sender = engine.peer_as_shown(source), engine.members[source]
-            wanted = Form(*operation.wanted) if operation.wanted else None
-            return failures.misfit(
-                failed, sender, tag, Form(*operation.form), wanted, operation.discards
+            wanted = ArraySpec(*operation.wanted) if operation.wanted else None
+            return failures.message_mismatch(
+                failed, sender, tag, ArraySpec(*operation.spec), wanted, operation.discards
             )
         if outcome is Outcome.no_memory:
             return failures.no_memory(failed, operation.shortage)
@@ -164,16 +164,16 @@ class ShmTransfer(Transfer[Arrival]):
         if outcome is Outcome.broken and operation.broken > 0:
             return failures.broken(failed, notes.read_note(self._job.segment, operation.broken))
         rank = operation.culprit if outcome is Outcome.lost else -1 - operation.broken
-        seat = engine.members[rank]
-        cause = self._job.fate_of(seat) or (
+        slot = engine.members[rank]
+        cause = self._job.fate_of(slot) or (
             failures.FREED if operation.has_freed(rank) else "gave up a collective"
         )
-        orderly = outcome is Outcome.lost and not self._job.has_failed(seat)
-        return failures.lost(failed, seat, cause, orderly, self.hint())
+        orderly = outcome is Outcome.lost and not self._job.has_failed(slot)
+        return failures.lost(failed, slot, cause, orderly, self.hint())
 
 
-def _name_form(fields: tuple[Any, ...] | None) -> str:
-    return str(Form(*fields)) if fields else "another dtype or shape"
+def _name_spec(fields: tuple[Any, ...] | None) -> str:
+    return str(ArraySpec(*fields)) if fields else "another dtype or shape"
 
 
 def native_operations(leaves: Sequence[Transfer[Any]]) -> list[Operation] | None:

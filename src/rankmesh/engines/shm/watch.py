@@ -8,7 +8,7 @@ import traceback
 
 from rankmesh import errors
 from rankmesh._native import Process
-from rankmesh.diagnostics.deadlock import Board, Waiting, find_deadlock, report_deadlock
+from rankmesh.diagnostics.deadlock import Waiting, WaitState, find_deadlock, report_deadlock
 from rankmesh.diagnostics.threads import all_blocked
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.background import background
@@ -19,14 +19,14 @@ _MOST_LISTED = 8  # Of the requests in one wait_any.
 
 
 class Watch:
-    def __init__(self, process: Process, seat: int, detect_deadlock: bool) -> None:
+    def __init__(self, process: Process, slot: int, detect_deadlock: bool) -> None:
         self._process = process
         self._segment = process.segment
-        self._seat = seat
+        self._slot = slot
         self.detects_deadlock = detect_deadlock
         self._lock = threading.RLock()
         self._waits: dict[int, Wait] = {}
-        self._board = Board()
+        self._wait_state = WaitState()
         # The state of affairs at the last posting, with its time and its count of calm passes.
         self._last: tuple[object, float, int] = (None, 0.0, 0)
 
@@ -38,7 +38,7 @@ class Watch:
         with self._lock:
             self._waits[threading.get_ident()] = wait
             self._post()
-            if "looked_after" in self._board and not self.verdict_since(wait.since):
+            if "looked_after" in self._wait_state and not self.verdict_since(wait.since):
                 self._look_for_deadlock()
         if error := self.verdict_since(wait.since):
             raise error
@@ -53,7 +53,7 @@ class Watch:
         if since is None:
             wait = self._waits.get(threading.get_ident())
             since = wait.since if wait else time.monotonic()
-        verdict = notes.read_note(self._segment, self._segment.seat(self._seat).verdict)
+        verdict = notes.read_note(self._segment, self._segment.slot(self._slot).verdict)
         return errors.DeadlockError(verdict["report"]) if verdict.get("time", 0) > since else None
 
     def post_sample(self) -> None:
@@ -64,16 +64,18 @@ class Watch:
         # The program's own line says more than one deep inside a library.
         own = [site for site in outside if not site[0].startswith((sys.prefix, sys.base_prefix))]
         with self._lock:
-            self._board["sampled_at"] = time.monotonic()
-            self._board["running_at"] = name_site(*(own or outside or [("", 0)])[0])
-            notes.post_board(self._segment, self._seat, self._board)
+            self._wait_state["sampled_at"] = time.monotonic()
+            self._wait_state["running_at"] = name_site(*(own or outside or [("", 0)])[0])
+            notes.post_wait_state(self._segment, self._slot, self._wait_state)
 
     def _post(self) -> None:
-        before, waits = self._board, self._waits.values()
-        board = self._board = Board(waits=[row for wait in waits for row in _rows(wait)])
+        before, waits = self._wait_state, self._waits.values()
+        wait_state = self._wait_state = WaitState(
+            waits=[row for wait in waits for row in _rows(wait)]
+        )
         for key in ("sampled_at", "running_at"):
             if key in before:
-                board[key] = before[key]
+                wait_state[key] = before[key]
 
         # Tasks count as part of every wait: their next step may be what a peer is waiting for.
         tasks = background.tasks
@@ -97,25 +99,30 @@ class Watch:
         self._last = affairs, now, self._process.calm_passes
         if waits and blocked:
             unchanged = affairs == last_affairs and "quiet_since" in before
-            board["awaited"] = awaited
-            board["quiet_since"] = before["quiet_since"] if unchanged else now
+            wait_state["awaited"] = awaited
+            wait_state["quiet_since"] = before["quiet_since"] if unchanged else now
             # Of two passes that ended since the last posting, one also began after it.
             if unchanged and calm_passes >= last_calm_passes + 2:
-                board["looked_after"] = last_time
+                wait_state["looked_after"] = last_time
             elif unchanged:
                 self._last = last_affairs, last_time, last_calm_passes
-                board["looked_after"] = before.get("looked_after", 0.0)
-        notes.post_board(self._segment, self._seat, board)
+                wait_state["looked_after"] = before.get("looked_after", 0.0)
+        notes.post_wait_state(self._segment, self._slot, wait_state)
 
     def _look_for_deadlock(self) -> None:
         segment, now = self._segment, time.monotonic()
-        boards = find_deadlock(
-            self._seat, range(segment.seat_count), lambda seat: notes.read_board(segment, seat), now
+        wait_states = find_deadlock(
+            self._slot,
+            range(segment.slot_count),
+            lambda slot: notes.read_wait_state(segment, slot),
+            now,
         )
-        if boards:
-            verdict = notes.write_note(segment, {"time": now, "report": report_deadlock(boards)})
-            for seat in boards:
-                segment.seat(seat).verdict = verdict
+        if wait_states:
+            verdict = notes.write_note(
+                segment, {"time": now, "report": report_deadlock(wait_states)}
+            )
+            for slot in wait_states:
+                segment.slot(slot).verdict = verdict
 
 
 def _rows(wait: Wait) -> list[Waiting]:

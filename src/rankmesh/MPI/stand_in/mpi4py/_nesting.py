@@ -11,11 +11,11 @@ _HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 def is_in_another_job() -> bool:
     if not find_spec("rankmesh"):  # That job has an interpreter of its own.
         return True
-    from rankmesh.runtime import inheritance, launchers
+    from rankmesh.bootstrap import detection, inheritance
 
     if inheritance.has_joined():
         return False
-    launch = launchers.find_launch(inheritance.own_signs())
+    launch = detection.find_launch(inheritance.own_signs())
     return bool(launch and launch.variables and not launch.is_torchs)
 
 

@@ -1,0 +1,1 @@
+"""From a program's buffer specification to the memory that it names."""

@@ -1,0 +1,1 @@
+"""The classes of communicator, and the ways to make one."""

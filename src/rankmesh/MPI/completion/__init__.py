@@ -1,0 +1,1 @@
+"""Requests, and what is left to do when a call ends."""

@@ -1,0 +1,96 @@
+"""What the handles of one communicator share, and the checks of its ranks and tags."""
+
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rankmesh.comm.base import Base
+from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.intercomm import Intercommunicator
+from rankmesh.core.arguments import ANY, Wildcard
+from rankmesh.core.request import Request
+from rankmesh.engines.contract import Subcontext
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.completion.under_way import catch_up, under_way
+from rankmesh.MPI.exceptions import MPIException
+
+
+class Topology(NamedTuple):
+    kind: int
+    sources: list[int]
+    destinations: list[int]
+    details: Any  # A Grid, a graph's index and edges, or a distributed graph's weights.
+
+
+class Context:
+    """Attributes:
+    core: Carries the messages.
+    whole: Carries the collectives. Of an intercommunicator, it has the ranks of both sides.
+    peers: The ranks of `whole` that sources, destinations and roots stand for.
+    """
+
+    def __init__(self, core: Communicator, topology: Topology | None = None) -> None:
+        core._configure(subcontext=Subcontext.LOOSE)
+        self.core = self.whole = core
+        self.topology = topology
+        self.local = self.peers = range(core.size)
+        self.is_inter = isinstance(core, Intercommunicator)
+        if isinstance(core, Intercommunicator):
+            self.local, self.peers = core._local, core._remote
+            self.whole = Communicator(*Base._derive(core, "both", range(core._engine.size)))
+            self.whole.name = core.name
+        self.name = ""
+        self.has_persistent_requests = False
+        self.attributes: dict[Any, Any] = {}
+        self.hints: dict[str, str] = {}
+        self.errhandler: Any = None
+        self.buffer: Any = None
+        # The receives of interrupted calls, and whether each one's message is still unclaimed.
+        self.put_back: dict[Request[Any], bool] = {}
+        if under_way:  # Making a communicator may have waited for the other ranks.
+            catch_up()
+
+    def free(self) -> None:
+        self.core.free()
+        self.whole.free()
+
+    def peer(self, rank: int, argument: str, error_class: int = c.ERR_RANK) -> int:
+        if not 0 <= (number := operator.index(rank)) < len(self.peers):
+            raise MPIException(
+                error_class,
+                f"{argument} must be a rank from 0 to {len(self.peers) - 1}, not {number}",
+            )
+        return number
+
+    def dest(self, rank: int) -> int | None:
+        return None if rank == c.PROC_NULL else self.peer(rank, "dest")
+
+    def source(self, rank: int) -> int | Wildcard | None:
+        if rank == c.ANY_SOURCE:
+            return ANY
+        return None if rank == c.PROC_NULL else self.peer(rank, "source")
+
+    def role(self, root: int) -> tuple[bool, list[int]]:
+        """Whether this rank is the root, and in a list the root that it serves, if any."""
+        if self.is_inter and root in (c.ROOT, c.PROC_NULL):
+            return root == c.ROOT, []
+        served = self.peers[self.peer(root, "root", c.ERR_ROOT)]
+        return served == self.whole.rank, [served]
+
+
+def send_tag(tag: int) -> int:
+    if (number := operator.index(tag)) < 0:
+        raise MPIException(c.ERR_TAG, f"tag must not be negative, and is {number}")
+    return number
+
+
+def receive_tag(tag: int) -> int | Wildcard:
+    return ANY if tag == c.ANY_TAG else send_tag(tag)
+
+
+class HasContext:
+    """The base of the mixins that make up Comm."""
+
+    if TYPE_CHECKING:
+        _object: Context | None
+
+        def _live(self) -> Context: ...

@@ -1,0 +1,1 @@
+"""Pickling, and the collectives on objects."""

@@ -1,0 +1,1 @@
+"""What stands behind every call of a communicator: argument rules, plans and requests."""

@@ -1,0 +1,1 @@
+"""Shared memory within each host, and a network transport between the hosts."""

@@ -1,1 +1,0 @@
-"""The MPI engine, on mpi4py."""

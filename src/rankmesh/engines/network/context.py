@@ -1,0 +1,51 @@
+"""What a rank knows of one communicator's traffic across the transport."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rankmesh.diagnostics.failures import Breakage
+from rankmesh.engines.network.frames import Departure
+from rankmesh.engines.network.matching import MatchQueue
+from rankmesh.engines.network.transports.base import Library
+
+
+class Context:
+    """It may be there before its communicator is, and stays until all members have let go."""
+
+    def __init__(self, identity: bytes, endings: Mapping[int, Departure]) -> None:
+        self.identity = identity
+        self.others: Sequence[int] | None = None  # Known once this rank has made the communicator.
+        self.queue: MatchQueue[Any] = MatchQueue(of_receives=False)  # Unexpected messages.
+        self.receives: MatchQueue[Any] = MatchQueue(of_receives=True)
+        self.pending: set[Any] = set()  # Its unfinished `NetworkTransfer`s.
+        self.messages_taken = 0
+        self.issued = 0  # How many collectives.
+        self.library: Library | None = None
+        self.has_sought_library = False
+        self.departures: dict[int, Departure] = {}
+        self.breakage: Breakage | None = None
+        self.on_breakage: list[Callable[[Breakage], None]] = []
+        self.on_desertion: Callable[[], None] = lambda: None  # Once all members have let go.
+        self.is_closed = False
+        self._endings = endings
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.breakage or self.departures or self._endings)
+
+    def departure_of(self, peer: int) -> Departure | None:
+        ending = self._endings.get(peer)
+        if ending and not ending.is_orderly:
+            return ending
+        return self.departures.get(peer, ending)
+
+    def review(self) -> None:
+        for transfer in list(self.pending):
+            transfer.review()
+
+    def break_with(self, note: Breakage) -> None:
+        if not self.breakage:
+            self.breakage = note
+            for hook in self.on_breakage:
+                hook(note)
+            self.review()

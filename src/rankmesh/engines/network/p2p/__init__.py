@@ -1,0 +1,1 @@
+"""Point-to-point messages over a transport."""

@@ -1,0 +1,15 @@
+"""Flow control of short messages, which a sender may send unasked until its credit is used up."""
+
+from rankmesh.engines.network.endpoint import Endpoint
+
+_MOST_CREDIT = 2**22
+
+
+def credit_of(endpoint: Endpoint) -> int:
+    """Each peer's. Half of what a rank may hold is promised to them."""
+    return min(endpoint.settings.unexpected_bytes // 2 // endpoint.transport.size, _MOST_CREDIT)
+
+
+def cost_of(nbytes: int) -> int:
+    """What it takes to hold a message, its description included."""
+    return nbytes + 512

@@ -1,0 +1,222 @@
+"""The thread that keeps a transport moving while the program computes, and sees it to its end.
+
+A rank that is done says goodbye, and stays until all have: the libraries close together, and what
+it has sent may still be on its way. After a failure it stays only for a grace period.
+"""
+
+import contextlib
+import math
+import os
+import queue
+import signal
+import sys
+import time
+from typing import NoReturn
+
+from rankmesh.diagnostics.threads import ServiceThread
+from rankmesh.diagnostics.wording import name_ranks
+from rankmesh.engines.network import frames, progress_threads
+from rankmesh.engines.network.context import Context
+from rankmesh.engines.network.context_table import ContextTable
+from rankmesh.engines.network.endpoint import Endpoint
+from rankmesh.engines.network.frames import Departure
+from rankmesh.engines.network.p2p.inbox import Inbox
+from rankmesh.engines.network.p2p.outbox import Outbox
+from rankmesh.engines.shm import notes
+from rankmesh.engines.shm.job import flush_output
+from rankmesh.settings import GRACE_SECONDS
+
+_IDLE_NAP = 0.02
+_BUSY_NAP = 0.0005
+_TIME_FOR_LAST_FRAMES = 0.2
+_LEAST_TIME_TO_ANSWER = 300.0  # A healthy peer cannot answer while its program holds the GIL.
+
+
+class ProgressThread:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        contexts: ContextTable,
+        inbox: Inbox,
+        outbox: Outbox,
+        ends_job: bool,
+    ) -> None:
+        self._thread = ServiceThread(target=self._run, name="rankmesh-progress", daemon=True)
+        self._endpoint, self._contexts = endpoint, contexts
+        self._inbox, self._outbox = inbox, outbox
+        self.transport = endpoint.transport
+        self.job = endpoint.job
+        self._ends_job = ends_job
+        self._calls = endpoint.progress_queue
+        self._closing: set[Context] = set()
+        self._unanswered: set[int] = set()
+        self._answers_due = self._give_up_at = self._stop_at = math.inf
+        self._culprit = ""
+        self._code = 0
+        self._is_closed = False
+        endpoint.handlers |= {
+            frames.GOODBYE: self._on_goodbye,
+            frames.NOTED: self._on_noted,
+            frames.ABORT: self._on_abort,
+        }
+
+    def let_go(self, context: Context) -> None:
+        """Closes it once nothing is pending."""
+        self._calls.put(context)
+
+    def start(self) -> None:
+        """Once the first communicator is there; the thread ends when the last has gone."""
+        self.transport.listen(self._endpoint.on_frame, self._on_loss, self._contexts.revoke_all)
+        self.job.abort_elsewhere = self.abort
+        progress_threads.append(self)
+        self._thread.start()
+
+    def _run(self) -> None:
+        # A signal that came to this thread would not wake the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        endpoint, contexts = self._endpoint, self._contexts
+        while not (contexts.has_closed_all and len(contexts.endings) == len(self.transport.peers)):
+            is_busy = False
+            with endpoint.lock:
+                try:
+                    is_busy = self._do_chores()
+                except Exception as error:
+                    contexts.revoke_all(error)
+            if time.monotonic() >= self._stop_at:
+                self._stop()
+            self._sleep(_BUSY_NAP if is_busy and not endpoint.waiters else _IDLE_NAP)
+        with endpoint.lock:
+            self._is_closed = True
+            self._expect_answers()
+        self.transport.close()
+        self.transport.helpers.dismiss()
+        contexts.clear()
+        progress_threads.remove(self)
+
+    def _sleep(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            context = self._calls.get(timeout=seconds)
+            while True:
+                if context:
+                    self._closing.add(context)
+                context = self._calls.get_nowait()
+
+    def _do_chores(self) -> bool:
+        is_busy = self.transport.poll()
+        if self._inbox.unasked and self.job.watch.is_waiting:
+            self._inbox.take_in()
+        for context in [each for each in self._closing if not each.pending]:
+            self._closing.remove(context)
+            if not context.is_closed:
+                self._close(context)
+                self._contexts.open_count -= 1
+        if not self._contexts.open_count and not self._ends_job:
+            self.say_goodbye("has left the job", 0)
+        return is_busy
+
+    def _close(self, context: Context) -> None:
+        self._contexts.close(context)
+        self._inbox.drop_all(context)
+
+    def say_goodbye(self, cause: str, code: int) -> None:
+        """A `code` other than 0 is a failure."""
+        endpoint, now = self._endpoint, time.monotonic()
+        with endpoint.lock:
+            if self._contexts.has_closed_all:
+                return
+            endpoint.cause_of_leaving = cause = cause[: frames.MOST_TEXT]
+            for peer in self.transport.peers if code else ():
+                endpoint.post(peer, frames.GOODBYE, cause, False)
+            self._outbox.withdraw_all()
+            for context in self._contexts.all():
+                if not context.is_closed:
+                    self._close(context)
+            for peer in () if code else self.transport.peers:
+                endpoint.post(peer, frames.GOODBYE, cause, True)
+            self._contexts.has_closed_all = True
+            self._expect_answers()
+            self._unanswered -= self._contexts.endings.keys()
+            if code:
+                self._code = code
+                # The peers stop first, so that nothing arrives while this process comes apart.
+                self._give_up_at = min(self._give_up_at, now + GRACE_SECONDS + 0.5)
+        self._calls.put(None)
+
+    def _expect_answers(self) -> None:
+        self._unanswered = set(self.transport.peers)
+        self._answers_due = time.monotonic() + max(
+            self._endpoint.settings.timeout or math.inf, _LEAST_TIME_TO_ANSWER
+        )
+
+    def see_out(self) -> None:
+        """The process is exiting, and has said goodbye."""
+        try:
+            while self._thread.is_alive() and time.monotonic() < self._deadline():
+                self._thread.join(_IDLE_NAP)
+            if self._thread.is_alive():
+                self._desert()
+        except KeyboardInterrupt:
+            self.transport.abort(128 + signal.SIGINT)
+
+    def _on_noted(self, peer: int) -> None:
+        self._unanswered.discard(peer)
+
+    def _on_goodbye(self, peer: int, cause: str, is_orderly: bool) -> None:
+        self._endpoint.post(peer, frames.NOTED)
+        self._record_ending(peer, Departure(cause, is_orderly))
+
+    def _on_loss(self, peer: int) -> None:
+        self._unanswered.discard(peer)
+        cause = self.job.fate_of(peer) or notes.VANISHED
+        self._record_ending(peer, Departure(cause, is_orderly=False))
+
+    def _record_ending(self, peer: int, ending: Departure) -> None:
+        if peer in self._contexts.endings:
+            return
+        self._contexts.endings[peer] = ending
+        self._unanswered.discard(peer)
+        if not ending.is_orderly and not self._culprit:
+            self._culprit = f"rank {peer} {ending.cause}"
+            self._give_up_at = min(self._give_up_at, time.monotonic() + GRACE_SECONDS + 0.5)
+            if self._ends_job:
+                self._stop_at = time.monotonic() + GRACE_SECONDS
+        self._calls.put(None)
+        for context in self._contexts.all():
+            if not context.is_closed:
+                context.review()
+
+    def _deadline(self) -> float:
+        return min(self._give_up_at, self._answers_due if self._unanswered else math.inf)
+
+    def _stop(self) -> None:
+        if not self._contexts.has_closed_all:
+            self._complain(f"stopped rank {self.transport.rank}, because {self._culprit}")
+            self.transport.abort(1)
+        self._stop_at = math.inf
+
+    def _desert(self) -> None:
+        if not (self._code or self._culprit):
+            silent = name_ranks(self._unanswered)
+            self._complain(
+                f"rank {self.transport.rank} has finished, and has no answer from {silent}"
+            )
+        self.transport.desert(self._code or 1)
+
+    def _complain(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"rankmesh: {text}\n", end="", file=sys.stderr)
+        flush_output()
+
+    def abort(self, code: int) -> None:
+        if self._is_closed:
+            return
+        if not self.transport.aborts_all:
+            with self.transport.lock:
+                for peer in self.transport.peers:
+                    self._endpoint.post(peer, frames.ABORT, code)
+            time.sleep(_TIME_FOR_LAST_FRAMES)
+        self.transport.abort(code)
+
+    def _on_abort(self, peer: int, code: int) -> NoReturn:
+        flush_output()
+        os._exit(code)

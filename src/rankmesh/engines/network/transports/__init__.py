@@ -1,0 +1,1 @@
+"""What the network engine needs of a library, and MPI and Gloo in that shape."""

@@ -1,1 +1,0 @@
-"""Shared memory within each host, and a link between the hosts."""

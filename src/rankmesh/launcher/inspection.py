@@ -1,0 +1,99 @@
+"""Looking into a running job from outside, through /proc."""
+
+import contextlib
+import glob
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankmesh._native import Segment, SlotState
+from rankmesh.engines.shm import notes
+
+_WAIT_FOR_ANSWERS = 1.0
+
+
+class RankStatus(NamedTuple):
+    """A rank has one of these for each call that it is waiting in."""
+
+    rank: int
+    pid: int
+    doing: str
+    seconds: float | None = None
+    line: str = ""
+    communicator: str = ""
+    waits_for: tuple[int, ...] = ()
+
+
+def _segments_of(pid: int) -> Iterator[tuple[int, str]]:
+    for name in os.listdir(f"/proc/{pid}/fd"):
+        path = f"/proc/{pid}/fd/{name}"
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(path) == "/memfd:rankmesh (deleted)":
+                yield os.stat(path).st_ino, path
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    return False
+
+
+def _describe(segment: Segment, rank: int) -> list[RankStatus]:
+    slot, now = segment.slot(rank), time.monotonic()
+    if slot.state is SlotState.elsewhere:
+        return []
+    if slot.state is SlotState.empty:
+        return [RankStatus(rank, 0, "has not joined yet")]
+    if slot.state is not SlotState.running:
+        ending = notes.read_ending(segment, rank)
+        since = now - ending["time"] if ending else None
+        return [RankStatus(rank, slot.pid, ending.get("cause", notes.VANISHED), since)]
+    wait_state = notes.read_wait_state(segment, rank)
+    suspended = _is_stopped(slot.pid)
+    waits = [
+        RankStatus(
+            rank,
+            slot.pid,
+            "suspended in " * suspended + wait["call"],
+            now - wait["since"],
+            wait["site"],
+            wait["communicator"],
+            tuple(wait["awaited"]),
+        )
+        for wait in wait_state.get("waits", [])
+    ]
+    answered = now - wait_state.get("sampled_at", 0) < 2 * _WAIT_FOR_ANSWERS
+    line = wait_state["running_at"] if answered else ""
+    doing = "suspended" if suspended else "computing"
+    return waits or [RankStatus(rank, slot.pid, doing, now - slot.last_call / 1e9, line)]
+
+
+def _inspect(path: str) -> list[RankStatus]:
+    with open(path, "r+b") as file:
+        segment = Segment(file.fileno())
+    ranks, asked_at = range(segment.slot_count), time.monotonic()
+    silent = [rank for rank in ranks if segment.slot(rank).state is SlotState.running]
+    for rank in silent:
+        segment.slot(rank).request_status()
+    while silent and time.monotonic() < asked_at + _WAIT_FOR_ANSWERS:
+        time.sleep(0.01)
+        silent = [
+            r for r in silent if notes.read_wait_state(segment, r).get("sampled_at", 0) < asked_at
+        ]
+    return [status for rank in ranks for status in _describe(segment, rank)]
+
+
+def inspect_jobs(pid: int | None) -> list[tuple[int, list[RankStatus]]]:
+    """The jobs that a process is part of, or all of this user's, each with a process of it."""
+    if pid is not None:
+        return [(pid, _inspect(path)) for path in dict(_segments_of(pid)).values()]
+    jobs = {}
+    for other in sorted(int(os.path.basename(each)) for each in glob.glob("/proc/[0-9]*")):
+        with contextlib.suppress(OSError, RuntimeError):  # It has ended, or is another version's.
+            if os.stat(f"/proc/{other}").st_uid != os.getuid():
+                continue
+            for inode, path in _segments_of(other):
+                if inode not in jobs:
+                    jobs[inode] = other, _inspect(path)
+    return list(jobs.values())

@@ -1,1 +1,0 @@
-"""Joining a job, and launching and watching its processes."""
