@@ -90,7 +90,7 @@ def _is_flat(array: Array, axis: int) -> bool:
 def flatten(
     call: Call, agreed: Arrival, extent: Extent, rank: int, size: int, private: bool
 ) -> tuple[BackendCall, Callable[[], Arrival]]:
-    """The library's call, and what to call when it has ended. A `private` one has its own arrays."""
+    """The library's call, and what to call at its end. A `private` one has its own arrays."""
     kind, x, out = call.kind, call.x, call.out
     if kind is Kind.reduce_scatter:
         return _exchange_and_fold(call, agreed, size, private)

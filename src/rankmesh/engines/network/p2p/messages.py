@@ -1,5 +1,7 @@
 """A send, a receive, and a message that has arrived or been offered."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 from rankmesh import errors
@@ -27,7 +29,7 @@ class Message:
     is_withdrawn = False
     is_in_out = False  # It is pulled straight into its receive's array.
     place = 0  # Among the messages that its communicator's receives have taken.
-    receive: "Receive | None" = None
+    receive: Receive | None = None
     held = 0  # What it counts against `unexpected_bytes`.
     since = 0.0
 
