@@ -1,4 +1,4 @@
-"""Apart from `settings`, which the launcher has no need to import before it starts the ranks."""
+"""The grace period. It is not in `settings`, whose import would delay the start of the ranks."""
 
 # How long the other ranks get to handle a failure, before they are stopped.
 GRACE_SECONDS = 3.0

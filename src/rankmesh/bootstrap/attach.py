@@ -1,4 +1,4 @@
-"""From a slot in a job to a communicator."""
+"""Claiming this process's slot in a job's shared file, and making its communicator."""
 
 from collections.abc import Sequence
 

@@ -94,7 +94,7 @@ def main() -> None:
 
             ending["pickled"] = pickle_error(error).hex()
         if not notes.record_ending(own.segment, launch_info.slot, SlotState.failed, ending):
-            raise  # A subprocess has had the slot, so the launcher will not hear of this.
+            raise  # A subprocess took the slot, so the launcher will not hear of this.
         own.on_failure(ending)
         # The launcher prints the traceback, once for all ranks. A program's own hook still runs.
         if not exits and _has_own_excepthook():

@@ -1,4 +1,4 @@
-"""The world of ranks that share one host, on the engine that their settings name."""
+"""A world on one host: on shared memory, unless the `engine` setting names another engine."""
 
 from rankmesh.bootstrap.attach import as_world
 from rankmesh.comm.communicator import Communicator

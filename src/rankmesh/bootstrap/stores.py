@@ -1,4 +1,4 @@
-"""Where processes that someone else started leave word for each other."""
+"""Key-value stores, through which processes that someone else started find each other."""
 
 import os
 from pathlib import Path

@@ -47,7 +47,8 @@ class Buffer(NamedTuple):
     code: Dtype
     text: bytes
     array_kind: int
-    # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer only an meta array.
+    # For a CUDA tensor. `array` is then pinned memory, or for a lazy buffer a *meta array*,
+    # which has the shape and dtype but none of the data.
     host_copy: HostCopy | None = None
 
     @property
@@ -59,7 +60,7 @@ class Buffer(NamedTuple):
         return Buffer(array, self.code, self.text, self.array_kind)
 
     def read(self) -> Buffer:
-        """Fills in a CUDA tensor's meta array."""
+        """A CUDA tensor's buffer, with its data in host memory in place of the meta array."""
         assert self.host_copy
         return self._replace(array=self.host_copy.read().reshape(self.array.shape))
 

@@ -1,1 +1,1 @@
-"""Communicators, their requests, and meshes of them."""
+"""Communicators, the rules for their calls, and meshes of them."""

@@ -1,7 +1,7 @@
 """A communicator's calls for the front ends, which word errors in their own library's way.
 
 Each takes the communicator first, and runs the same plan as its method. If the arguments are not
-acceptable it gives NotImplemented, with nothing started, and the front end takes its long way.
+acceptable it gives NotImplemented, with nothing started, and the front end parses them itself.
 """
 
 from rankmesh.comm.collectives import Collectives

@@ -114,7 +114,7 @@ class Base:
         return self._engine
 
     def _next_identity(self, *derivation: object) -> bytes:
-        """The same on all ranks that make this derivation from it for the same time."""
+        """A new communicator's identity. All ranks get the same from their n-th such derivation."""
         key = digest(*derivation)
         with self._made_lock:
             self._made[key] += 1
@@ -143,7 +143,7 @@ class Base:
         return self._live()
 
     def _refusing(self, kind: Kind, purpose: Purpose) -> _Refusing:
-        """Goes around whatever may fail before a collective has taken its turn."""
+        """Goes around what may fail before a collective is issued, to tell the peers of that."""
         return _Refusing(self._live(), kind, purpose)
 
     def _refuse(self, kind: Kind, purpose: Purpose, error: BaseException) -> None:

@@ -102,7 +102,7 @@ class Neighborhood:
     def _report(
         self, engine: Engine, sequence: int, mismatches: list[int], own: object
     ) -> Steps[None]:
-        # By messages, since a further collective would not have its turn on ranks that ran ahead.
+        # By messages, since ranks that ran ahead have given the next sequence number away.
         everyone = yield from share(Route(engine, sequence), own)
         sites, specs = zip(*everyone, strict=True)
         edges = [

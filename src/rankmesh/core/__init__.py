@@ -1,1 +1,1 @@
-"""What stands behind every call of a communicator: argument rules, plans and requests."""
+"""What stands behind every call of a communicator: checks of arguments, plans and requests."""

@@ -1,6 +1,6 @@
 """Turns a validator into a communicator's method.
 
-The decorated function is written as the user calls it, and gives a `Plan`. Native code calls it
+The validator has the parameters that the user passes, and gives a `Plan`. Native code calls it
 only the first time that it meets a signature, keeps the plan, and runs that on every call.
 
 The names of the parameters say how native code treats them. `x` (or `obj`, `objects`, `xs`), `out`,

@@ -36,7 +36,7 @@ Operands = tuple[Any, ...]
 
 
 def refuse(engine: Engine, kind: Kind, purpose: Purpose, error: BaseException) -> None:
-    """Takes the rank's turn in the background, so that its peers hear why and stay in step."""
+    """Joins a collective with an error in place of a call, so peers hear why and stay in step."""
     note = name_error(error).encode(errors="replace")
     background.keep(engine.collective(Call(kind, purpose, refused=True, note=note)))
 
@@ -130,7 +130,7 @@ class CollectivePlan(Plan):
         return outcome
 
     def fail_to_start(self, error: BaseException) -> None:
-        if isinstance(error, MemoryError):  # It has not taken its turn.
+        if isinstance(error, MemoryError):  # The collective has not been issued.
             refuse(self.engine, self.call.kind, self.call.purpose, error)
         else:
             super().fail_to_start(error)

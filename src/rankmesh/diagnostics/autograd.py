@@ -1,4 +1,4 @@
-"""What a call says when PyTorch is recording a tensor's history, of which the call is no part."""
+"""The warning and the error for a call on a tensor that autograd or a tracer is recording."""
 
 import os
 import sys

@@ -154,7 +154,7 @@ class Engine(ABC):
     team: Team | None = None  # On which native code may run its collectives.
     tracer: Tracer | None = None
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
-    stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors as meta arrays.
+    stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors uncopied.
     origin: object = None  # The same for all engines whose members are ranks of one world.
 
     def __init__(self, rank: int, members: Sequence[int], settings: Settings) -> None:

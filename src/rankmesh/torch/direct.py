@@ -1,6 +1,7 @@
 """The commonest blocking calls on plain tensors, handed to a communicator as they are.
 
-Each puts the same call before the other ranks as its builder does, and gives whether it was made.
+Each makes the same rankmesh call as its general version in moves.py or reductions.py, so ranks may
+take either. It gives whether it made the call.
 """
 
 from collections.abc import Sequence

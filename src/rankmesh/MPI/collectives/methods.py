@@ -1,6 +1,6 @@
 """A communicator's collectives on buffers. Plain arrays go to the core without parsing.
 
-`self._object or self._live()` spares a live communicator the call.
+`self._object or self._live()` raises for a freed communicator, and costs a live one no call.
 """
 
 from __future__ import annotations

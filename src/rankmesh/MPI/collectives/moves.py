@@ -1,4 +1,4 @@
-"""The builders of the collectives that only move data."""
+"""The builders (see completion/variants.py) of the collectives that only move data."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _facing(local: Ranks, remote: Ranks, *derivation: object) -> Context:
 
 
 def _next_identity(*derivation: object) -> bytes:
-    """The same in all processes that make this derivation for the same time, in whichever world."""
+    """All processes, of whichever world, get the same identity from their n-th such derivation."""
     made = world()._made
     made[key := digest(*derivation)] += 1
     return digest(key, made[key])

@@ -13,7 +13,7 @@ from rankmesh.geometry import partition
 
 
 class Route:
-    """Tags them with the collective's turn, so that any number can be under way at once."""
+    """Tags messages with the collective's sequence number, so several can be under way at once."""
 
     def __init__(self, engine: Engine, sequence: int) -> None:
         self.engine = engine
@@ -30,7 +30,7 @@ class Route:
         """Runs them all at once. A receive with no buffer takes a pickle, which is returned."""
         engine, subcontext = self.engine, Subcontext.COLLECTIVE
         # Sends first. Otherwise a peer may start its data before it hears of ours, and its
-        # go-ahead would then queue behind that data, leaving the link idle one way.
+        # go-ahead would then queue behind that data, leaving the network idle one way.
         outgoing = [engine.send(x, dest, self.sequence, subcontext) for dest, x in sends]
         incoming = [
             engine.receive(out, source, self.sequence, subcontext, pickle=out is None)

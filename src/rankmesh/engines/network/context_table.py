@@ -16,7 +16,7 @@ class ContextTable:
         self._by_identity: dict[bytes, Context] = {}
         self.endings: dict[int, Departure] = {}  # Of the ranks that have left the whole job.
         self.open_count = 0
-        self.has_closed_all = False  # Any that a late frame names is then closed too.
+        self.has_closed_all = False  # A context that a late frame names is then closed too.
         endpoint.handlers |= {frames.LEFT: self._on_left, frames.BROKEN: self._on_broken}
 
     def all(self) -> list[Context]:

@@ -12,7 +12,7 @@ from rankmesh.engines.shm.job import Job
 
 
 class Endpoint:
-    """Every other part of the network engine has one, and reaches the rest only by frames."""
+    """Shared by the network engine's parts, each of which registers handlers for its frames."""
 
     def __init__(self, transport: Transport, job: Job) -> None:
         self.transport = transport
@@ -23,7 +23,7 @@ class Endpoint:
         # By the kind of frame. Each takes the sender's rank and the frame's arguments.
         self.handlers: dict[int, Callable[..., None]] = {}
         self.cause_of_leaving = FREED
-        # What both ends are at work on, so that a polled transport should be polled hard.
+        # Transfers whose data is moving. While there are any, a polled transport is polled hard.
         self.flowing: set[Transfer[Any]] = set()
         self.waiters = 0
         self.wake_waiters = job.process.nudge

@@ -43,7 +43,7 @@ class Network:
         self.is_hierarchical = settings.engine is None
         self.name = f"shm+{transport.name}" if self.is_hierarchical else transport.name
         self.makers = threading.Semaphore(settings.streams)
-        if not self.is_hierarchical:  # Messages within a host are then out of its sight.
+        if not self.is_hierarchical:  # The deadlock watch then cannot see a host's messages.
             job.watch.detects_deadlock = False
         self.endpoint = Endpoint(transport, job)
         self.contexts = ContextTable(self.endpoint)

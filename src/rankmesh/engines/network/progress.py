@@ -65,7 +65,7 @@ class ProgressThread:
         self._calls.put(context)
 
     def start(self) -> None:
-        """Once the first communicator is there; the thread ends when the last has gone."""
+        """Called once the first communicator exists. The thread ends when the last has gone."""
         self.transport.listen(self._endpoint.on_frame, self._on_loss, self._contexts.revoke_all)
         self.job.abort_elsewhere = self.abort
         progress_threads.append(self)

@@ -1,4 +1,4 @@
-"""Makes way for the adapter."""
+"""Replaces itself with the adapter, `rankmesh.MPI`."""
 
 import sys
 

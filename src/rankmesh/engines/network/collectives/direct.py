@@ -1,6 +1,6 @@
-"""Blocking collectives on whole, contiguous arrays, with little between them and the library.
+"""A fast path to MPI or Gloo, for blocking collectives on whole, contiguous arrays.
 
-They send the same traffic as `CollectiveEngine.collective`, which other ranks may be using.
+It sends the same traffic as `CollectiveEngine.collective`, which other ranks may be using.
 Whatever is unusual, slow or wrong is left to that.
 """
 

@@ -1,7 +1,7 @@
 """The engine on a transport: its collectives, on top of its messages.
 
-A collective waits for its turn, has the ranks agree, and then goes to the library if that gives the
-promised result. Otherwise it is carried out by messages.
+A collective waits for the communicator's earlier ones, and the ranks compare their calls. It then
+goes to MPI or Gloo, the *library*, if that gives the promised result, and otherwise by messages.
 """
 
 from collections import deque
@@ -59,7 +59,7 @@ class CollectiveEngine(MessageEngine):
         self.begun_check: tuple[Array, Transfer[Arrival] | None, Array] | None = None
 
     def _find_hosts(self) -> Hosts | None:
-        """Only if shared memory is of use. Under a named engine, it still carries the checks."""
+        """None if shared memory is of no use. Even with `engine` set, it may carry the checks."""
         network = self.network
         count = len({network.hosts[member] for member in self.members})
         if count == self.size or (

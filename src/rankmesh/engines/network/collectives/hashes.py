@@ -12,7 +12,10 @@ from rankmesh.buffers.dtypes import Array
 
 @lru_cache(maxsize=1024)
 def hash_of(record: bytes) -> Array:
-    """The maximum of the ranks' record hashes is a rank's own only if all have the same record."""
+    """A digest and its complement, so that one `max` gives the greatest and the least digest.
+
+    That maximum is therefore a rank's own hash only if all ranks have the same record.
+    """
     digest = np.frombuffer(hashlib.blake2b(record, digest_size=16).digest(), np.int64)
     return np.concatenate([digest, ~digest])
 

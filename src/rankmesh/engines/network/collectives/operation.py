@@ -7,7 +7,7 @@ from rankmesh.engines.network.transfer import Loss, NetworkTransfer, TransportEn
 
 
 class BackendOperation(NetworkTransfer):
-    """Something that all members do in the library, as a step of the collective of one turn."""
+    """Something that all members do in the library, as a step of one collective."""
 
     value: Any = None
 

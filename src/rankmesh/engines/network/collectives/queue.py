@@ -1,4 +1,4 @@
-"""A communicator's collectives run one after another, as MPI, Gloo and the inner level need."""
+"""A communicator's collectives run one after another, as MPI, Gloo and shared memory need."""
 
 import contextlib
 from collections import deque

@@ -6,7 +6,7 @@ _MOST_CREDIT = 2**22
 
 
 def credit_of(endpoint: Endpoint) -> int:
-    """Each peer's. Half of what a rank may hold is promised to them."""
+    """The bytes that each peer may send unasked. The peers share half of `unexpected_bytes`."""
     return min(endpoint.settings.unexpected_bytes // 2 // endpoint.transport.size, _MOST_CREDIT)
 
 

@@ -44,8 +44,8 @@ class Inbox:
         self._contexts = contexts
         self._offers: dict[tuple[int, int], Message] = {}  # Until they are here or withdrawn.
         self.unasked: dict[Message, None] = {}  # Offers that no receive has matched.
-        self._fresh: OrderedDict[Message, None] = OrderedDict()  # Those of them within _PULL_DELAY.
-        # A heap of the others' sizes, message ids and senders, where some may be no longer unasked.
+        self._fresh: OrderedDict[Message, None] = OrderedDict()  # Those younger than _PULL_DELAY.
+        # The older ones, as a heap of size, message id and sender. Some may have matched since.
         self._due: list[tuple[int, int, int]] = []
         self.pulling = 0
         self._pulling_from: Counter[int] = Counter()

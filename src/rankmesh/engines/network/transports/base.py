@@ -1,4 +1,8 @@
-"""The little that is needed of MPI or Gloo. Peers are ranks of the world."""
+"""What the network engine needs of MPI or Gloo. Peers are ranks of the world.
+
+A *frame* is a small packet that arrives in order. A large payload is *pushed* by its sender and
+*pulled* by its receiver. A `Library` gives the library's own collectives.
+"""
 
 from __future__ import annotations
 
