@@ -24,7 +24,12 @@ nav:
       - mpi4py.md
       - settings.md
       - performance.md
+  - Internals:
       - architecture.md
+      - shared-memory.md
+      - network.md
+      - internals.md
+      - testing.md
   - Reference:
       - reference/rankmesh.md
       - reference/array.md
