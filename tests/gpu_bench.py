@@ -1,6 +1,7 @@
 """What a rank of a GPU test works with, on real CUDA or on the stand-in."""
 
 import contextlib
+import faulthandler
 import warnings
 from unittest import mock
 
@@ -61,6 +62,7 @@ class Bench:
 @contextlib.contextmanager
 def bench_on(comm, hardware, directory, engine="nccl", devices=None, **settings):
     """A new world of `comm`'s ranks. By default, each has a GPU of its own."""
+    faulthandler.enable()  # A rank that crashes shows its threads' stacks.
     devices = comm.size if devices is None else devices
     fake = FakeCuda(devices) if hardware == "stand-in" else None
     if not fake:
