@@ -89,6 +89,7 @@ std::optional<Site> find_program(nb::object frame, std::optional<Site>& library)
 std::optional<Site> find_program_in_main_thread() {
   PyObject* const list_frames = PySys_GetObject("_current_frames");
   if (!main_thread || !list_frames) return std::nullopt;
+  const PausedGc paused;
   const nb::object frames = nb::steal(PyObject_CallNoArgs(list_frames));
   if (!frames.is_valid()) return PyErr_Clear(), std::nullopt;
   std::optional<Site> library;

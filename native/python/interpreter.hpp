@@ -33,6 +33,20 @@ class ReleasedGil {
   PyThreadState* state_;
 };
 
+// For reading other threads' frames. Python 3.11 may collect garbage as it makes an object for one,
+// and a finalizer may release the GIL. The frame's thread then frees it, which is a crash, or
+// starts or ends a thread, which waits for good for the lock that `sys._current_frames` holds.
+class PausedGc {
+ public:
+  PausedGc() : was_enabled_(PyGC_Disable()) {}
+  ~PausedGc() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_;
+};
+
 // The innermost frame that belongs to the user's program, and the library's if one made the call.
 Site find_site();
 void describe_interpreter(std::string library_directory, nb::int_ main_thread_id);

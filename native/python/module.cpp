@@ -157,6 +157,10 @@ NB_MODULE(_native, module) {
     const Site site = find_site();
     return nb::make_tuple(nb::bytes(site.file), site.line);
   });
+  module.def("call_without_gc", [](nb::callable builtin, nb::args arguments) {
+    const PausedGc paused;  // Unlike `gc.disable()` in Python, no other thread can undo it midway.
+    return builtin(*arguments);
+  });
   module.def("skip_frames_under", [](nb::bytes path) { skip_frames_under(path.c_str()); });
   module.def("describe_interpreter",
              [](nb::bytes path, nb::int_ id) { describe_interpreter(path.c_str(), id); });

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FrameType
 
 from rankmesh import _native
@@ -41,15 +41,24 @@ def _note_caller() -> None:
 _native.set_thread_hook(_note_caller)
 
 
-def _only_joins(frame: FrameType | None, others: Collection[int]) -> bool:
+def stack_of(thread: int | None) -> Iterator[FrameType]:
+    """Innermost first. A garbage collection while a frame is fetched can crash Python 3.11."""
+    frame = _native.call_without_gc(sys._current_frames).get(thread)
+    while frame:
+        yield frame
+        frame = _native.call_without_gc(getattr, frame, "f_back")
+
+
+def _only_joins(thread: int, others: Collection[int]) -> bool:
     """Whether the thread does nothing but wait, with no timeout, for one of `others` to end."""
-    while frame and frame.f_globals is vars(threading):
+    for frame in stack_of(thread):
+        if frame.f_globals is not vars(threading):
+            break
         if frame.f_code.co_name == "_shutdown":
             return True
         if frame.f_code is threading.Thread.join.__code__:
-            arguments = frame.f_locals
+            arguments = _native.call_without_gc(getattr, frame, "f_locals")
             return arguments["timeout"] is None and arguments["self"].ident in others
-        frame = frame.f_back
     return False
 
 
@@ -57,9 +66,6 @@ def all_blocked(waiting: Collection[int]) -> bool:
     """Whether all non-daemon threads, and all that have called rankmesh, are in `waiting`."""
     able = {thread.ident for thread in threading.enumerate() if not thread.daemon} | _callers
     others = able - set(waiting)
-    if not others:
-        return True
-    frames = sys._current_frames()
-    # This frame would hold itself, and its callers' communicators.
-    del frames[threading.get_ident()]
-    return all(ident and _only_joins(frames.get(ident), waiting) for ident in others)
+    if threading.get_ident() in others:  # Its frames would hold themselves, and its communicators.
+        return False
+    return all(ident and _only_joins(ident, waiting) for ident in others)

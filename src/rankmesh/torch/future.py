@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 import torch
 
 from rankmesh.comm.request import Request
+from rankmesh.diagnostics.threads import stack_of
 from rankmesh.torch.compiling import never_traced
 
 _LOOK_SECONDS = 0.01
@@ -209,7 +210,7 @@ _this_thread = _ThisThread()
 
 def _needs_help(thread: int, stalled_seconds: float) -> bool:
     """A thread that merely sleeps, reads a file or waits for a peer must not be overtaken."""
-    frame = sys._current_frames().get(thread)
+    frame = next(stack_of(thread), None)
     if frame is None:
         return True
     if frame.f_globals.get("__name__", "").startswith("rankmesh."):

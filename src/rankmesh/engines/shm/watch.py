@@ -4,12 +4,11 @@ import os
 import sys
 import threading
 import time
-import traceback
 
 from rankmesh import errors
 from rankmesh._native import Process
 from rankmesh.diagnostics.deadlock import Board, Waiting, find_deadlock, report_deadlock
-from rankmesh.diagnostics.threads import all_blocked
+from rankmesh.diagnostics.threads import all_blocked, stack_of
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.background import background
 from rankmesh.engines.contract import Wait
@@ -58,8 +57,8 @@ class Watch:
 
     def post_sample(self) -> None:
         package = os.path.dirname(errors.__file__) + os.sep
-        main = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(main)]
+        frames = stack_of(threading.main_thread().ident)
+        stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
         outside = [site for site in stack if not site[0].startswith((package, "<frozen"))]
         # The program's own line says more than one deep inside a library.
         own = [site for site in outside if not site[0].startswith((sys.prefix, sys.base_prefix))]
