@@ -1,5 +1,5 @@
 // A communicator's method, entered with no Python frame. Its Python body is the validator, which
-// runs only when the call's plan is not known yet. See rankmesh/comm/methods.py.
+// runs only when the call's plan is not known yet. See rankmesh/core/methods.py.
 #pragma once
 
 #include "calls/plan.hpp"

@@ -3,7 +3,7 @@
 //
 // The signature is the method, the arguments that count by value (such as `op`, `root` and `axis`),
 // and the kind, dtype and number of axes of `x`. Extents, addresses, counts, tags and `out` are
-// read on every call. rankmesh/comm/plans.py explains the fields.
+// read on every call. rankmesh/core/plans.py explains the fields.
 #pragma once
 
 #include <unordered_map>

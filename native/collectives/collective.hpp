@@ -39,7 +39,7 @@ class Collective : public Operation {
 
   std::exception_ptr shortage;  // Why a peer's pool could not be mapped.
 
-  // What each rank called, after a mismatch or a size mismatch.
+  // What each rank called, if the calls differ or an `out` does not fit.
   struct CallReport {
     std::vector<i64> record;
     std::string file, note;

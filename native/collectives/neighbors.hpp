@@ -1,9 +1,10 @@
 // A collective along the edges of a topology.
 //
 // Each rank has "ports" that it sends from and ports that it receives into, and an edge joins one
-// of each. A rank's extension gives a digest of every port's dtype and shape, so all ranks find an
-// edge that does not fit before any `out` is written. Its "stream" is its arrays, each followed by
-// its description. A short stream ends the extension, and a long one is published a chunk per step.
+// of each. A rank's "extension", which follows its record, gives a digest of every port's dtype and
+// shape, so all ranks find an edge that does not fit before any `out` is written. Its "stream" is
+// its arrays, each followed by its description. A short stream ends the extension, and a long one
+// is published a chunk per step.
 #pragma once
 
 #include "collectives/collective.hpp"

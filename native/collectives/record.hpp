@@ -9,6 +9,7 @@
 
 namespace rankmesh {
 
+// Reductions come last, which is how `is_reduction` knows them.
 enum class Kind : u8 {
   barrier,
   broadcast,
@@ -46,7 +47,7 @@ struct Call {
   int root = 0;
   int axis = 0;               // Along which `x` is cut.
   int join_axis = 0;          // Along which what arrives is joined.
-  bool refused = false;       // This rank's arguments were bad; it only takes its turn.
+  bool refused = false;       // This rank's arguments were bad; it only tells the others so.
   bool wants_counts = false;  // Also lets `out` be longer than the result.
   std::vector<i64> bounds;    // Of the pieces, one more than the ranks; empty for an even cut.
   std::vector<i64> expected;  // The length due from each rank, if the caller knows.

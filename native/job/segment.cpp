@@ -81,7 +81,7 @@ u32& Segment::bucket(const Identity& identity) const {
   return control_->buckets[(identity[0] << 8 | identity[1]) % kBuckets];
 }
 
-// Each list changes by one last store, so a process killed under the lock at most leaks an context.
+// Each list changes by one last store, so a process killed under the lock at most leaks a context.
 Context& Segment::open_context(const Identity& identity, int members, i64 chunk_bytes,
                                i64 region_bytes) {
   std::lock_guard lock(control_->registry_lock);

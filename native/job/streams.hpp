@@ -1,4 +1,5 @@
-// The threads that advance asynchronous operations while the caller computes.
+// The threads that advance asynchronous operations while the caller computes. The public setting
+// that bounds them is `streams`, hence the name; they have nothing to do with CUDA's.
 //
 // A stream usually shares its core with the caller, so it keeps out of the way: it never yields
 // (that would give away a whole time slice), and while the caller keeps making calls it naps and

@@ -1,4 +1,4 @@
-// The part of a call's life that needs no help from Python.
+// Starting a collective and waiting a moment for it, which is all that most calls need.
 #include "collectives/inline.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"

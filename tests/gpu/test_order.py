@@ -33,8 +33,8 @@ def launches():
         yield lengths
 
 
-def patience(seconds):
-    return mock.patch("rankmesh.engines.nccl.engine._PATIENCE_SECONDS", seconds)
+def hold_back_for(seconds):
+    return mock.patch("rankmesh.engines.nccl.engine._HOLD_BACK_SECONDS", seconds)
 
 
 def sum_ones(bench, calls, between=lambda: None):
@@ -51,7 +51,7 @@ def test_collectives_reach_nccl_in_program_order(comm, hardware, tmp_path):
     from gpu_bench import bench_on
 
     # However busy the machine is, no rank counts as late.
-    with bench_on(comm, hardware, tmp_path) as bench, patience(30), launches() as lengths:
+    with bench_on(comm, hardware, tmp_path) as bench, hold_back_for(30), launches() as lengths:
         world = bench.comm
         comms = [world, world.dup(), world.subgroup([0, 1]), world.subgroup([2, 1])]
         common, own = random.Random(0), random.Random(comm.rank)
@@ -67,7 +67,7 @@ def test_ranks_that_disagree_reach_nccl_in_one_order(comm, hardware, tmp_path):
     from fake_cuda import STREAMS_IN_POOL
     from gpu_bench import bench_on
 
-    with bench_on(comm, hardware, tmp_path) as bench, patience(0.05), launches() as lengths:
+    with bench_on(comm, hardware, tmp_path) as bench, hold_back_for(0.05), launches() as lengths:
         calls = [(n + 1, bench.comm.dup()) for n in range(STREAMS_IN_POOL + 2)]
         sum_ones(bench, calls[:: -1 if comm.rank else 1])
         random.Random(comm.rank).shuffle(calls)

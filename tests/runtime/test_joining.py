@@ -61,13 +61,13 @@ def test_what_is_dropped_is_given_back(tmp_path):
         for _ in range(2100):
             with world.dup() as comm:
                 assert comm.all_reduce(1) == comm.all_reduce(comm.rank + 0.5) == 2
-                assert comm._engine.mailbox.library
+                assert comm._engine.context.library
         before = used()
         for _ in range(10):
             assert rm.from_mpi4py(MPI.COMM_WORLD).all_reduce(1) == 2
         while any(now > then for now, then in zip(used(), before)):
             time.sleep(0.05)
-        say(len(world._engine.network.mailboxes))
+        say(len(world._engine.network.contexts.all()))
     """
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["1", "1"]
 

@@ -165,11 +165,11 @@ def disagreement(
     headline = f"ranks disagree on collective {sequence + 1} of {label!r}"
     decoded = [Record(*_native.read_record(record, size)) for record in records]
     if outcome is Outcome.size_mismatch:
-        size_mismatch = decoded[culprit]
+        record = decoded[culprit]
         result = _native.compare_records(records, culprit)[2]
         assert result is not None
         problem = (
-            f"has length {size_mismatch.out_length} along axis {size_mismatch.join_axis}, "
+            f"has length {record.out_length} along axis {record.join_axis}, "
             f"and must hold {ArraySpec(*result)}"
         )
         if rank == culprit:

@@ -20,7 +20,7 @@ from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import Arrival, Engine
 from rankmesh.engines.generic.route import Route
 from rankmesh.engines.nccl.group import Gpus, Group
-from rankmesh.engines.nccl.order import Line, Ticket, order
+from rankmesh.engines.nccl.order import Queue, Collective, order
 from rankmesh.engines.nccl.payloads import carry_by_nccl, fill, suits_nccl
 from rankmesh.engines.network.collectives.delegation import Extent
 from rankmesh.engines.network.collectives.operation import BackendOperation
@@ -28,7 +28,7 @@ from rankmesh.engines.network.collectives.queue import QueuePosition
 from rankmesh.engines.network.engine import NetworkEngine
 from rankmesh.engines.network.network import Network
 
-_PATIENCE_SECONDS = 1.0  # With an earlier collective at which some rank has not arrived.
+_HOLD_BACK_SECONDS = 1.0  # With an earlier collective at which some rank has not arrived.
 
 
 @lru_cache(maxsize=256)
@@ -54,7 +54,7 @@ class NcclEngine(NetworkEngine):
         super().__init__(network, members, network.contexts.open(identity, members))
         self.name = "nccl"
         self._gpus = gpus
-        self._line = Line()
+        self._queue = Queue()
         self._may_use_nccl = gpus.are_distinct(members)
         self._all_are_on_gpus = False  # In the collective whose turn it is.
         if self._may_use_nccl:  # Only the comparison tells where the others' arrays lie.
@@ -77,14 +77,14 @@ class NcclEngine(NetworkEngine):
         return group
 
     def _steps(
-        self, sequence: QueuePosition, route: Route, call: Call, own: CallReport
+        self, position: QueuePosition, route: Route, call: Call, own: CallReport
     ) -> Steps[Arrival]:
         try:
             if self._may_go_by_nccl(call, own):
-                order.enter(self._line, route.sequence)  # Still in the program's own thread.
-            return (yield from super()._steps(sequence, route, call, own))
+                order.enter(self._queue, route.sequence)  # Still in the program's own thread.
+            return (yield from super()._steps(position, route, call, own))
         finally:
-            order.leave(self._line, route.sequence)
+            order.leave(self._queue, route.sequence)
 
     def _may_go_by_nccl(self, call: Call, own: CallReport) -> bool:
         """As far as this rank's own call tells."""
@@ -94,11 +94,11 @@ class NcclEngine(NetworkEngine):
         return suits_nccl(call, spec, self.size, self.settings.reproducible)
 
     def _agree(self, route: Route, call: Call, own: CallReport) -> Steps[list[CallReport]]:
-        ticket = self._line.tickets.get(route.sequence)
-        if ticket and order.holding_back(ticket):
-            patience = min(_PATIENCE_SECONDS, (self.settings.timeout or math.inf) / 4)
+        collective = self._queue.collectives.get(route.sequence)
+        if collective and order.holding_back(collective):
+            seconds = min(_HOLD_BACK_SECONDS, (self.settings.timeout or math.inf) / 4)
             yield self._in_helper(
-                route.sequence, lambda _: order.wait_for_earlier(ticket, patience)
+                route.sequence, lambda _: order.wait_for_earlier(collective, seconds)
             )
         everyone = yield from super()._agree(route, call, own)
         specs = (_spec_of(each.record, self.size) for each in everyone)
@@ -107,9 +107,13 @@ class NcclEngine(NetworkEngine):
 
     def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
         sequence = agreed.tag
-        if (ticket := self._line.tickets.get(sequence)) and self._all_are_on_gpus and extent.nbytes:
-            return (yield from self._by_nccl(ticket, call, agreed, extent.spec))
-        order.leave(self._line, sequence)
+        if (
+            (collective := self._queue.collectives.get(sequence))
+            and self._all_are_on_gpus
+            and extent.nbytes
+        ):
+            return (yield from self._by_nccl(collective, call, agreed, extent.spec))
+        order.leave(self._queue, sequence)
         staged = call
         if (x := call.x) and x.host_copy:
 
@@ -124,17 +128,17 @@ class NcclEngine(NetworkEngine):
         return (yield from super().perform(staged, agreed, extent))
 
     def _by_nccl(
-        self, ticket: Ticket, call: Call, agreed: Arrival, largest: ArraySpec
+        self, collective: Collective, call: Call, agreed: Arrival, largest: ArraySpec
     ) -> Steps[Arrival]:
         sequence, group, device = agreed.tag, self._group, self._gpus.device
         clock, tiebreak = yield from self.reduce_max(
-            sequence, np.array(order.propose(ticket), np.int64)
+            sequence, np.array(order.propose(collective), np.int64)
         )
-        order.agree(ticket, (int(clock), int(tiebreak)))
+        order.agree(collective, (int(clock), int(tiebreak)))
 
         def carry(operation: BackendOperation) -> None:
-            order.wait_until_first(ticket)
-            if ticket.has_left:
+            order.wait_until_first(collective)
+            if collective.has_left:
                 return
             with cuda.using(self._gpus.nccl_stream):
                 for each in (call.x, call.out):
@@ -147,7 +151,7 @@ class NcclEngine(NetworkEngine):
                         fill(call.out, result)
                         cuda.drain(device)
             operation.value = agreed if call.out else agreed._replace(array=result)
-            order.leave(self._line, sequence)
+            order.leave(self._queue, sequence)
 
         yield (operation := self._in_helper(sequence, carry))
         arrival: Arrival = operation.value

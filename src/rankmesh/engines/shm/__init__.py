@@ -1,1 +1,1 @@
-"""The shared-memory engine. docs/architecture.md describes its protocol."""
+"""The shared-memory engine. docs/shared-memory.md describes its protocol."""

@@ -86,24 +86,24 @@ class CollectiveEngine(MessageEngine):
         report, context = report_call(call), self.context
         with self.network.lock:
             self.network.transport.poll()  # It may have broken since the last poll.
-        sequence = QueuePosition(self, context, self.queue)
+        position = QueuePosition(self, context, self.queue)
         try:
-            self.queue.append(sequence)
+            self.queue.append(position)
             route = Route(self, context.issued)
             context.issued += 1
-            task = sequence.task = self._task_for(call, self._steps(sequence, route, call, report))
+            task = position.task = self._task_for(call, self._steps(position, route, call, report))
             task.done()
         except BaseException as error:
             self.revoke(error)
-            sequence.leave()
+            position.leave()
             raise
         return task
 
     def _steps(
-        self, sequence: QueuePosition, route: Route, call: Call, own: CallReport
+        self, position: QueuePosition, route: Route, call: Call, own: CallReport
     ) -> Steps[Arrival]:
         try:
-            yield sequence
+            yield position
             reports = yield from self._agree(route, call, own)
             agreed = check_reports(route, reports)
             if call.kind is Kind.barrier:
@@ -111,7 +111,7 @@ class CollectiveEngine(MessageEngine):
             extent = extent_of([each.record for each in reports], self.size)
             return (yield from self.perform(call, agreed, extent))
         finally:
-            sequence.leave()
+            position.leave()
 
     def _agree(self, route: Route, call: Call, own: CallReport) -> Steps[list[CallReport]]:
         begun_check, self.begun_check = self.begun_check, None
