@@ -20,7 +20,7 @@ from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import Arrival, Engine
 from rankmesh.engines.generic.route import Route
 from rankmesh.engines.nccl.group import Gpus, Group
-from rankmesh.engines.nccl.order import Queue, Collective, order
+from rankmesh.engines.nccl.order import Collective, Queue, order
 from rankmesh.engines.nccl.payloads import carry_by_nccl, fill, suits_nccl
 from rankmesh.engines.network.collectives.delegation import Extent
 from rankmesh.engines.network.collectives.operation import BackendOperation
