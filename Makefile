@@ -9,32 +9,31 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # CI uses its environment once, and imports only a small part of what it installs.
 PIP := $(BIN)/python -m pip install --quiet $(if $(CI),--no-compile)
-WORKERS ?= 2
+# One more than a small machine has cores, since some tests only wait.
+WORKERS ?= 3
 CPP := $(shell find native tests/native -name '*.?pp')
 
-.PHONY: demo test conformance lint format docs install-check versions bench bench-calls \
+.PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
 	mistakes soak tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
 
+# It installs nothing large, and skips the tests of PyTorch and JAX unless those are there.
 # With ARGS, this is one plain run of pytest.
-test: $(VENV)/tools
-ifdef ARGS
-	$(BIN)/pytest $(ARGS)
-else
-	$(BIN)/pytest -m "not runs_alone" --numprocesses $(WORKERS) --dist loadgroup
-	$(BIN)/pytest -m runs_alone
-endif
+test: $(or $(wildcard $(VENV)/tools),$(VENV)/test-tools)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses $(WORKERS) --dist loadgroup)
 
-conformance: $(VENV)/tools
+test-all: $(VENV)/tools
 	$(BIN)/pytest --every-engine $(ARGS)
+
+conformance: test-all
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/mypy src tests/interface/typed_program.py
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
@@ -133,7 +132,11 @@ $(VENV)/demo: $(VENV)/builder $(SOURCES)
 	$(BUILD) --editable . scikit-learn
 	touch $@
 
-$(VENV)/requirements: $(VENV)/builder requirements-dev.txt
+$(VENV)/test-tools: $(VENV)/builder requirements-test.txt $(SOURCES)
+	$(BUILD) --editable '.[examples]' --requirement requirements-test.txt
+	touch $@
+
+$(VENV)/requirements: $(VENV)/builder requirements-dev.txt requirements-test.txt
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
@@ -142,6 +145,7 @@ $(VENV)/compiled: $(VENV)/builder
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir build/dev/wheel $(BUILD_FLAGS) .
 	touch $@
 
+# Everything that a developer needs.
 $(VENV)/tools: $(VENV)/requirements $(VENV)/compiled $(SOURCES)
 	$(BUILD) --editable '.[examples]'
 	touch $@

@@ -25,6 +25,7 @@ nav:
       - settings.md
       - performance.md
       - architecture.md
+      - testing.md
   - Reference:
       - reference/rankmesh.md
       - reference/array.md

@@ -3,21 +3,32 @@
 A test takes part if it is marked `ranks` or uses the `launch` fixture. On shm the package's own
 plugin runs it. Elsewhere it goes to a `RankPool`, and tests that share a pool run together, so that
 each pool is started once and only one is alive.
+
+Except under --every-engine, those ranks and the ones of `rm.launch` come from a `ForkServer`.
 """
 
+import functools
 import inspect
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import jobs
 import pytest
 import selection
 from configurations import CONFIGURATIONS, SHM
+from forking import ForkServer, forking_workers
 from rank_pool import RankPool
 
 import rankmesh as rm
 from rankmesh import pytest_plugin
 
 SUITES = [Path(__file__).with_name(name) for name in ("comm", "array")]
+NEED_TORCH = [Path(__file__).with_name(name) for name in ("training", "gpu")]
+# These are about how processes start and end.
+NEED_FRESH_RANKS = [Path(__file__).with_name(name) for name in ("runtime", "cli", "packaging")]
 POOL = pytest.StashKey[RankPool]()
+SERVERS = pytest.StashKey[dict[bool, ForkServer]]()  # By whether they have imported torch.
 
 
 def pytest_addoption(parser):
@@ -30,13 +41,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-engine",
         action="store_true",
-        help="run each test in full, on each engine and at each rank count",
+        help="run each test in full, on each engine, at each rank count and on fresh processes",
     )
 
 
 def pytest_configure(config):
     for marker in selection.MARKERS:
         config.addinivalue_line("markers", marker)
+    config.stash[SERVERS] = {}
 
 
 def configuration_of(item):
@@ -75,7 +87,10 @@ def is_selected(item):
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
-    items[:] = sorted(filter(is_selected, items), key=pool_name_of)
+    selected = list(filter(is_selected, items))
+    if not config.option.every_engine:
+        selected = selection.sample(selected)
+    items[:] = sorted(selected, key=pool_name_of)
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             if not item.get_closest_marker("xdist_group") and (group := processes_of(item)):
@@ -91,6 +106,52 @@ def processes_of(item):
     return ",".join([str(item.callspec.params["_rank_count"]), *settings])
 
 
+def needs_of(item):
+    modules = [name for mark in item.iter_markers("needs") for name in mark.args]
+    is_on_gloo = (configuration_of(item) or SHM).launcher == "torchrun"
+    return modules + ["torch"] * (is_on_gloo or item.path.parent in NEED_TORCH)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before any fixture.
+def pytest_runtest_setup(item):
+    jobs.require(*needs_of(item))
+
+
+def has_fresh_ranks(item):
+    return (
+        item.config.option.every_engine
+        or item.path.parent in NEED_FRESH_RANKS
+        or item.get_closest_marker("measures_memory")
+    )
+
+
+def get_server(config, with_torch):
+    servers = config.stash[SERVERS]
+    if with_torch not in servers:
+        servers[with_torch] = ForkServer(with_torch)
+    return servers[with_torch]
+
+
+def server_for(item):
+    """Torch slows every fork and exit, so only the ranks that will use it start with it."""
+    name = processes_of(item)
+    sharers = [each for each in item.session.items if processes_of(each) == name]
+    is_used = any("torch" in needs_of(each) for each in (sharers if name else [item]))
+    return get_server(item.config, is_used and bool(find_spec("torch")))
+
+
+def python_for(item):
+    return [sys.executable] if has_fresh_ranks(item) else server_for(item).python
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if has_fresh_ranks(item):
+        return (yield)
+    with forking_workers(functools.cache(lambda: server_for(item))):
+        return (yield)
+
+
 def pool_for(item):
     pool = item.config.stash.get(POOL, None)
     if not (pool and pool.is_alive):
@@ -98,7 +159,8 @@ def pool_for(item):
         sharers = [each for each in item.session.items if pool_name_of(each) == name]
         size = max(each.callspec.params["_rank_count"] for each in sharers)
         settings = item.get_closest_marker("ranks").kwargs
-        pool = item.config.stash[POOL] = RankPool(configuration_of(item), size, settings)
+        pool = RankPool(configuration_of(item), size, settings, python_for(item))
+        item.config.stash[POOL] = pool
     return pool
 
 
@@ -130,6 +192,17 @@ def pytest_runtest_teardown(item, nextitem):
 def pytest_unconfigure(config):
     if pool := config.stash.get(POOL, None):
         pool.kill()
+    for server in config.stash[SERVERS].values():
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def python_with_torch(pytestconfig):
+    """In the place of `sys.executable`, for a script that would begin by importing torch."""
+    jobs.require("torch")
+    if pytestconfig.option.every_engine:
+        return [sys.executable]
+    return get_server(pytestconfig, with_torch=True).python
 
 
 @pytest.fixture
@@ -138,7 +211,8 @@ def launch(request, configuration):
     if configuration == SHM:
         return rm.launch
     pytest_plugin._pickle_by_value(request.module.__name__)
-    return lambda function, size: RankPool(configuration, size, {}).call(
+    python = python_for(request.node)
+    return lambda function, size: RankPool(configuration, size, {}, python).call(
         size, function, is_last=True
     )
 

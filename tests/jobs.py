@@ -21,6 +21,11 @@ PRELUDE = "import os, signal, subprocess, sys, threading, time, rankmesh as rm"
 RANKMESH = (sys.executable, "-m", "rankmesh")
 TIMEOUT = 60
 LOOPBACK = Path(__file__).parents[1] / "benchmarks/loopback.py"
+# Ranks outnumber the free cores of a small machine, so MPICH must not spin.
+NO_SPINNING = {
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "1",
+}
 
 
 class Result(NamedTuple):
@@ -57,7 +62,7 @@ def environment(**variables):
     own = {name: text for name, text in os.environ.items() if not name.startswith(foreign)}
     for name in ("RANK", "WORLD_SIZE", "PYTHONUNBUFFERED"):
         own.pop(name, None)
-    return own | {name: str(value) for name, value in variables.items()}
+    return own | NO_SPINNING | {name: str(value) for name, value in variables.items()}
 
 
 def wait_until(condition, what="the condition"):
@@ -80,6 +85,13 @@ def state_of(pid):
 
 def assert_gone(pids):
     wait_until(lambda: not any(map(state_of, pids)), f"processes {pids} to end")
+
+
+def require(*modules):
+    """Skips the test unless they are installed, without the seconds that importing takes."""
+    for module in modules:
+        if not find_spec(module):
+            pytest.skip(f"needs {module}, which `make .venv/tools` installs")
 
 
 def require_namespaces(*flags):
@@ -146,8 +158,7 @@ def execute(command, cwd, **options):
 
 def on_loopback(directory, module, *command, **options):
     """Launchers listen on every interface, so they get a network of their own."""
-    if not find_spec(module):
-        pytest.skip(f"needs {module}")
+    require(module)
     require_namespaces("--net")
     return execute([sys.executable, LOOPBACK, *command], directory, **options)
 

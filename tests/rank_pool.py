@@ -21,27 +21,19 @@ from rankmesh.settings import as_environment
 
 # A peer's PeerError may be reported just before the failure that caused it.
 SECONDS_FOR_OTHER_REPORTS = 1.0
-VARIABLES = {
-    "OMP_NUM_THREADS": 1,
-    "OPENBLAS_NUM_THREADS": 1,
-    "PYTHONUNBUFFERED": 1,
-    # The ranks outnumber the cores of a small machine, so they must not spin.
-    "MPIR_CVAR_CH4_PROGRESS_THROTTLE": 1,
-    "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": 1,
-}
+VARIABLES = {"OMP_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1, "PYTHONUNBUFFERED": 1}
 
 
-def launcher_command(launcher, size):
+def launcher_command(launcher, size, python):
     """Skips the test if that launcher cannot run here."""
     jobs.require_namespaces("--net")
     if launcher == "torchrun":
-        if not find_spec("torch"):
-            pytest.skip("needs torch")
-        return [sys.executable, Path(__file__).with_name("forking_launcher.py"), size]
+        jobs.require("torch")
+        return [*python, Path(__file__).with_name("forking_launcher.py"), size]
     program = Path(sys.executable).with_name("mpiexec")
     if not (program.exists() and find_spec("mpi4py")):
         pytest.skip("needs mpi4py and the mpich wheel")
-    return [program, "-hosts", "127.0.0.1", "-launcher", "fork", "-n", size, sys.executable]
+    return [program, "-hosts", "127.0.0.1", "-launcher", "fork", "-n", size, *python]
 
 
 def descendants_of(ancestor):
@@ -71,10 +63,10 @@ class RankPool:
     Any failure kills it.
     """
 
-    def __init__(self, configuration, size, settings):
+    def __init__(self, configuration, size, settings, python=(sys.executable,)):
         self.configuration, self.size, self.is_alive = configuration, size, True
         self.pids, self._connections, self._bytes_shown = {}, {}, [0, 0]
-        launcher = launcher_command(configuration.launcher, size)
+        launcher = launcher_command(configuration.launcher, size, python)
         if not configuration.is_hierarchical:
             settings = {**settings, "engine": configuration.engine}
         self._resources = contextlib.ExitStack()
@@ -123,7 +115,7 @@ class RankPool:
             return
         self.is_alive = False
         with self._resources:
-            # A rank whose launcher is gone dies when its liveness closes.
+            # A rank whose launcher is gone dies when its liveness socket closes.
             family = descendants_of(self._launcher.pid) if self._launcher.poll() is None else []
             self._show_output()
             for pid in family:

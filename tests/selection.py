@@ -1,16 +1,23 @@
 """Which of the product of tests, configurations and rank counts is run."""
 
+from collections import Counter
+
 from configurations import BLOCKED, SHM
 
 MARKERS = [
     "only_on(*engines, reason): about something that only these engines do",
     "by_default_on(*configurations): the others are worth their time only under --every-engine",
-    "hosts_matter: by default also runs on the configurations that are only sampled",
-    "exhaustive: runs only under --every-engine",
+    "hosts_matter: by default also runs where each host has a block of ranks",
+    "exhaustive: runs only under --every-engine, which `make test-all` gives",
+    "needs(*modules): skips unless they are installed",
 ]
 
-IN_FULL = ("mpi", "gloo", "shm+mpi")
-SAMPLED = ("shm+mpi-blocked",)
+# Beside shm, the default run has every case on this one, which goes through the most code.
+IN_FULL = "shm+mpi"
+# On these it has every test, with one in so many of its cases.
+SAMPLED = ("mpi", "gloo")
+SAMPLED_IF_HOSTS_MATTER = ("shm+gloo-blocked",)
+CASES_PER_SAMPLE = 4
 
 # Three ranks are the fewest with unequal hosts and an order of folding; four make equal blocks.
 PREFERRED_COUNTS = [3, 4, 2, 5, 6, 7, 8, 1]
@@ -40,10 +47,29 @@ def is_in_default_run(item, configuration):
     if mark := item.get_closest_marker("by_default_on"):
         names = mark.args
     else:
-        names = IN_FULL + (SAMPLED if item.get_closest_marker("hosts_matter") else ())
+        names = IN_FULL, *SAMPLED
+        names += SAMPLED_IF_HOSTS_MATTER if item.get_closest_marker("hosts_matter") else ()
     if configuration != SHM and (configuration.name not in names or is_generic):
         return False
     if not ranks:
         return True
     preferred = PREFERRED_BLOCKED_COUNTS if configuration.hosts == BLOCKED else PREFERRED_COUNTS
     return parameters["_rank_count"] == min(ranks.args, key=preferred.index)
+
+
+def sample(items):
+    """Drops the cases that the default run leaves to IN_FULL, and never a test's first."""
+    seen, kept = Counter(), []
+    in_full = {each.function for each in items if configuration_name(each) == IN_FULL}
+    for item in items:
+        if configuration_name(item) not in (None, SHM.name, IN_FULL) and item.function in in_full:
+            key = item.function, configuration_name(item)
+            seen[key] += 1
+            if (seen[key] - 1) % CASES_PER_SAMPLE:
+                continue
+        kept.append(item)
+    return kept
+
+
+def configuration_name(item):
+    return getattr(parameters_of(item).get("configuration"), "name", None)

@@ -39,6 +39,7 @@ def test_no_block_is_left_out(page):
 
 @pytest.mark.parametrize(("code", "shown"), PROGRAMS)
 def test_program(tmp_path, code, shown):
+    jobs.require(*re.findall(r"^import (torch|jax)\b", code, re.MULTILINE))
     stated = COMMAND.match(code)
     arguments = ["-m", *stated[1].split()] if stated else ["program.py"]
     (tmp_path / arguments[-1]).write_text(code)
@@ -69,6 +70,7 @@ def test_links_files_and_make_targets_exist(page):
         assert f"\n{target}:" in makefile
 
 
+@pytest.mark.exhaustive
 def test_the_reference_has_the_public_names_and_no_others(tmp_path):
     pytest.importorskip("mkdocstrings")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]

@@ -14,9 +14,8 @@ CHECK = """
 """
 
 
-@pytest.mark.parametrize(
-    "interface", ["rankmesh", pytest.param("mpi", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("interface", ["rankmesh", "mpi"])
 def test_every_call_gives_the_expected_result(tmp_path, interface):
     script = [jobs.write(tmp_path, CHECK), interface, jobs.LOOPBACK.parent]
     if interface == "mpi":

@@ -60,7 +60,10 @@ def test_the_wrong_engine_fails(pool):
 
 @pytest.mark.parametrize(
     "pool",
-    [UNDER_MPIEXEC, UNDER_MPIEXEC._replace(launcher="torchrun")],
+    [
+        UNDER_MPIEXEC,
+        pytest.param(UNDER_MPIEXEC._replace(launcher="torchrun"), marks=pytest.mark.exhaustive),
+    ],
     ids=lambda each: each.launcher,
     indirect=True,
 )

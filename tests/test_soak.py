@@ -8,10 +8,10 @@ from soak_kills import SOAK, kill_once
 
 # Beside busy processes, each of the many short waits lasts a time slice. And a kill is followed by
 # a search of /dev/shm, where another test's MPI may have put something.
-pytestmark = pytest.mark.runs_alone
+pytestmark = [pytest.mark.exhaustive, pytest.mark.runs_alone]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, pytest.param(8, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_a_random_mix_matches_the_serial_model(ranks):
     command = [sys.executable, "-m", "rankmesh", "run", "-n", str(ranks), SOAK, "10000", "7"]
     job = subprocess.run(command, capture_output=True, text=True)

@@ -33,7 +33,15 @@ def measure(comm, side):
 
 
 @pytest.mark.measures_memory
-@pytest.mark.parametrize(("nbytes", "ranks"), [(10**8, 2), (10**8, 5), (10**9, 3)])
+@pytest.mark.parametrize(
+    ("nbytes", "ranks"),
+    [
+        (4 * 10**8, 2),  # A second copy of half a block would break the limit.
+        pytest.param(10**8, 2, marks=pytest.mark.exhaustive),
+        pytest.param(10**8, 5, marks=pytest.mark.exhaustive),
+        pytest.param(10**9, 3, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_redistribution_needs_little_beyond_its_two_blocks(nbytes, ranks):
     extra = max(rm.launch(measure, ranks, args=[int((nbytes / 8) ** 0.5)]))
     print(f"{nbytes:,} bytes on {ranks} ranks: {extra / MIB:.1f} MiB more")

@@ -40,10 +40,8 @@ def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
 @pytest.fixture(scope="session", params=[200, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def generated_on_mpich(tmp_path_factory, request):
     directory = tmp_path_factory.mktemp("generated")
-    throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"  # It must not spin on a machine with few cores.
     arguments = "-m", "mpi4py", generated.__file__, directory, request.param
-    env = {throttle: 1, f"{throttle}_NO_PROGRESS_COUNT": 1}
-    result = jobs.mpiexec(directory, generated.RANKS, *arguments, env=env)
+    result = jobs.mpiexec(directory, generated.RANKS, *arguments)
     assert result.code == 0, result.err
     return directory
 

@@ -71,6 +71,7 @@ def test_anything_with_dlpack(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("torch")
 def test_torch(comm):
     import torch
 
@@ -94,6 +95,7 @@ def test_torch(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("torch")
 def test_torch_autograd_and_lazy_bits(comm):
     import torch
 
@@ -114,6 +116,8 @@ def test_torch_autograd_and_lazy_bits(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("jax")
+@pytest.mark.by_default_on("shm")
 def test_jax(comm):
     import jax
     import jax.numpy as jnp
@@ -128,6 +132,7 @@ def test_jax(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("torch")
 def test_ranks_may_use_different_kinds(comm):
     import torch
 
@@ -141,6 +146,8 @@ def test_ranks_may_use_different_kinds(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("jax")
+@pytest.mark.by_default_on("shm")
 def test_jax_never_narrows_what_arrives(comm):
     import jax.numpy as jnp
 
@@ -150,6 +157,7 @@ def test_jax_never_narrows_what_arrives(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("torch")
 def test_autograd_notices_a_result_written_over_what_it_saved(comm):
     import torch
 

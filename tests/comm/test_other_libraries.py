@@ -12,6 +12,8 @@ import rankmesh as rm
 
 torch = pytest.importorskip("torch")
 
+pytestmark = pytest.mark.needs("torch")
+
 
 @contextlib.contextmanager
 def recorded_warnings():

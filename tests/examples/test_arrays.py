@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from matplotlib.image import imread
 
 import rankmesh as rm
 import rankmesh.array as ra
@@ -23,6 +22,8 @@ def test_the_wave_equals_one_stepped_whole():
 
 
 def test_the_wave_draws_a_picture_and_a_bar(run_example, tmp_path):
+    from matplotlib.image import imread
+
     path = tmp_path / "a wave.png"
     result = run_example("wave.py", 2, "--size", "64", "--steps", "30", "--picture", path)
     assert result.returncode == 0, result.stderr

@@ -2,7 +2,6 @@ import re
 
 import numpy as np
 import pytest
-from sklearn.neural_network import MLPClassifier
 
 import rankmesh as rm
 from examples import digits
@@ -20,6 +19,8 @@ def data():
 @pytest.fixture(scope="module")
 def expected(data):
     """Losses and weights from scikit-learn's own training loop, begun at the same weights."""
+    from sklearn.neural_network import MLPClassifier  # Here, so that only one worker imports it.
+
     network = MLPClassifier(
         [digits.HIDDEN],
         solver="sgd",
@@ -53,7 +54,10 @@ def test_the_demo_agrees_with_one_process_and_learns(run_example):
 
 @pytest.mark.parametrize("error", [1e-9, float("nan")])
 def test_the_demo_fails_if_the_losses_differ(error):
+    whole = digits.load_data()
+
     def spoiled(comm):
+        digits.load_data = lambda: whole
         alone = digits.train_alone
         digits.train_alone = lambda *data: alone(*data) + error
         try:

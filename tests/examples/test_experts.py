@@ -41,7 +41,10 @@ def test_the_output_is_that_of_one_process(comm, popularity):
     assert loads == [expected_loads[number] for number in share]
 
 
-@pytest.mark.parametrize(("ranks", "ep"), [(4, 4), (4, 2), (6, 3)])
+@pytest.mark.parametrize(
+    ("ranks", "ep"),
+    [(4, 2), *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in [(4, 4), (6, 3)])],
+)
 def test_the_script_matches_one_process_however_ep_is_laid(run_example, ranks, ep):
     rng = np.random.default_rng(experts.EXPERTS)
     router = rng.normal(0, 0.2, (experts.WIDTH, experts.EXPERTS))

@@ -2,11 +2,11 @@ import re
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from examples import gpt2
 
-pytestmark = pytest.mark.xdist_group("gpt2")
+# These download the model. test_small_gpt2.py needs none.
+pytestmark = [pytest.mark.exhaustive, pytest.mark.xdist_group("gpt2")]
 
 # Prompts and their continuations by openai-community/gpt2 in Hugging Face transformers 5.27.1 on
 # PyTorch 2.13.0 (CPU, float32), from `model.generate(max_new_tokens=24, do_sample=False)`. At every
@@ -34,6 +34,8 @@ ORACLE = {
 
 @pytest.fixture(scope="module")
 def folder():
+    from huggingface_hub import snapshot_download
+
     files = ["config.json", "tokenizer.json", "model.safetensors"]
     return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
 

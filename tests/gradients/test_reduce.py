@@ -124,6 +124,7 @@ def test_elements_match_by_index_and_inputs_stay(comm):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.needs("torch", "jax")
 def test_torch_and_jax_get_their_own_kind(comm):
     import jax.numpy as jnp
     import torch

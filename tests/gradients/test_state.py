@@ -56,6 +56,7 @@ def test_the_carried_error_goes_by_name_into_other_buckets(comm):
 
 
 @pytest.mark.ranks(2)  # The processes that have imported torch already.
+@pytest.mark.needs("torch")
 def test_torch_loads_the_state_of_tensors_by_default(comm):
     import torch
 

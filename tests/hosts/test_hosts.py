@@ -1,6 +1,7 @@
 """Whole jobs on two hosts, under mpiexec and torchrun.
 
 A job takes seconds to start, so each test checks the demo in one setting and then one way to end.
+The demo takes longer still, so in the default run only one job has it.
 """
 
 import json
@@ -27,9 +28,16 @@ pytestmark = [
     pytest.mark.xdist_group("hosts"),
 ]
 # A job under torchrun takes five times as long to start.
-on_both = pytest.mark.parametrize("launcher", ENGINES)
 mostly_on_mpich = pytest.mark.parametrize(
     "launcher", ["mpich", pytest.param("torchrun", marks=pytest.mark.exhaustive)]
+)
+mostly_without_the_demo = pytest.mark.parametrize(
+    ("launcher", "demo"),
+    [
+        ("mpich", []),
+        *(pytest.param(name, ["demo"], marks=pytest.mark.exhaustive) for name in ENGINES),
+    ],
+    ids=["mpich-without-demo", *ENGINES],
 )
 
 
@@ -147,22 +155,24 @@ def assert_failure_ended_the_job(cluster):
     assert all(cluster.outcome.codes)
 
 
-@mostly_on_mpich
-def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host):
-    outcome = cluster.run((2, 2), "demo", "traffic", "early_finish")
-    assert_demo_ran(cluster, one_host)
+@mostly_without_the_demo
+def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host, demo):
+    outcome = cluster.run((2, 2), *demo, "traffic", "early_finish")
+    if demo:
+        assert_demo_ran(cluster, one_host)
     assert_data_crosses_once(cluster)
     assert cluster.read("peer_error") == {0: 3, 1: 3, 2: 3}
     assert not any(outcome.codes)
 
 
-@on_both
-def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host):
+@mostly_without_the_demo
+def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host, demo):
     on_torch = cluster.launcher == "torchrun"
-    cluster.run((3, 1), *["torch_backend"] * on_torch, "demo", "traffic", "kill")
+    cluster.run((3, 1), *["torch_backend"] * on_torch, *demo, "traffic", "kill")
     expected = {r: ["shm+gloo", [[1.5, 1.5]], [r % 2, r % 2 + 2], [3 - r]] for r in range(4)}
     assert cluster.read("torch") == (expected if on_torch else {})
-    assert_demo_ran(cluster, one_host)
+    if demo:
+        assert_demo_ran(cluster, one_host)
     assert_data_crosses_once(cluster)
     assert_failure_ended_the_job(cluster)
 
@@ -177,11 +187,13 @@ def test_reproducible_demo_on_2_and_2_then_a_rank_raises(cluster, one_host):
     assert re.search(traceback, outcome.stderr, re.DOTALL)
 
 
-@mostly_on_mpich
-def test_reproducible_demo_on_3_and_1_then_a_rank_aborts(cluster, one_host):
-    outcome = cluster.run((3, 1), "demo", "world_sums", "abort", RANKMESH_REPRODUCIBLE=1)
-    assert_demo_ran(cluster, one_host)
-    assert_bits_of_one_host(cluster, one_host)
+@mostly_without_the_demo
+def test_reproducible_demo_on_3_and_1_then_a_rank_aborts(cluster, one_host, demo):
+    outcome = cluster.run((3, 1), *demo, "world_sums", "abort", RANKMESH_REPRODUCIBLE=1)
+    if demo:
+        assert_demo_ran(cluster, one_host)
+        assert_bits_of_one_host(cluster, one_host)
+    assert cluster.read("world_sums") == read(one_host.directory, "world_sums")
     assert_failure_ended_the_job(cluster)
     if cluster.launcher == "torchrun":  # It exits with 1 whatever its ranks do, and lists theirs.
         assert re.search(r"rank +: 3 .*\n *exitcode +: 7 ", outcome.stderr)

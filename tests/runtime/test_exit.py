@@ -54,6 +54,7 @@ def test_living_fork_does_not_hide_its_parents_death(tmp_path):
         assert "rank 1 exited or was killed" in processes[0].finish().err
 
 
+@pytest.mark.exhaustive
 def test_data_loader(tmp_path):
     pytest.importorskip("torch")
     source = """

@@ -247,6 +247,7 @@ def test_each_host_has_its_own_trace_and_status_with_ranks_of_the_world(tmp_path
     assert seen == [(1, "barrier()", [3]), (3, "computing", [])]
 
 
+@pytest.mark.needs("torch")
 def test_gloo_under_our_own_launcher_names_the_signal(tmp_path):
     source = """
         comm = rm.world()
@@ -264,7 +265,7 @@ def test_gloo_under_our_own_launcher_names_the_signal(tmp_path):
     assert (result.code, result.err) == (137, "rankmesh: rank 1 was killed by SIGKILL\n")
 
 
-def test_inside_a_program_that_has_initialised_torch(tmp_path):
+def test_inside_a_program_that_has_initialised_torch(tmp_path, python_with_torch):
     source = """
         import torch, torch.distributed as dist
 
@@ -286,7 +287,7 @@ def test_inside_a_program_that_has_initialised_torch(tmp_path):
     """
     script = write(tmp_path, source)
     env = {"GLOO_SOCKET_IFNAME": "lo"}
-    result = jobs.on_loopback(tmp_path, "torch", sys.executable, script, env=env)
+    result = jobs.on_loopback(tmp_path, "torch", *python_with_torch, script, env=env)
     assert result.code == 0, result.err
     assert sorted(line for line in result.out.splitlines() if "[Gloo]" not in line) == [
         "0 part this rank is not a member of the group; only members call from_torch",

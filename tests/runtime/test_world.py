@@ -127,6 +127,7 @@ def test_launcher_of_another_mpi_library_is_refused(tmp_path):
     assert "use the launcher that came with that library" in result.err
 
 
+@pytest.mark.exhaustive
 def test_torchrun_beside_a_process_group(tmp_path):
     source = f"""
         {REPORT}
