@@ -81,6 +81,11 @@ def draw_array(rng, over, shape, dtype=None):
     return a.transpose(back)[index], x.transpose(back)[index]
 
 
+def has_same_bits(first, second):
+    first, second = ((x.dtype, x.shape, x.tobytes()) for x in map(np.asarray, (first, second)))
+    return first == second
+
+
 def assert_equal(a, x, context="", rounding=False):
     """Both as a whole and block by block, which also checks each replica."""
     if not isinstance(a, ra.ShardedArray):
@@ -94,6 +99,8 @@ def assert_equal(a, x, context="", rounding=False):
         else:
             pairs.append((a.local, x[(*a.bounds, ...)]))
     for actual, expected in pairs:
+        if has_same_bits(actual, expected):  # NumPy's assertions take far longer.
+            continue
         if rounding and x.dtype.kind in "fc":
             tolerance = 200 * np.finfo(x.dtype).eps
             scale = np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max(initial=0)

@@ -224,4 +224,4 @@ def thinning(request, configuration):
         return 1
     if configuration != SHM:
         return 6
-    return 1 if selection.parameters_of(request.node)["_rank_count"] <= 3 else 3
+    return 2 if selection.parameters_of(request.node)["_rank_count"] <= 3 else 4

@@ -14,7 +14,7 @@ MARKERS = [
 
 # Beside shm, the default run has every case on this one, which goes through the most code.
 IN_FULL = "shm+mpi"
-# On these it has every test, with one in so many of its cases.
+# On these it has one case in so many.
 SAMPLED = ("mpi", "gloo")
 SAMPLED_IF_HOSTS_MATTER = ("shm+gloo-blocked",)
 CASES_PER_SAMPLE = 4
@@ -43,7 +43,9 @@ def is_in_default_run(item, configuration):
     is_generic = parameters.get("path") == "generic"  # The other engines take that path anyway.
     is_for_others = ranks and ranks.kwargs.keys() & {"check", "reproducible"}
     if configuration == SHM and not (is_generic or is_for_others):
-        return True
+        return (
+            not ranks or parameters["_rank_count"] not in sorted(n for n in ranks.args if n > 3)[1:]
+        )
     if mark := item.get_closest_marker("by_default_on"):
         names = mark.args
     else:
@@ -58,12 +60,16 @@ def is_in_default_run(item, configuration):
 
 
 def sample(items):
-    """Drops the cases that the default run leaves to IN_FULL, and never a test's first."""
+    """Drops most of the cases that IN_FULL has too.
+
+    It has no Gloo, so there the first case of every test stays, and not only of every file.
+    """
     seen, kept = Counter(), []
     in_full = {each.function for each in items if configuration_name(each) == IN_FULL}
     for item in items:
         if configuration_name(item) not in (None, SHM.name, IN_FULL) and item.function in in_full:
-            key = item.function, configuration_name(item)
+            name = configuration_name(item)
+            key = name, item.function if "gloo" in name else item.path
             seen[key] += 1
             if (seen[key] - 1) % CASES_PER_SAMPLE:
                 continue

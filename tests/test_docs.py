@@ -22,7 +22,9 @@ COMMAND = re.compile(r"# ((?:rankmesh run|pytest) .*\.py)\n")
 BLOCKS = [(page, *block) for page in PAGES for block in BLOCK.findall(page.read_text())]
 TRANSCRIPTS = [(page, code) for page, code, _ in BLOCKS if code.startswith(">>>")]
 PROGRAMS = [
-    pytest.param(code, shown, id=page.name)
+    pytest.param(
+        code, shown, id=page.name, marks=[pytest.mark.exhaustive] * ("import torch" in code)
+    )
     for page, code, shown in BLOCKS
     if not code.startswith(">>>")
 ]
@@ -39,7 +41,6 @@ def test_no_block_is_left_out(page):
 
 @pytest.mark.parametrize(("code", "shown"), PROGRAMS)
 def test_program(tmp_path, code, shown):
-    jobs.require(*re.findall(r"^import (torch|jax)\b", code, re.MULTILINE))
     stated = COMMAND.match(code)
     arguments = ["-m", *stated[1].split()] if stated else ["program.py"]
     (tmp_path / arguments[-1]).write_text(code)

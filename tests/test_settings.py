@@ -115,6 +115,7 @@ def test_flag_beats_variable_and_init_beats_flag(tmp_path):
     assert jobs.run(tmp_path, 1, source, *flags, env=env).lines == ["9.0 2 False 1048576 False"]
 
 
+@pytest.mark.needs("torch")
 def test_engine_that_is_not_there():
     with pytest.raises(rm.UnsupportedError, match=r"'nccl'.*'shm'"):
         rm.launch(print, 2, engine="nccl")

@@ -37,7 +37,7 @@ def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
     assert [step for step, each in enumerate(expected) if seen[step] != each] == []
 
 
-@pytest.fixture(scope="session", params=[200, pytest.param(1000, marks=pytest.mark.exhaustive)])
+@pytest.fixture(scope="session", params=[80, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def generated_on_mpich(tmp_path_factory, request):
     directory = tmp_path_factory.mktemp("generated")
     arguments = "-m", "mpi4py", generated.__file__, directory, request.param

@@ -87,14 +87,18 @@ def test_chunks_that_end_inside_elements_and_rows(comm, path, name, thinning):
 
 
 @pytest.mark.parametrize(
-    "pooled", [False, pytest.param(True, marks=pytest.mark.by_default_on("shm"))]
+    "pooled",
+    [
+        pytest.param(False, marks=pytest.mark.by_default_on("shm", "shm+mpi")),
+        pytest.param(True, marks=pytest.mark.by_default_on("shm")),
+    ],
 )
 @pytest.mark.ranks(2, 3)
 def test_arrays_larger_than_the_cache(comm, pooled):
     length = 3 * 2**20 * comm.size // 2 + 6
 
     def of_rank(rank):
-        return np.arange(length, dtype=np.float32) % 1013 * (rank + 1)
+        return np.resize(np.arange(1013, dtype=np.float32) * (rank + 1), length)
 
     everyone = [of_rank(rank) for rank in range(comm.size)]
     x = (comm.empty if pooled else np.empty)(length, np.float32)

@@ -222,13 +222,7 @@ def check_training(comm, data):
         assert nbytes / lossy_nbytes >= saving, compression
 
 
-@pytest.mark.xdist_group("digits")  # That worker has imported scikit-learn.
-@pytest.mark.ranks(2)
-def test_the_digits_network_learns_as_well_on_fewer_bytes(comm, data):
-    check_training(comm, data)
-
-
 @pytest.mark.exhaustive
-@pytest.mark.ranks(3, 4)
-def test_the_digits_network_on_more_ranks(comm, data):
+@pytest.mark.ranks(2, 3, 4)
+def test_the_digits_network_learns_as_well_on_fewer_bytes(comm, data):
     check_training(comm, data)

@@ -215,6 +215,7 @@ def subclasses(MPI, comm):
     own = Tagged(comm)
     yield Polled().test(), own.Dup().label, type(own.Split()).__name__
     yield own.reduce(1), own.allreduce(1), own.scan(1), own.sendrecv(1, comm.rank)
+    comm.Barrier()  # On a network, that wildcard would fail if the others had left already.
 
 
 SCENES = [

@@ -61,13 +61,13 @@ def test_what_is_dropped_is_given_back(tmp_path):
         for _ in range(2100):
             with world.dup() as comm:
                 assert comm.all_reduce(1) == comm.all_reduce(comm.rank + 0.5) == 2
-                assert comm._engine.mailbox.library
+                assert comm._engine.context.library
         before = used()
         for _ in range(10):
             assert rm.from_mpi4py(MPI.COMM_WORLD).all_reduce(1) == 2
         while any(now > then for now, then in zip(used(), before)):
             time.sleep(0.05)
-        say(len(world._engine.network.mailboxes))
+        say(len(world._engine.network.contexts))
     """
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["1", "1"]
 
@@ -260,7 +260,8 @@ def test_gloo_under_our_own_launcher_names_the_signal(tmp_path):
         except rm.PeerError as error:
             print(error.rank, error.cause)
     """
-    result = jobs.run(tmp_path, 2, source, "--engine", "gloo")
+    # On a busy machine, torch takes longer to exit than the usual grace.
+    result = jobs.run(tmp_path, 2, source, "--engine", "gloo", "--grace=60")
     assert sorted(result.out.splitlines()) == ["1 was killed by SIGKILL", "gloo 3", "gloo 3"]
     assert (result.code, result.err) == (137, "rankmesh: rank 1 was killed by SIGKILL\n")
 

@@ -162,18 +162,21 @@ def test_two_jobs_at_once(tmp_path):
         assert len(second.finish().lines) == 2
 
 
-def test_large_arrays_with_a_small_dev_shm(tmp_path):
+@pytest.mark.parametrize(
+    ("n", "length"), [(2, 2**25), pytest.param(8, 2**26, marks=pytest.mark.exhaustive)]
+)
+def test_large_arrays_with_a_small_dev_shm(tmp_path, n, length):
     unshare = jobs.require_namespaces("--mount")
-    source = """
+    source = f"""
         import numpy as np
         comm = rm.world()
-        x = np.arange(2**26, dtype=np.int32)
+        x = np.arange({length}, dtype=np.int32)
         x += comm.rank
         comm.all_reduce(x, out=x)
-        print(np.array_equal(x[::1021], 8 * np.arange(0, 2**26, 1021) + 28), os.listdir("/dev/shm"))
+        expected = {n} * np.arange(0, {length}, 1021) + {sum(range(n))}
+        print(np.array_equal(x[::1021], expected), os.listdir("/dev/shm"))
     """
     jobs.write(tmp_path, source)
-    command = (
-        f"mount -t tmpfs -o size=64m none /dev/shm && {shlex.join(jobs.RANKMESH)} run -n 8 job.py"
-    )
-    assert jobs.execute([*unshare, "sh", "-c", command], tmp_path).lines == ["True []"] * 8
+    job = shlex.join([*jobs.RANKMESH, "run", "-n", str(n), "job.py"])
+    command = f"mount -t tmpfs -o size=64m none /dev/shm && {job}"
+    assert jobs.execute([*unshare, "sh", "-c", command], tmp_path).lines == ["True []"] * n

@@ -62,7 +62,7 @@ def test_mpiexec(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
-def test_a_rank_of_mp_spawn_is_killed_during_training(tmp_path, python_with_torch, method):
+def test_a_rank_of_mp_spawn_is_killed_during_training(tmp_path, method):
     source = """
         def main(rank):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Torch would end the survivor at once.
@@ -79,5 +79,5 @@ def test_a_rank_of_mp_spawn_is_killed_during_training(tmp_path, python_with_torc
             torch.multiprocessing.start_processes(main, nprocs=2, start_method=sys.argv[1])
     """
     script = jobs.write(tmp_path, source, prelude=PRELUDE)
-    result = jobs.execute([*python_with_torch, script, method], tmp_path)
+    result = jobs.execute([sys.executable, script, method], tmp_path)
     assert result.out.startswith("1 all_reduce(float32[6], op=sum) on 'world' at job.py:9"), result
