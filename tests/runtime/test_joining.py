@@ -67,7 +67,7 @@ def test_what_is_dropped_is_given_back(tmp_path):
             assert rm.from_mpi4py(MPI.COMM_WORLD).all_reduce(1) == 2
         while any(now > then for now, then in zip(used(), before)):
             time.sleep(0.05)
-        say(len(world._engine.network.contexts))
+        say(len(world._engine.network.contexts.all()))
     """
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["1", "1"]
 
