@@ -22,7 +22,9 @@ COMMAND = re.compile(r"# ((?:rankmesh run|pytest) .*\.py)\n")
 BLOCKS = [(page, *block) for page in PAGES for block in BLOCK.findall(page.read_text())]
 TRANSCRIPTS = [(page, code) for page, code, _ in BLOCKS if code.startswith(">>>")]
 PROGRAMS = [
-    pytest.param(code, shown, id=page.name)
+    pytest.param(
+        code, shown, id=page.name, marks=[pytest.mark.exhaustive] * ("import torch" in code)
+    )
     for page, code, shown in BLOCKS
     if not code.startswith(">>>")
 ]
@@ -69,6 +71,7 @@ def test_links_files_and_make_targets_exist(page):
         assert f"\n{target}:" in makefile
 
 
+@pytest.mark.exhaustive
 def test_the_reference_has_the_public_names_and_no_others(tmp_path):
     pytest.importorskip("mkdocstrings")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]

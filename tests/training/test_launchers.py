@@ -1,12 +1,9 @@
 """The backend under each launcher, and how a job ends when a rank does."""
 
 import sys
-from importlib.util import find_spec
 
 import jobs
 import pytest
-
-pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 PRELUDE = f"{jobs.PRELUDE}, torch, torch.distributed as dist, rankmesh.torch"
 SUM_TWICE = """
