@@ -47,7 +47,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB ENGINE CONFIGURE_DEPENDS native/platform/*.cpp native/arrays/*.cpp native/job/*.cpp
-     native/collectives/*.cpp native/messages/*.cpp native/kernels/dispatch.cpp)
+     native/collectives/*.cpp native/collectives/algorithms/*.cpp
+     native/messages/*.cpp native/kernels/dispatch.cpp)
 
 if(RANKMESH_STRESS)
   add_executable(stress tests/native/stress.cpp ${ENGINE} ${KERNELS})

@@ -15,7 +15,7 @@ CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
-	mistakes soak tsan asan clean
+	bench-busy mistakes soak tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -59,6 +59,9 @@ bench: $(VENV)/tools
 bench-calls: $(VENV)/tools
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
+bench-busy: $(VENV)/tools
+	$(BIN)/python benchmarks/busy.py $(ARGS)
+
 bench-variants: $(VENV)/tools
 	$(BIN)/python benchmarks/variants.py
 
@@ -91,11 +94,17 @@ soak: $(VENV)/tools
 	$(BIN)/python tests/soak_kills.py 200
 	for ranks in 2 3; do $(BIN)/rankmesh run -n $$ranks tests/interrupts.py 100000 || exit; done
 
+# The algorithms by their numbers in native/job/tuning.hpp.
+ALGORITHMS := 0 1 2 3 4 5 6
+TSAN_STEPS ?= 600
 tsan: $(VENV)/builder
 	cmake -S . -B build/tsan -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DRANKMESH_STRESS=ON \
 		-DRANKMESH_SANITIZE=thread -DRANKMESH_WERROR=ON
 	cmake --build build/tsan
-	for ranks in 2 3 5; do TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/stress $$ranks || exit; done
+	for ranks in 2 3 5 8 17; do for cores in 1 128; do for algorithm in $(ALGORITHMS); do \
+		TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/stress $$ranks $$cores $$algorithm \
+			$$(($(TSAN_STEPS) / ranks)) || exit; \
+	done; done; done
 
 # A second environment holds the instrumented build and borrows everything else from the first.
 # Python itself is not instrumented, so the sanitizer has to be loaded ahead of it.

@@ -62,7 +62,7 @@ class ForkServer:
         """A command to put in the place of `sys.executable`, ahead of a script."""
         return [sys.executable, "-S", forked_python.__file__, self._address]
 
-    def start_process(self, command, environment, streams, pass_fds, directory=None):
+    def start_process(self, command, environment, streams, pass_fds, directory, _leads_session):
         """In the place of the launcher's own. The new process is a child of this one."""
         descriptors = dict(enumerate(streams)) | {fd: fd for fd in pass_fds}
         arguments = command[1:], environment, directory or os.getcwd(), descriptors

@@ -161,8 +161,9 @@ void bind_plans(nb::module_& module) {
   nb::class_<Topology>(module, "Topology")
       .def("__init__",
            [](Topology* self, const std::vector<std::array<int, 4>>& edges) {
-             new (self) Topology;
-             for (const auto& [a, b, c, d] : edges) self->edges.push_back({a, b, c, d});
+             std::vector<Edge> all;
+             for (const auto& [a, b, c, d] : edges) all.push_back({a, b, c, d});
+             new (self) Topology(std::move(all));
            })
       .attr("MAX_PORTS") = Topology::kMaxPorts;
 }

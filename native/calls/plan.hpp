@@ -10,7 +10,7 @@
 
 #include "calls/operand.hpp"
 #include "calls/shared.hpp"
-#include "collectives/neighbors.hpp"
+#include "collectives/algorithms/neighbors.hpp"
 #include "python/handles.hpp"
 
 namespace rankmesh {

@@ -52,9 +52,25 @@ i64 total_length(Records records, int receiver) {
   return total;
 }
 
+bool holds(const Record& record, i64 total) {
+  if (!record.out_length) return true;
+  return record.has(Record::kLooseOut) ? *record.out_length >= total : *record.out_length == total;
+}
+
+bool expects_what_is_sent(Records records, int rank) {
+  const i64* const expected = records[rank].expected;
+  for (size_t sender = 0; expected && sender < records.size(); ++sender) {
+    if (expected[sender] != joined_length(records[sender], rank)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
 Failure check_joins(Records records) {
   const int size = int(records.size());
   const Record& first = records[0];
+  if (!is_joined(first.head.kind)) return {};
   const int axis = first.head.join_axis;
   // These two cases keep the usual calls linear in the rank count.
   const bool same_for_all = first.head.kind != Kind::all_to_all || first.head.axis != axis;
@@ -63,27 +79,42 @@ Failure check_joins(Records records) {
   });
   const i64 common = same_for_all ? total_length(records, 0) : 0;
   for (int rank = 0; rank < size; ++rank) {
-    const Record& record = records[rank];
-    const i64 even_length = even && record.expected ? first.piece_length(rank) : 0;
-    for (int sender = 0; record.expected && sender < size; ++sender) {
-      if (record.expected[sender] != (even ? even_length : joined_length(records[sender], rank))) {
-        return {Outcome::mismatch};
-      }
-    }
-    if (!record.out_length) continue;
+    if (!expects_what_is_sent(records, rank)) return {Outcome::mismatch};
+    if (!records[rank].out_length) continue;
     const i64 total = same_for_all ? common
                       : even       ? size * first.piece_length(rank)
                                    : total_length(records, rank);
-    if (record.has(Record::kLooseOut) ? *record.out_length < total : *record.out_length != total) {
-      return {Outcome::size_mismatch, rank};
-    }
+    if (!holds(records[rank], total)) return {Outcome::size_mismatch, rank};
   }
   return {};
 }
 
-}  // namespace
+bool are_joins_quadratic(Records records) {
+  return records[0].head.kind == Kind::all_to_all &&
+         std::ranges::any_of(records,
+                             [](const Record& each) { return each.expected || each.out_length; });
+}
 
-Failure agree(Records records) {
+bool check_join(Records records, int rank) {
+  return expects_what_is_sent(records, rank) && holds(records[rank], total_length(records, rank));
+}
+
+bool matches_itself(const Record& record) {
+  const Record::Head& head = record.head;
+  if (record.has(Record::kRefused) || head.kind == Kind::scatter) return false;
+  if (!is_joined(head.kind)) return true;
+  if (head.kind == Kind::all_to_all &&
+      (record.bounds || record.array.shape()[head.axis] % record.size() != 0)) {
+    return false;
+  }
+  const i64 length = joined_length(record, 0);
+  const auto is_sent = [&](i64 expected) { return expected == length; };
+  return holds(record, length * record.size()) &&
+         (!record.expected ||
+          std::all_of(record.expected, record.expected + record.size(), is_sent));
+}
+
+bool do_calls_match(Records records) {
   const int size = int(records.size());
   const Record::Head& first = records[0].head;
   const int leader = is_from_root(first.kind) ? first.root : 0;
@@ -91,12 +122,16 @@ Failure agree(Records records) {
   // The leader goes first: until it is known to be the root, its array cannot be relied on.
   if (model.head.root != first.root || model.head.kind != first.kind ||
       model.has(Record::kRefused)) {
-    return {Outcome::mismatch};
+    return false;
   }
   for (int rank = 0; rank < size; ++rank) {
-    if (rank != leader && !matches(records[rank], rank, model, size)) return {Outcome::mismatch};
+    if (rank != leader && !matches(records[rank], rank, model, size)) return false;
   }
-  return is_joined(first.kind) ? check_joins(records) : Failure{};
+  return true;
+}
+
+Failure agree(Records records) {
+  return do_calls_match(records) ? check_joins(records) : Failure{Outcome::mismatch};
 }
 
 i64 joined_length(const Record& sender, int receiver) {

@@ -1,6 +1,6 @@
 // Whether the ranks' calls make one collective, and what it then gives each rank.
 //
-// Every rank reads every record, and so reaches the same verdict without another exchange.
+// The verdict follows from the records alone, so whoever reads them reaches the same one.
 #pragma once
 
 #include "collectives/record.hpp"
@@ -10,7 +10,14 @@ namespace rankmesh {
 
 using Records = std::span<const Record>;
 
-Failure agree(Records records);
+Failure agree(Records records);  // These two in turn:
+bool do_calls_match(Records records);
+Failure check_joins(Records records);  // Whether what is sent is what `out` and the counts expect.
+
+bool are_joins_quadratic(Records records);
+bool check_join(Records records, int rank);  // One rank's part of `check_joins`.
+// Whether ranks that all have this record surely agree. It may also be false if they do.
+bool matches_itself(const Record& record);
 
 // The rest hold for records that agree, and for kinds that only move data.
 

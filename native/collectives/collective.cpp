@@ -1,7 +1,8 @@
 #include "collectives/collective.hpp"
 
-#include "collectives/move.hpp"
-#include "collectives/reduction.hpp"
+#include "collectives/algorithms/move.hpp"
+#include "collectives/algorithms/slice_fold.hpp"
+#include "collectives/algorithms/two_shot.hpp"
 #include "job/process.hpp"
 
 namespace rankmesh {
@@ -14,19 +15,40 @@ struct Statement {
   char text[2 * kMostBytes];
 };
 
+std::unique_ptr<Collective> make_of_class(std::shared_ptr<Team> team, Kind kind,
+                                          Algorithm algorithm) {
+  if (algorithm == Algorithm::automatic) return std::make_unique<Collective>(std::move(team));
+  if (!is_reduction(kind)) {
+    // A receiver may not know the size, so each class takes whichever way a sender has chosen.
+    if (team->size() != 2 || team->tuning().forced == Algorithm::staged) {
+      return std::make_unique<Move>(std::move(team));
+    }
+    return std::make_unique<PairwiseMove>(std::move(team));
+  }
+  switch (algorithm) {
+    case Algorithm::shared_result:
+      return std::make_unique<SharedResult>(std::move(team));
+    case Algorithm::one_shot:
+      return std::make_unique<OneShot>(std::move(team));
+    case Algorithm::pairwise:
+      return std::make_unique<PairwiseReduction>(std::move(team));
+    default:
+      if (kind == Kind::reduce_scatter) return std::make_unique<ReduceScatter>(std::move(team));
+      return std::make_unique<TwoShot>(std::move(team));
+  }
+}
+
 }  // namespace
 
-std::unique_ptr<Collective> Collective::make(std::shared_ptr<Team> team, Kind kind, Op op) {
-  std::unique_ptr<Collective> made;
-  if (kind == Kind::barrier || op == Op::custom) {
-    made = std::make_unique<Collective>(std::move(team));
-  } else if (is_reduction(kind)) {
-    made = std::make_unique<Reduction>(std::move(team));
-  } else {
-    made = std::make_unique<Move>(std::move(team));
-  }
-  made->call.kind = kind;
-  made->call.op = op;
+std::unique_ptr<Collective> Collective::make(std::shared_ptr<Team> team, Call&& call) {
+  CollectiveQueue& queue = team->collectives();
+  queue.open();
+  const Algorithm algorithm = call.refused || call.op == Op::custom
+                                  ? Algorithm::automatic
+                                  : queue.selector.choose(call, call.x ? call.x.bytes() : 0);
+  std::unique_ptr<Collective> made = make_of_class(std::move(team), call.kind, algorithm);
+  made->call = std::move(call);
+  made->algorithm_ = algorithm;
   return made;
 }
 
@@ -38,12 +60,12 @@ void Collective::start() {
     long_words_.resize(most_words);
     words_ = long_words_.data();
   }
-  record_words_ = Record::write(words_, call, out, pool_offset_) - words_;
+  record_words_ = Record::write(words_, call, out, source_) - words_;
   if (rides_with_record(first_bytes, most_words)) {
     Record::announce_payload(words_);
     payload_bytes_ = first_bytes;
   }
-  if (is_open) phase_ = Phase::moving;
+  if (is_open) phase_ = Phase::comparing;
   sequence_ = queue_.push(*this);
 }
 
@@ -57,9 +79,9 @@ void Collective::open() {
                                   : staging_.input(rank_));
   }
   std::memcpy(staging_.header(rank_), words_, 8 * record_words_ + payload_bytes_);
-  std::ranges::copy(extension(), staging_.header(rank_) + record_words_);
-  staging_.set_flag();
-  phase_ = Phase::moving;
+  if (extension()) std::ranges::copy(extension()->words(), staging_.header(rank_) + record_words_);
+  first_step_.arrive(words_, algorithm_, extension());
+  phase_ = Phase::comparing;
 }
 
 Collective::Advance Collective::try_step(int spins) {
@@ -76,36 +98,44 @@ Collective::Advance Collective::try_step(int spins) {
   if (!staging_.all_arrived(spins)) return Advance::stalled;
   staging_.wake_sleepers();
   count_part();
-  if (phase_ == Phase::reporting) {
-    read_reports();
-    return Advance::finished;
+  switch (phase_) {
+    case Phase::comparing:
+      return compare();
+    case Phase::checking_joins:
+      summary_.agreed = first_step_.summary().agreed;
+      return settle();
+    case Phase::moving:
+      return take_step();
+    default:
+      read_reports();
+      return Advance::finished;
   }
-  if (step_ == 0) {
-    if (const Advance advance = settle_first_step(); steps_ == 0) return advance;
+}
+
+Collective::Advance Collective::compare() {
+  first_step_.resume(words_);
+  summary_ = first_step_.summary(extension());
+  for (int rank = 0; size_ == 2 && rank < size_; ++rank) {
+    const Record& record = first_step_.records()[rank];
+    if (record.has_array() && !record.has(Record::kPayload)) staging_.note_buffers_used();
   }
-  consume(step_);
-  if (++step_ == steps_) {
-    // An owner that gave up may have changed its array under this rank's reads.
-    return finish(reads_directly_ && team().broken() ? Failure{Outcome::broken} : verdict_);
-  }
-  staging_.note_buffers_used();
-  staging_.begin_step();
-  staging_.note_buffers_used();
-  publish(step_, staging_.input(rank_));
-  staging_.set_flag();
+  if (!summary_.leaves_joins) return settle();
+  const bool fits = check_join(first_step_.load_all(), rank_);
+  staging_.arrive(fits, [&](bool is_uniform) {
+    const Summary outcome{.agreed = is_uniform && fits};
+    std::memcpy(staging_.summary(), &outcome, sizeof outcome);
+  });
+  phase_ = Phase::checking_joins;
   return Advance::stepped;
 }
 
-Collective::Advance Collective::settle_first_step() {
-  std::vector<Record>& records = queue_.records;
-  for (int rank = 0; rank < size_; ++rank) {
-    records[rank] = Record(rank == rank_ ? words_ : staging_.header(rank), size_);
-    if (records[rank].has_array() && !records[rank].has(Record::kPayload))
-      staging_.note_buffers_used();
-  }
-  verdict_ = agree(records);
-  if (!verdict_) verdict_ = check_extensions();
-  if (verdict_) {
+Collective::Advance Collective::settle() {
+  if (!summary_.agreed) {
+    const Records records = first_step_.load_all();
+    if (!(verdict_ = agree(records))) {
+      verdict_ = {Outcome::mismatch};
+      explain_extension();
+    }
     for (const Record& record : records) {
       reports.emplace_back().record.assign(record.words().begin(), record.words().end());
     }
@@ -117,9 +147,48 @@ Collective::Advance Collective::settle_first_step() {
   } catch (const std::exception&) {
     shortage = std::current_exception();
   }
-  if (steps_ > 0) return Advance::stepped;
-  team().break_with(-1 - rank_);
-  return finish({Outcome::no_memory});
+  if (steps_ == 0) {
+    team().break_with(-1 - rank_);
+    return finish({Outcome::no_memory});
+  }
+  phase_ = Phase::moving;
+  return take_step();
+}
+
+Collective::Advance Collective::take_step() {
+  if (summary_.any_remote && staging_.is_vetoed()) {
+    restart();
+    return Advance::stepped;
+  }
+  consume(step_);
+  if (++step_ == steps_) {
+    // An owner that gave up may have changed its array while it was read.
+    return finish(summary_.any_direct && team().broken() ? Failure{Outcome::broken} : verdict_);
+  }
+  staging_.note_buffers_used();
+  staging_.begin_step();
+  staging_.note_buffers_used();
+  publish(step_, staging_.input(rank_));
+  staging_.arrive();
+  return Advance::stepped;
+}
+
+// No `x` has been overwritten. The record keeps its layout, since a report may be reading it.
+void Collective::restart() {
+  release_arrays();
+  if (std::exchange(makes_out_, false)) {
+    out.dtype = Dtype::none;
+    block.reset();
+  }
+  if (source_.is_remote()) {
+    source_ = {};
+    words_[Record(words_, size_).source_word - words_] = source_.word();
+  }
+  counts.clear();
+  verdict_ = {};
+  step_ = steps_ = 0;
+  prepare();
+  phase_ = Phase::queued;
 }
 
 void Collective::report_call() {
@@ -129,7 +198,7 @@ void Collective::report_call() {
   statement.file_bytes = std::string_view(site().file).copy(statement.text, Statement::kMostBytes);
   statement.note_bytes =
       call.note.copy(statement.text + statement.file_bytes, Statement::kMostBytes);
-  staging_.set_flag();
+  staging_.arrive();
   phase_ = Phase::reporting;
 }
 
@@ -147,11 +216,33 @@ Collective::Advance Collective::finish(Failure verdict) {
   return Advance::finished;
 }
 
-const char* Collective::direct_source(int rank) {
-  const i64* offset = queue_.records[rank].pool_offset;
-  if (!offset) return nullptr;
-  reads_directly_ = true;
-  return team().process().pool().locate(team().slot_index(rank), *offset);
+const char* Collective::locate_in_pool(int rank) {
+  const Source source = first_step_.records()[rank].source();
+  if (!source) return nullptr;
+  return team().process().pool().locate(team().slot_index(rank), source.position());
+}
+
+bool Collective::may_offer_address() const {
+  return algorithm_ == Algorithm::single_copy && team().process().peer_memory().is_enabled() &&
+         !team().context().is_single_copy_denied;
+}
+
+bool Collective::read_peer(int rank, i64 address, char* to, i64 bytes) {
+  if (team().process().peer_memory().read(team().slot_index(rank), address, to, bytes)) return true;
+  start_again_staged();
+  return false;
+}
+
+void Collective::start_again_staged() {
+  team().context().is_single_copy_denied = true;
+  staging_.veto_next_step();
+}
+
+bool Collective::allocate_out() {
+  makes_out_ = true;
+  block = allocate_block(out.bytes());
+  block ? out.lay_over(block.get()) : forgo_result();
+  return bool(block);
 }
 
 bool Collective::detach_input() {

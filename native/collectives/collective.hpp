@@ -15,9 +15,9 @@ namespace rankmesh {
 
 class Collective : public Operation {
  public:
-  // The caller fills in the rest of `call`, and `out`, and then starts it.
-  static std::unique_ptr<Collective> make(std::shared_ptr<Team> team, Kind kind, Op op);
-  explicit Collective(std::shared_ptr<Team> team) : Operation(std::move(team)) {}
+  // Of the class that the table chooses. The caller fills in `out`, and then starts it.
+  static std::unique_ptr<Collective> make(std::shared_ptr<Team> team, Call&& call);
+  explicit Collective(std::shared_ptr<Team> team) : Operation(std::move(team)) { queue_.open(); }
 
   static constexpr i64 kShortRecordWords = 31;
   static bool rides_with_record(i64 payload_bytes, i64 most_words) {
@@ -52,46 +52,56 @@ class Collective : public Operation {
   Advance try_step(int spins);
   bool waiting() const { return phase_ != Phase::queued && phase_ != Phase::differing; }
   Failure verdict() const { return verdict_; }
+  virtual void release_arrays() {}  // After this, no peer writes to them.
   Collective* next = nullptr;
 
  protected:
   // Before the others are heard from: returns how much the first step publishes, and sets
-  // `pool_offset_` if peers are to read `x` where it is.
+  // `source_` if peers are to read `x` where it is.
   virtual i64 prepare() { return 0; }
-  // What follows the record in the header, for a collective whose record does not say it all.
-  virtual std::span<const i64> extension() const { return {}; }
-  virtual Failure check_extensions() { return {}; }
+  virtual const Extension* extension() const { return nullptr; }
+  virtual void explain_extension() {}  // The records agree, and the extensions do not.
   // Once all agree: returns the number of steps, or 0 if memory ran out.
   virtual i64 count_steps() { return 1; }
   virtual void publish(i64 /*step*/, char* /*to*/) {}
   virtual void consume(i64 /*step*/) {}
 
   const char* published_by(int rank) const {
-    const Record& record = queue_.records[rank];
-    return step_ == 0 && record.has(Record::kPayload) ? record.payload() : staging_.input(rank);
+    return step_ == 0 ? first_step_.published_by(rank) : staging_.input(rank);
   }
-  const char* direct_source(int rank);  // Null unless that rank's `x` is read where it is.
-  bool detach_input();                  // Copies `x`, which `out` would overwrite too early.
+  const char* locate_in_pool(int rank);  // Null unless that rank's `x` is read there.
+  bool may_offer_address() const;
+  // Through the kernel. If that fails, it calls `start_again_staged`.
+  bool read_peer(int rank, i64 address, char* to, i64 bytes);
+  void start_again_staged();  // All ranks do, at the next step.
+  bool detach_input();        // Copies `x`, which `out` would overwrite too early.
+  bool allocate_out();        // If that fails, it calls `forgo_result`.
   // The rank takes all steps for its peers' sake, and then fails.
   void forgo_result() { verdict_ = {Outcome::no_memory}; }
   Store choose_store(i64 bytes) const;
 
   CollectiveQueue& queue_ = team().collectives();
   Staging& staging_ = queue_.staging;
+  FirstStep& first_step_ = queue_.first_step;
   const int rank_ = team().rank(), size_ = team().size();
-  i64 pool_offset_ = Pool::kOutside;
+  Source source_;
+  Summary summary_;
 
  private:
-  enum class Phase : u8 { queued, moving, differing, reporting };
+  enum class Phase : u8 { queued, comparing, checking_joins, moving, differing, reporting };
 
   void open();
-  Advance settle_first_step();
+  Advance compare();
+  Advance settle();
+  Advance take_step();
+  void restart();
   void report_call();
   void read_reports();
   Advance finish(Failure verdict);
 
   Phase phase_ = Phase::queued;
-  bool reads_directly_ = false;
+  Algorithm algorithm_ = Algorithm::automatic;
+  bool makes_out_ = false;
   i64 step_ = 0, steps_ = 0, sequence_ = 0, record_words_ = 0, payload_bytes_ = 0;
   Failure verdict_;
   Block input_copy_;

@@ -1,7 +1,7 @@
 #include "collectives/inline.hpp"
 
-#include "collectives/collective.hpp"
-#include "collectives/reduction.hpp"
+#include "collectives/algorithms/move.hpp"
+#include "collectives/algorithms/slice_fold.hpp"
 #include "job/process.hpp"
 
 namespace rankmesh {
@@ -38,6 +38,7 @@ class Step {
   bool suits() const;
   bool open(i64 published_bytes, auto publish);
   InlineOutcome finish();
+  InlineOutcome take_shared_result();
   InlineOutcome reduce();
   InlineOutcome move();
   InlineOutcome only_agree();
@@ -61,9 +62,11 @@ class Step {
     flat ? copy_bytes(to, flat, piece_bytes(rank))
          : piece_of_x(rank).read(0, piece_bytes(rank), to);
   }
-  const char* published_by(int rank) const {
-    const Record& record = queue_.records[rank];
-    return record.has(Record::kPayload) ? record.payload() : staging_.input(rank);
+  // Of a peer that has this rank's record.
+  const char* published_by(int peer) const {
+    const i64* const theirs = staging_.header(peer);
+    return Record::has_payload(theirs) ? reinterpret_cast<const char*>(theirs + record_words_)
+                                       : staging_.input(peer);
   }
 
   Team& team_;
@@ -72,11 +75,13 @@ class Step {
   const bool is_async_;
   CollectiveQueue& queue_ = team_.collectives();
   Staging& staging_ = queue_.staging;
+  FirstStep& first_step_ = queue_.first_step;
   const Kind kind_ = call_.kind;
   const int rank_ = team_.rank(), size_ = team_.size();
-  const i64 most_bytes_ = std::min(kMostInlineBytes, team_.context().chunk_bytes / 2);
+  const i64 most_bytes_ = std::min(kMostInlineBytes, staging_.chunk() / 2);
   const i64 most_words_ = Record::most_words(call_, result_.out);
   const Flat x_{call_.x}, out_{result_.out};
+  Algorithm algorithm_ = Algorithm::automatic;
   bool uses_buffers_ = false;
   i64 record_words_ = 0, even_length_ = 0, longer_pieces_ = 0, row_bytes_ = 0;
   i64 words_[Collective::kShortRecordWords];
@@ -94,9 +99,9 @@ bool Step::suits() const {
   return is_apart || (is_in_place && !is_cut(kind_) && !is_joined(kind_));
 }
 
-// Whether all ranks have arrived soon, or one has shared the step's result.
+// Whether all ranks have arrived soon.
 bool Step::open(i64 published_bytes, auto publish) {
-  record_words_ = Record::write(words_, call_, result_.out, Pool::kOutside) - words_;
+  record_words_ = Record::write(words_, call_, result_.out, Source()) - words_;
   const bool rides = Collective::rides_with_record(published_bytes, most_words_);
   if (rides) Record::announce_payload(words_);
   uses_buffers_ = !rides && (call_.x || result_.out);
@@ -105,12 +110,14 @@ bool Step::open(i64 published_bytes, auto publish) {
     publish(rides ? reinterpret_cast<char*>(words_ + record_words_) : staging_.input(rank_));
   }
   std::memcpy(staging_.header(rank_), words_, 8 * record_words_ + (rides ? published_bytes : 0));
-  staging_.set_flag();
-  if (!team_.process().oversubscribed())
+  first_step_.arrive(words_, algorithm_);
+  Process& process = team_.process();
+  if (!process.oversubscribed())
     return staging_.all_arrived(is_async_ ? kAsyncSpins : kInlineSpins);
-  for (int yields = 0; staging_.result_sharer() < 0 && !staging_.all_arrived(0); ++yields) {
-    if (is_async_ || yields == kInlineYields) return false;
-    sys::yield();
+  for (int yields = 0; !staging_.all_arrived(0); ++yields) {
+    if (is_async_ || yields == kInlineYields || !process.wait_policy().yield(sys::now())) {
+      return false;
+    }
   }
   return true;
 }
@@ -122,8 +129,9 @@ InlineOutcome Step::finish() {
   return InlineOutcome::finished;
 }
 
-// Whether all ranks make the very same call. It also finds what each has published.
+// Whether all ranks make the very same call.
 bool Step::find_same_records() {
+  if (staging_.uses_tree()) return first_step_.summary().is_uniform;
   i64 payload_flag = 0;
   Record::announce_payload(&payload_flag);
   for (int peer = 0; peer < size_; ++peer) {
@@ -133,22 +141,33 @@ bool Step::find_same_records() {
     for (i64 word = 1; word < record_words_; ++word) {
       if (theirs[word] != words_[word]) return false;
     }
-    const bool rides = theirs[0] & payload_flag;
-    uses_buffers_ |= !rides && kind_ != Kind::barrier;
-    queue_.sources[peer] =
-        rides ? reinterpret_cast<const char*>(theirs + record_words_) : staging_.input(peer);
+    uses_buffers_ |= !(theirs[0] & payload_flag) && kind_ != Kind::barrier;
   }
   return true;
 }
 
-// Also the barrier. The layout is that of Reduction.
+// The layout is that of SharedResult.
+InlineOutcome Step::take_shared_result() {
+  const bool has_all = open(x_.bytes, [&](char* to) {
+    x_.contiguous ? copy_bytes(to, x_.data, x_.bytes) : View(call_.x).read(0, x_.bytes, to);
+  });
+  if (!has_all || !first_step_.summary().has_result) return InlineOutcome::opened;
+  if (out_.bytes > 0) {
+    const i64 offset = SharedResult::offset_for(call_, rank_, size_);
+    copy_bytes(out_.data, staging_.shared_result() + offset, out_.bytes);
+  }
+  return finish();
+}
+
+// The layout is that of OneShot or ReduceScatter.
 InlineOutcome Step::reduce() {
-  const bool is_scattered = kind_ == Kind::reduce_scatter;
-  const bool is_scan = kind_ == Kind::scan || kind_ == Kind::exclusive_scan;
   if (!out_.contiguous) return InlineOutcome::unsuited;
+  if (algorithm_ == Algorithm::shared_result) return take_shared_result();
+  const bool is_scattered = kind_ == Kind::reduce_scatter;
+  if (!is_scattered && algorithm_ != Algorithm::one_shot) return InlineOutcome::unsuited;
   i64 window = x_.bytes;
   const auto place = [&](int sender, int owner) {
-    return (owner - sender - 1 + (owner <= sender) * size_) * window;
+    return is_scattered ? SliceFold::window_index(sender, owner, size_) * window : 0;
   };
   if (is_scattered) {
     window = piece_bytes(0);  // An even cut has its longest pieces first.
@@ -159,14 +178,12 @@ InlineOutcome Step::reduce() {
   // A mean of integers is wider than they are, and the ranks must all choose alike.
   const i64 widening = call_.op == Op::mean && call_.x.dtype <= Dtype::uint64 ? 8 : 1;
   const int windows = is_scattered ? std::max(size_ - 1, 1) : 1;
-  if (window * windows * widening > team_.context().chunk_bytes ||
-      (!is_scattered && !is_scan && Reduction::prefers_two_shot(team_, kind_, x_.bytes))) {
-    return InlineOutcome::unsuited;
-  }
-  const bool is_read =
-      is_scan ? rank_ < size_ - 1 : size_ > 1 && !(kind_ == Kind::reduce && rank_ == call_.root);
+  if (window * windows * widening > staging_.common_chunk()) return InlineOutcome::unsuited;
+  const bool is_read = is_scan(kind_)
+                           ? rank_ < size_ - 1
+                           : size_ > 1 && !(kind_ == Kind::reduce && rank_ == call_.root);
 
-  char* const packed = staging_.scratch();  // Where a Reduction that takes over expects it.
+  char* const packed = staging_.scratch();  // Where a SliceFold that takes over expects it.
   const char* own = x_.data;
   if (is_scattered && !(own = flat_piece(rank_))) {
     const View view = piece_of_x(rank_);
@@ -182,24 +199,14 @@ InlineOutcome Step::reduce() {
       if (owner != rank_) read_piece(owner, to + place(rank_, owner));
     }
   });
-  if (!has_all) return InlineOutcome::opened;
-  if (const int sharer = staging_.result_sharer(); sharer >= 0) {
-    if (out_.bytes > 0) copy_bytes(out_.data, staging_.result(sharer), out_.bytes);
-    return finish();
-  }
-  if (!find_same_records()) return InlineOutcome::opened;
+  if (!has_all || !find_same_records()) return InlineOutcome::opened;
   if (out_.bytes > 0) {
-    const char** const sources = queue_.sources.data();
-    for (int peer = 0; is_scattered && peer < size_; ++peer) {
-      if (peer != rank_) sources[peer] += place(peer, rank_);
+    const char** const sources = first_step_.sources.data();
+    const int folded = !is_scan(kind_) ? size_ : rank_ + (kind_ == Kind::scan);
+    for (int peer = 0; peer < folded; ++peer) {
+      sources[peer] = peer == rank_ ? own : published_by(peer) + place(peer, rank_);
     }
-    sources[rank_] = own;
-    const int folded = !is_scan ? size_ : rank_ + (kind_ == Kind::scan);
     kernels.find_fold(call_.x.dtype, call_.op)(out_.data, sources, folded, 0, result_.out.count());
-  }
-  if (staging_.shares_results() && (kind_ == Kind::barrier || kind_ == Kind::all_reduce)) {
-    if (out_.bytes > 0) copy_bytes(staging_.result(rank_), out_.data, out_.bytes);
-    staging_.share_result();
   }
   return finish();
 }
@@ -220,17 +227,20 @@ i64 Step::even_piece() const {
 }
 
 InlineOutcome Step::join_evenly(i64 piece) {
-  const char** const sources = queue_.sources.data();
   if (kind_ == Kind::broadcast) {
-    const char* const from = rank_ == call_.root ? x_.data : sources[call_.root];
+    const char* const from = rank_ == call_.root ? x_.data : published_by(call_.root);
     if (from != out_.data) copy_bytes(out_.data, from, piece);
+    return finish();
+  }
+  if (staging_.uses_tree() && first_step_.summary().has_result) {
+    copy_bytes(out_.data, staging_.shared_result(), out_.bytes);
     return finish();
   }
   const bool cut = kind_ == Kind::all_to_all;
   for (int peer = 0; peer < size_; ++peer) {
     const int index = peer + rank_ < size_ ? peer + rank_ : peer + rank_ - size_;
     const char* const from =
-        peer == rank_ ? x_.data + cut * rank_ * piece : sources[peer] + cut * index * piece;
+        peer == rank_ ? x_.data + cut * rank_ * piece : published_by(peer) + cut * index * piece;
     copy_bytes(out_.data + peer * piece, from, piece);
   }
   return finish();
@@ -238,8 +248,9 @@ InlineOutcome Step::join_evenly(i64 piece) {
 
 // The layout is that of Move.
 InlineOutcome Step::move() {
+  if (algorithm_ == Algorithm::single_copy) return InlineOutcome::unsuited;
   const bool cut = is_cut(kind_), joined = is_joined(kind_);
-  const auto first_piece = [&](int sender) { return sender == 0 ? 0 : size_ - sender; };
+  const auto first_piece = [&](int sender) { return Move::first_piece(sender, size_); };
   const bool publishes = size_ > 1 && !(kind_ == Kind::gather && rank_ == call_.root);
   const bool has_all = open(publishes ? x_.bytes : 0, [&](char* to) {
     if (!cut && x_.contiguous) return copy_bytes(to, x_.data, x_.bytes);
@@ -252,16 +263,15 @@ InlineOutcome Step::move() {
   });
   if (!has_all) return InlineOutcome::opened;
   if (const i64 piece = even_piece(); piece > 0 && find_same_records()) return join_evenly(piece);
-  std::vector<Record>& records = queue_.records;
-  for (int rank = 0; rank < size_; ++rank) {
-    const Record& record = records[rank] =
-        Record(rank == rank_ ? words_ : staging_.header(rank), size_);
-    if (!record.has_array()) continue;
-    if (record.has(Record::kDirect) || record.array.bytes() > most_bytes_)
-      return InlineOutcome::opened;
-    uses_buffers_ |= !record.has(Record::kPayload);
+  const Summary summary = first_step_.summary();
+  if (!summary.agreed || summary.leaves_joins || summary.any_direct ||
+      std::max(summary.longest_staged, summary.longest_direct) > most_bytes_) {
+    return InlineOutcome::opened;
   }
-  if (agree(records)) return InlineOutcome::opened;
+  const Records records = first_step_.load_senders(call_);
+  for (int rank = 0; size_ == 2 && rank < size_; ++rank) {
+    uses_buffers_ |= records[rank].has_array() && !records[rank].has(Record::kPayload);
+  }
 
   Array& out = result_.out;
   const bool has_out = bool(out);
@@ -289,12 +299,12 @@ InlineOutcome Step::move() {
     if (call_.wants_counts) result_.counts.push_back(length);
     const bool is_own = sender == rank_;
     if (bytes > 0 && is_flat && (!is_own || (!cut && x_.contiguous))) {
-      const char* const from = is_own ? x_.data : published_by(sender) + offset;
+      const char* const from = is_own ? x_.data : first_step_.published_by(sender) + offset;
       if (from != next) copy_bytes(next, from, bytes);
     } else if (bytes > 0) {
       const View to(out, joined ? call_.join_axis : -1, start, length);
       is_own ? to.write(0, bytes, cut ? piece_of_x(rank_) : View(call_.x), Store::cached)
-             : to.write(0, bytes, published_by(sender) + offset);
+             : to.write(0, bytes, first_step_.published_by(sender) + offset);
     }
     start += length;
     next += bytes;
@@ -302,14 +312,15 @@ InlineOutcome Step::move() {
   return finish();
 }
 
-// The caller has the function, and does the rest by messages.
+// A barrier, or a reduction whose caller has the function, and does the rest by messages.
 InlineOutcome Step::only_agree() {
   return open(0, [](char*) {}) && find_same_records() ? finish() : InlineOutcome::opened;
 }
 
 InlineOutcome Step::run() {
   if (!suits()) return InlineOutcome::unsuited;
-  if (call_.op == Op::custom) return only_agree();
+  if (kind_ == Kind::barrier || call_.op == Op::custom) return only_agree();
+  algorithm_ = queue_.selector.choose(call_, x_.bytes);
   if (is_cut(kind_) && call_.x) {
     const i64 length = call_.x.shape[call_.axis];
     even_length_ = length / size_;
@@ -319,7 +330,7 @@ InlineOutcome Step::run() {
       if (axis != call_.axis) row_bytes_ *= call_.x.shape[axis];
     }
   }
-  return kind_ == Kind::barrier || is_reduction(kind_) ? reduce() : move();
+  return is_reduction(kind_) ? reduce() : move();
 }
 
 }  // namespace

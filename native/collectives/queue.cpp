@@ -13,10 +13,12 @@ constexpr int kStepsPerPass = 32;
 }  // namespace
 
 void CollectiveQueue::open() try {
+  if (is_open_) return;
   staging.open();
   shares.resize(team_.size());
-  sources.resize(team_.size());
-  records.resize(team_.size());
+  first_step.open();
+  selector.open(team_);
+  is_open_ = true;
 } catch (const std::exception&) {
   // Otherwise the peers would take this rank's next call for the one that it has missed.
   team_.break_with(-1 - team_.rank());
@@ -25,7 +27,6 @@ void CollectiveQueue::open() try {
 
 i64 CollectiveQueue::push(Collective& collective) {
   std::lock_guard lock(links_);
-  if (records.empty()) open();
   if (tail_) {
     tail_->next = &collective;
   } else {
@@ -42,6 +43,7 @@ void CollectiveQueue::finish_head(Failure failure) {
     head_.store(finished->next, std::memory_order_release);
     if (!finished->next) tail_ = nullptr;
   }
+  finished->release_arrays();
   finished->complete(failure);
 }
 

@@ -4,7 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include "collectives/staging.hpp"
+#include "collectives/first_step.hpp"
+#include "collectives/selection.hpp"
 #include "job/operation.hpp"
 
 namespace rankmesh {
@@ -13,20 +14,22 @@ class Collective;
 
 // What one peer sends this rank in a collective that only moves data.
 struct Share {
-  i64 chunk;          // How much of its stream it publishes per step.
-  i64 offset, bytes;  // This rank's piece of that stream.
-  i64 start, length;  // Where the piece goes along the join axis.
-  const char* direct;
+  i64 chunk;           // How much of its stream it publishes per step.
+  i64 offset, bytes;   // This rank's piece of that stream.
+  i64 start, length;   // Where the piece goes along the join axis.
+  const char* direct;  // The piece, if it lies in a pool.
+  i64 address;         // Or where its sender has it, if the kernel is to read it there.
 };
 
 class CollectiveQueue {
  public:
-  explicit CollectiveQueue(Team& team) : staging(team), team_(team) {}
+  explicit CollectiveQueue(Team& team) : staging(team), first_step(team, staging), team_(team) {}
 
+  void open();                       // Before the first collective is made. Later calls do nothing.
   i64 push(Collective& collective);  // Returns its place in the team's history.
   bool empty() const { return head_.load(std::memory_order_acquire) == nullptr; }
   // These three are for a thread that issues, and runs a collective without queueing it.
-  bool is_idle() const { return !records.empty() && empty(); }
+  bool is_idle() const { return is_open_ && empty(); }
   i64 next_sequence() const { return issued_; }
   void count_issued() { ++issued_; }
   Progress advance(int spins);
@@ -36,14 +39,13 @@ class CollectiveQueue {
 
   // The running collective's workspace, kept here so that a call allocates none.
   Staging staging;
-  std::vector<Record> records;
+  FirstStep first_step;
+  Selector selector;
   std::vector<Share> shares;
-  std::vector<const char*> sources;
 
   bool listed = false;  // Belongs to Process::activate.
 
  private:
-  void open();
   void finish_head(Failure failure);
   void fail_all(Failure failure);
 
@@ -53,6 +55,7 @@ class CollectiveQueue {
   std::atomic<Collective*> head_ = nullptr;
   Collective* tail_ = nullptr;
   i64 issued_ = 0;
+  bool is_open_ = false;
 };
 
 }  // namespace rankmesh

@@ -7,7 +7,7 @@ i64 Record::most_words(const Call& call, const Array& out) {
          call.expected.size();
 }
 
-i64* Record::write(i64* words, const Call& call, const Array& out, i64 pool_offset) {
+i64* Record::write(i64* words, const Call& call, const Array& out, Source source) {
   Head head{call.kind, call.purpose, call.op, 0, u16(call.root), i8(call.axis), i8(call.join_axis)};
   if (call.refused) head.flags |= kRefused;
   i64* next = (call.x ? call.x : out).describe(words + 1);
@@ -15,9 +15,9 @@ i64* Record::write(i64* words, const Call& call, const Array& out, i64 pool_offs
     head.flags |= call.wants_counts ? kOutLength | kLooseOut : kOutLength;
     *next++ = out.shape[call.join_axis];
   }
-  if (pool_offset >= 0) {
+  if (source) {
     head.flags |= kDirect;
-    *next++ = pool_offset;
+    *next++ = source.word();
   }
   if (!call.bounds.empty()) {
     head.flags |= kBounds;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "arrays/array.hpp"
-#include "job/segment.hpp"
+#include "job/peer_memory.hpp"
 
 namespace rankmesh {
 
@@ -25,6 +25,7 @@ enum class Kind : u8 {
 };
 
 constexpr bool is_reduction(Kind kind) { return kind >= Kind::all_reduce; }
+constexpr bool is_scan(Kind kind) { return kind == Kind::scan || kind == Kind::exclusive_scan; }
 constexpr bool is_from_root(Kind kind) { return kind == Kind::broadcast || kind == Kind::scatter; }
 constexpr bool is_joined(Kind kind) {
   return kind == Kind::all_gather || kind == Kind::gather || kind == Kind::all_to_all;
@@ -60,7 +61,7 @@ struct Call {
 };
 
 // A head, a description of `x` (or of `out`, on a rank that only receives), then whichever of these
-// the flags name: out's length, the offset in the pool, the bounds, the expected lengths, the
+// the flags name: out's length, its Source, the bounds, the expected lengths, the
 // operation's name, and a payload small enough to share the record's cache lines.
 class Record {
  public:
@@ -85,10 +86,14 @@ class Record {
   static constexpr i64 kMaxWords = 1 + Description::kMaxWords + 3 + 2 * kMaxMembers + 1;
 
   static i64 most_words(const Call& call, const Array& out);
-  // A negative `pool_offset` is none. Returns the end of what it wrote.
-  static i64* write(i64* words, const Call& call, const Array& out, i64 pool_offset);
+  // Returns the end of what it wrote.
+  static i64* write(i64* words, const Call& call, const Array& out, Source source);
   static void announce_payload(i64* words) {
     reinterpret_cast<u8*>(words)[offsetof(Head, flags)] |= kPayload;
+  }
+
+  static bool has_payload(const i64* words) {
+    return reinterpret_cast<const u8*>(words)[offsetof(Head, flags)] & kPayload;
   }
 
   Record() = default;
@@ -99,7 +104,7 @@ class Record {
       return has(flag) ? std::exchange(next, next + count) : nullptr;
     };
     out_length = take(kOutLength, 1);
-    pool_offset = take(kDirect, 1);
+    source_word = take(kDirect, 1);
     bounds = take(kBounds, size + 1);
     expected = take(kExpected, size);
     op_name = take(kOpName, 1);
@@ -107,6 +112,8 @@ class Record {
   }
 
   bool has(Flag flag) const { return head.flags & flag; }
+  int size() const { return size_; }  // Of the communicator.
+  Source source() const { return source_word ? Source(*source_word) : Source(); }
   bool has_array() const { return array.dtype() != Dtype::none; }
   std::span<const i64> words() const { return {words_, end_}; }
   const char* payload() const { return reinterpret_cast<const char*>(end_); }
@@ -117,7 +124,7 @@ class Record {
 
   Head head;
   Description array;
-  const i64 *out_length, *pool_offset, *bounds, *expected, *op_name;  // Null when absent.
+  const i64 *out_length, *source_word, *bounds, *expected, *op_name;  // Null when absent.
 
  private:
   const i64 *words_, *end_;

@@ -1,13 +1,18 @@
 // The shared memory through which one team runs its collectives, and the steps that order them.
 //
 // Every collective is a series of "steps". In each, a rank fills its own "header" and "buffers",
-// sets its "flag" to the step's number, waits until all ranks have set theirs, and reads whatever
-// it needs. Each rank has two sets, used in turn: whoever has flagged step n + 1 has finished
-// reading step n, so once all have, step n's set is free for step n + 2. No step needs a closing
-// barrier.
+// "arrives", waits until all ranks have, and reads whatever it needs. Each rank has two sets, used
+// in turn: whoever has arrived at step n + 1 has finished reading step n, so once all have, step
+// n's set is free for step n + 2. No step needs a closing barrier.
+//
+// A rank arrives by setting the "flag" in its header. A few ranks with a core each poll one
+// another's flags, which is the shortest way. Any others go through a tree, and poll only the
+// "release" that the last of them writes. Their flags then only tell who is late.
 #pragma once
 
+#include "collectives/arrival_tree.hpp"
 #include "collectives/record.hpp"
+#include "job/shared_copy.hpp"
 
 namespace rankmesh {
 
@@ -22,12 +27,19 @@ class Staging {
 
   // The size of a buffer: the most that a rank publishes in one step.
   static i64 choose_chunk(int size, i64 requested, bool oversubscribed);
-  static i64 region_bytes(int size, i64 chunk) {
-    return headers_bytes(size) + kBuffers * size * chunk;
+  static i64 region_bytes(int size, i64 chunk) { return Layout(size, chunk).end; }
+  static bool uses_tree(int size, bool oversubscribed) {
+    return size > (oversubscribed ? 2 : ArrivalTree::kMostChildren);
   }
 
   explicit Staging(Team& team);
   void open();  // Maps the region, the first time.
+
+  bool uses_tree() const { return uses_tree_; }
+  i64 chunk() const { return chunk_; }
+  // What to publish at most if some rank reads all of everyone's. What a process has touched
+  // counts as its memory, and must stay small beside its arrays.
+  i64 common_chunk() const { return common_chunk_; }
 
   i64* header(int rank) const { return reinterpret_cast<i64*>(header_start(rank) + 8); }
   // Two ranks exchange buffers instead, each writing where it has just read. Those lines are
@@ -35,75 +47,111 @@ class Staging {
   // back its own input buffer, and the buffers change hands only after a step that used them.
   char* input(int rank) const { return input(rank, uses_ & 1); }
   char* next_input() const { return input(rank_, ~uses_ & 1); }
-  char* result(int rank) const { return buffer(rank, 2 + (step_ & 1)); }
-  char* next_result() const { return buffer(rank_, 3 - (step_ & 1)); }
-  char* scratch() const { return buffer(rank_, 4); }  // No other rank reads it.
-  // Room for `bytes`, in turn from the other buffers of ranks 0 and 1. Those are free in a
-  // collective that has no results, from its second step until before its last.
-  char* spare(i64 turn, i64 bytes) const {
-    return buffer(turn & 1, 2) + turn / 2 % (3 * chunk_ / bytes) * bytes;
+  char* scratch() const { return buffer(rank_, 2); }  // No other rank reads it.
+  // A chunk for each rank, in one piece. It is written a step ahead of being read.
+  char* results() const { return results_ + (step_ & 1) * results_bytes(size_, chunk_); }
+  char* next_results() const { return results_ + (~step_ & 1) * results_bytes(size_, chunk_); }
+  // Room for `bytes`, in turn from the results. Those are free in a collective that has none, from
+  // its second step until before its last.
+  char* spare(i64 index, i64 bytes) const {
+    return results_ + index % (kSpareChunks * chunk_ / bytes) * bytes;
   }
+  // What the last rank to arrive leaves for the others: a few words in the release's own cache
+  // line, and then up to a chunk.
+  static constexpr i64 kSummaryBytes = 24;
+  char* summary() const { return reinterpret_cast<char*>(release_ + 1); }
+  char* shared_result() const { return summary() + kSummaryBytes; }
+  SharedCopy& shared_copy() const { return control_->shared_copy; }
 
+  u64 step() const { return step_; }
   void begin_step() {
     ++step_;
-    uses_ += std::exchange(buffers_used_, false);
+    uses_ += std::exchange(buffers_used_, size_ > 2);
   }
-  void note_buffers_used() { buffers_used_ = true; }  // All ranks do, or none.
-  void set_flag() {
+  void note_buffers_used() { buffers_used_ = true; }  // Of two ranks, both do or neither.
+
+  // In a tree, the last rank calls `when_last(whether all hashes are equal)` before any goes on.
+  // All ranks may arrive more than once in a step.
+  template <class WhenLast>
+  void arrive(u64 hash, WhenLast when_last) {
+    ++arrivals_;
     first_missing_ = 0;
-    flag_of(rank_).store(step_, std::memory_order_release);
+    if (const auto is_uniform = uses_tree_ ? tree_.arrive(hash) : std::nullopt) {
+      when_last(*is_uniform);
+      release_->store(arrivals_, std::memory_order_release);
+      wake_all();
+    }
+    // Last, so that a rank that is lost or suspended within the tree counts as late.
+    flag_of(rank_).store(arrivals_, std::memory_order_release);
+  }
+  void arrive() {
+    arrive(0, [](bool) {});
   }
   bool has_arrived(int rank) const {
-    return flag_of(rank).load(std::memory_order_acquire) >= step_;
+    return flag_of(rank).load(std::memory_order_acquire) >= arrivals_;
   }
   bool all_arrived(int spins) {
+    if (uses_tree_) return await(*release_, spins);
     for (; first_missing_ < size_; ++first_missing_) {
-      while (first_missing_ != rank_ && !has_arrived(first_missing_)) {
-        if (spins-- <= 0) return false;
-        sys::relax();
-      }
+      if (first_missing_ != rank_ && !await(flag_of(first_missing_), spins)) return false;
     }
     return true;
   }
-  // Ranks that share cores run one after another, so the first to find a small call agreed can
-  // share its result, from its result buffer, and spare the others that work.
-  bool shares_results() const { return shares_results_; }
-  void share_result() { sharer().store(step_ * kMaxMembers + rank_, std::memory_order_release); }
-  int result_sharer() const {  // Negative if nobody has shared this step's.
-    const u64 word = shares_results_ ? sharer().load(std::memory_order_acquire) : 0;
-    return word / kMaxMembers == step_ ? int(word % kMaxMembers) : -1;
-  }
   // Each rank calls this on seeing a step complete. The last to arrive is among them, and so
   // nobody needs a fence between setting its flag and polling.
-  void wake_sleepers();
+  void wake_sleepers() {
+    if (!uses_tree_) wake_all();
+  }
+
+  // Any rank may veto the next step, which all see once they have arrived at it.
+  void veto_next_step() { control_->vetoes[~step_ & 1] = step_ + 1; }
+  bool is_vetoed() const { return control_->vetoes[step_ & 1] == step_; }
 
  private:
-  static constexpr int kBuffers = 5;
-  static constexpr int kTeamsInAddressSpace = 512;
+  static constexpr int kOwnBuffers = 3, kSpareChunks = 6;
 
-  static i64 headers_bytes(int size) { return round_up(2 * size * kHeaderBytes + kLine, 4 * kKiB); }
-  std::atomic<u64>& sharer() const {
-    return reinterpret_cast<std::atomic<u64>*>(buffers_ - kLine)[step_ & 1];
+  struct Control {
+    std::atomic<u64> vetoes[2];
+    SharedCopy shared_copy;
+  };
+  // Offsets in the region, which starts with the Control.
+  struct Layout {
+    Layout(int size, i64 chunk);
+    i64 nodes, release, headers, buffers, results, end;
+  };
+
+  static i64 results_bytes(int size, i64 chunk) { return std::max(size, kSpareChunks / 2) * chunk; }
+  bool await(const std::atomic<u64>& word, int& spins) const {
+    while (word.load(std::memory_order_acquire) < arrivals_) {
+      if (spins-- <= 0) return false;
+      sys::relax();
+    }
+    return true;
   }
-  char* header_start(int rank) const {
-    return mapping_.data() + (2 * rank + (step_ & 1)) * kHeaderBytes;
-  }
+  void wake_all();
+  char* header_start(int rank) const { return headers_ + (2 * rank + (step_ & 1)) * kHeaderBytes; }
   std::atomic<u64>& flag_of(int rank) const {
     return *reinterpret_cast<std::atomic<u64>*>(header_start(rank));
   }
   char* input(int rank, int set) const {
     return size_ == 2 ? buffer(rank ^ set, 0) : buffer(rank, set);
   }
-  char* buffer(int rank, int index) const { return buffers_ + (kBuffers * rank + index) * chunk_; }
+  char* buffer(int rank, int index) const {
+    return buffers_ + (kOwnBuffers * rank + index) * chunk_;
+  }
 
   Team& team_;
-  sys::Mapping mapping_;
-  char* buffers_ = nullptr;
-  i64 chunk_ = 0;
-  u64 step_ = 0, uses_ = 0;
+  const int rank_, size_;
+  const i64 chunk_, common_chunk_;
+  const bool uses_tree_;
   bool buffers_used_ = false;
-  const bool shares_results_;
-  int rank_ = 0, size_ = 0, first_missing_ = 0;
+  int first_missing_ = 0;
+  u64 step_ = 0, arrivals_ = 0, uses_ = 0;
+  char *headers_ = nullptr, *buffers_ = nullptr, *results_ = nullptr;
+  std::atomic<u64>* release_ = nullptr;
+  Control* control_ = nullptr;
+  ArrivalTree tree_;
+  sys::Mapping mapping_;
 };
 
 }  // namespace rankmesh

@@ -75,11 +75,11 @@ i64 Pool::unused_bytes() {
   return unused_;
 }
 
-i64 Pool::find(const View& view, i64 bytes) const {
-  return bytes >= kLeastDirectBytes && zero_copy_ ? offset_of(view) : kOutside;
+Source Pool::find(const View& view, i64 bytes) const {
+  return bytes >= kLeastDirectBytes && zero_copy_ ? Source(offset_of(view)) : Source();
 }
 
-i64 Pool::offer(const View& view, i64 bytes) {
+Source Pool::offer(const View& view, i64 bytes) {
   note_use(view, bytes);
   return find(view, bytes);
 }

@@ -7,14 +7,12 @@
 #include <unordered_map>
 
 #include "arrays/view.hpp"
-#include "job/segment.hpp"
+#include "job/peer_memory.hpp"
 
 namespace rankmesh {
 
 class Pool {
  public:
-  static constexpr i64 kOutside = -1;
-
   Pool(Segment& segment, int slot, i64 bytes, bool zero_copy)
       : segment_(segment), slot_(slot), bytes_(bytes), zero_copy_(zero_copy) {}
 
@@ -22,14 +20,15 @@ class Pool {
   void release(char* data, i64 bytes);
   i64 unused_bytes();
 
-  // Where peers find the view, or kOutside if it is to be copied to them.
-  i64 find(const View& view, i64 bytes) const;
-  i64 offer(const View& view, i64 bytes);  // The same, and it counts as a use.
+  // Where peers find the view, unless it is to be copied to them.
+  Source find(const View& view, i64 bytes) const;
+  Source offer(const View& view, i64 bytes);  // The same, and it counts as a use.
   // Of an array that a call reads or writes whole. Memory that is used often gets huge pages.
   void note_use(const View& view, i64 bytes);
   const char* locate(int slot, i64 offset);
 
  private:
+  static constexpr i64 kOutside = -1;
   using Gaps = std::map<i64, i64>;  // Offset to length.
 
   i64 offset_of(const View& view) const;

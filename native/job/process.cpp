@@ -7,7 +7,6 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kSpinTime = 20 * kMicrosecond;
 constexpr i64 kInspectionGap = 2 * kMillisecond;
 // An inspection visits every pending transfer, and must stay a small share of the time.
 constexpr i64 kInspectionGapPerTransfer = 4 * kMicrosecond;
@@ -60,6 +59,7 @@ bool Process::claim_slot() {
       });
   held->get_future().wait();
   slot().last_call = sys::coarse_now();
+  peer_memory_.announce(slot_index_);
   auto empty = SlotState::empty;
   return slot().state.compare_exchange_strong(empty, SlotState::running);
 }
@@ -160,36 +160,33 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
     return std::ranges::all_of(operations, &Operation::mark_watched) && !nudged();
   };
   const Streams::Visit visit(streams_);
-  const i64 spin_time = oversubscribed() ? 0 : kSpinTime;
   i64 now = sys::now();
   const i64 deadline = now + timeout_ns;
-  i64 idle_since = eager ? now : now - YieldBudget::kMost;
+  i64 idle_since = eager ? now : now - WaitPolicy::kLongestPoll;
   i64 passes = busy_passes();
   while (!any_done()) {
-    advance(timeout_ns == 0 || now - idle_since > kSpinTime);
+    advance(timeout_ns == 0 || now - idle_since > WaitPolicy::kSpinTime);
     if (any_done()) break;
     now = sys::now();
     if (now >= deadline) {
-      if (eager && now - idle_since >= YieldBudget::kMost)
-        yield_budget_.note_wait(now - idle_since);
+      if (eager && now - idle_since >= WaitPolicy::kLongestPoll)
+        wait_policy_.note_wait(now - idle_since);
       inspect();
       return any_done();
     }
     if (const i64 latest = busy_passes(); latest != passes) {
-      if (std::exchange(eager, true)) yield_budget_.note_wait(now - idle_since);
+      if (std::exchange(eager, true)) wait_policy_.note_wait(now - idle_since);
       passes = latest;
       idle_since = now;
-    } else if (now - idle_since < spin_time) {
-      sys::relax();
-    } else if (now - idle_since < yield_budget_.yield_time()) {
-      sys::yield();
+    } else if (wait_policy_.pause(now, now - idle_since, oversubscribed())) {
+      continue;
     } else if (sleep(deadline - now, watch)) {
       now = sys::now();
     } else {
       return any_done();
     }
   }
-  if (eager) yield_budget_.note_wait(now - idle_since);
+  if (eager) wait_policy_.note_wait(now - idle_since);
   return true;
 }
 

@@ -7,7 +7,7 @@
 #include "job/operation.hpp"
 #include "job/pool.hpp"
 #include "job/streams.hpp"
-#include "job/yield_budget.hpp"
+#include "job/wait_policy.hpp"
 #include "messages/mailbox.hpp"
 
 namespace rankmesh {
@@ -19,6 +19,9 @@ struct Options {
   int streams = 4;
   bool zero_copy = true;
   bool supervised = false;  // A launcher records how each process ends.
+  int cores = 0;            // Zero: as many as the job was given.
+  Algorithm algorithm = Algorithm::automatic;
+  AssumedTopology topology{};
 };
 
 class Process : public std::enable_shared_from_this<Process> {
@@ -33,9 +36,10 @@ class Process : public std::enable_shared_from_this<Process> {
   Segment& segment() { return segment_; }
   int slot_index() const { return slot_index_; }
   ProcessSlot& slot() const { return segment_.slot(slot_index_); }
-  bool oversubscribed() const { return segment_.oversubscribed(); }
+  bool oversubscribed() const { return segment_.present() > cores_; }
   bool forked() const { return fork_depth_ != sys::fork_depth; }
-  YieldBudget& yield_budget() { return yield_budget_; }
+  WaitPolicy& wait_policy() { return wait_policy_; }
+  PeerMemory& peer_memory() { return peer_memory_; }
   Pool& pool() { return pool_; }
   AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   Mailbox& mailbox() { return mailbox_; }
@@ -80,10 +84,12 @@ class Process : public std::enable_shared_from_this<Process> {
   const Options options_;
   Segment segment_;
   const int slot_index_;
+  const int cores_ = options_.cores ? options_.cores : segment_.cores();
   const int fork_depth_ = sys::fork_depth;
   Pool pool_{segment_, slot_index_, options_.pool_bytes, options_.zero_copy};
   AdaptiveCopy adaptive_copy_;
-  YieldBudget yield_budget_;
+  PeerMemory peer_memory_{segment_, options_.zero_copy};
+  WaitPolicy wait_policy_{segment_};
   Mailbox mailbox_{*this};
   Streams streams_{*this};
 

@@ -7,7 +7,7 @@ namespace rankmesh {
 namespace {
 
 // Change the last byte with the layout of anything in shared memory.
-constexpr u64 kMagic = 0x726b6d6573680004;
+constexpr u64 kMagic = 0x726b6d6573680005;
 constexpr i64 kFileBytes = i64{1} << 62;
 constexpr i64 kLargestPage = 64 * kKiB;
 
@@ -82,7 +82,7 @@ u32& Segment::bucket(const Identity& identity) const {
 }
 
 // Each list changes by one last store, so a process killed under the lock at most leaks a context.
-Context& Segment::open_context(const Identity& identity, int members, i64 chunk_bytes,
+Context& Segment::open_context(const Identity& identity, int members, Tuning tuning,
                                i64 region_bytes) {
   std::lock_guard lock(control_->registry_lock);
   Context* contexts = control_->contexts;
@@ -103,8 +103,8 @@ Context& Segment::open_context(const Identity& identity, int members, i64 chunk_
   context.broken = 0;
   context.region = allocate(region_bytes);
   context.region_used = false;
-  context.chunk_bytes = chunk_bytes;
-  context.oversubscribed = oversubscribed();
+  context.tuning = tuning;
+  context.is_single_copy_denied = false;
   context.identity = identity;
   for (int word = 0; word < RankSet::kWords; ++word) context.freed.word(word) = 0;
   context.holders = members;

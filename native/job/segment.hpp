@@ -1,12 +1,13 @@
 // The one sparse file that all processes of a job share.
 //
-// It starts with a control area: a slot per process, and an context per communicator. The rest is
+// It starts with a control area: a slot per process, and a context per communicator. The rest is
 // handed out in regions whose offsets are never reused, so no allocator has to survive a crash.
 #pragma once
 
 #include <array>
 #include <mutex>
 
+#include "job/tuning.hpp"
 #include "kernels/kernels.hpp"
 
 namespace rankmesh {
@@ -25,15 +26,17 @@ struct alignas(128) ProcessSlot {
   std::atomic<u32> mailbox_full;
   std::atomic<i64> newest_channel;  // Heads the list of the channels that lead here.
   std::atomic<i64> pool_offset, pool_bytes;
+  std::atomic<u64> token, token_address;  // See PeerMemory.
+  Place place;                            // Set by whoever makes the job, before any joins.
   // Offsets of texts that Python writes: why the process ended, what it is waiting for, a
   // peer's finding that it is deadlocked, and its trace.
   std::atomic<i64> cause, wait_state, verdict, trace;
-  std::atomic<i64>
-      spawn_spec;  // On the first slot of a spawned world, the offset of how to start it.
+  std::atomic<i64> spawn_spec;  // On a spawned world's first slot: the offset of how to start it.
 
   alignas(kLine) std::atomic<u32> futex_word;  // All of the process's threads sleep on this futex.
   std::atomic<u32> asleep;
-  sys::RobustMutex liveness_lock;  // Held for as long as the process lives.
+  std::atomic<u64> resumed_writers;  // A bit for each slot, modulo 64; see ChannelReader::suspend.
+  sys::RobustMutex liveness_lock;    // Held for as long as the process lives.
 
   alignas(kLine) std::atomic<i64> last_call;  // When it last entered or left a call.
   std::atomic<u32> status_requests;
@@ -67,8 +70,9 @@ struct alignas(kLine) Context {
   std::atomic<u64> context_id;  // Never reused. Its low bits are the context's index.
   // Zero, the offset of a text that says why, or minus one minus the rank that was lost.
   std::atomic<i64> broken;
-  i64 region, chunk_bytes;
-  bool oversubscribed;  // As the job was when the context was made, so the members agree on it.
+  i64 region;
+  Tuning tuning;
+  std::atomic<bool> is_single_copy_denied;
   Identity identity;
   alignas(kLine) RankSet sleepers;
   RankSet freed;
@@ -98,23 +102,27 @@ class Segment {
   void wake_all() const;
   int cores() const { return control_->cores; }
   int present() const { return control_->present.load(std::memory_order_relaxed); }
-  bool oversubscribed() const { return present() > cores(); }
+  // When any rank last yielded that CPU, or went to sleep on it.
+  std::atomic<i64>& last_pause(int cpu) const { return control_->cpus[cpu % kMostCpus].last_pause; }
   // About as much is read as is written, and a job cannot count on more than half of a cache that
   // others share.
   bool outgrows_cache(i64 bytes_written) const { return bytes_written > control_->cache_bytes / 4; }
   // The same on all ranks, so it may decide an algorithm.
+  i64 most_cached_bytes() const {
+    return control_->streams ? control_->cache_bytes / 4 : INT64_MAX;
+  }
   Store store_for(i64 bytes_written) const {
-    return control_->streams && outgrows_cache(bytes_written) ? Store::streamed : Store::cached;
+    return bytes_written > most_cached_bytes() ? Store::streamed : Store::cached;
   }
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 
-  // The first member to ask decides the chunk size, and reserves `region_bytes` for that size.
-  Context& open_context(const Identity& identity, int members, i64 chunk_bytes, i64 region_bytes);
+  // The first member to ask decides the tuning, and reserves `region_bytes` for it.
+  Context& open_context(const Identity& identity, int members, Tuning tuning, i64 region_bytes);
   void close_context(Context& context, int rank, i64 region_bytes);
   bool is_open(u64 context_id, int rank) const;
 
  private:
-  static constexpr int kBuckets = 4096;
+  static constexpr int kBuckets = 4096, kMostCpus = 1024;
 
   struct Control {
     u64 magic;
@@ -129,6 +137,9 @@ class Segment {
     u64 context_ids_issued;
     u32 contexts_made, unused_context;  // Context 0 stands for none.
     u32 buckets[kBuckets];
+    struct alignas(kLine) {
+      std::atomic<i64> last_pause;
+    } cpus[kMostCpus];
     ProcessSlot slots[kMaxSlots];
     Context contexts[kMaxContexts];
   };

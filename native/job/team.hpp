@@ -21,6 +21,8 @@ class Team {
   Process& process() const { return *process_; }
   Context& context() const { return context_; }
   u64 context_id() const { return context_id_; }
+  const Tuning& tuning() const { return tuning_; }
+  std::vector<Place> places() const;  // By rank.
   int rank() const { return rank_; }
   int size() const { return int(slots_.size()); }
   int slot_index(int rank) const { return slots_[rank]; }
@@ -48,6 +50,7 @@ class Team {
   const int rank_;
   Context& context_;
   const u64 context_id_;
+  const Tuning tuning_;
   std::pair<int, int> peers_{0, size()};
   std::atomic<int> users_ = 1;
   CollectiveQueue collectives_{*this};

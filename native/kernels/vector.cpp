@@ -101,6 +101,52 @@ template <class Format, class Operation>
   __builtin_memcpy(out, &result, lanes * (sizeof result / Format::kLanes));
 }
 
+// With many sources, several registers at a time: that hides each addition's latency, and uses a
+// source's cache line up before the others push it out.
+constexpr int kRegisters = 4;
+
+template <class Format, class Operation>
+[[gnu::always_inline]] inline void fold_registers(char* out, const char* const* sources,
+                                                  int source_count, i64 offset) {
+  using In = typename Format::In;
+  const auto folded = [&](auto widen) __attribute__((always_inline)) {
+    const auto load = [&](int source, int index) __attribute__((always_inline)) {
+      In in;
+      __builtin_memcpy(&in, sources[source] + offset + index * sizeof in, sizeof in);
+      return widen(in);
+    };
+    struct {
+      decltype(load(0, 0)) at[kRegisters];
+    } carry;
+#pragma GCC unroll 4
+    for (int index = 0; index < kRegisters; ++index) carry.at[index] = load(0, index);
+    for (int source = 1; source < source_count; ++source) {
+      // There are more runs than the processor follows by itself.
+      __builtin_prefetch(sources[source] + offset + 4 * kLine);
+      __builtin_prefetch(sources[source] + offset + 5 * kLine);
+#pragma GCC unroll 4
+      for (int index = 0; index < kRegisters; ++index) {
+        carry.at[index] = Operation::combine(carry.at[index], load(source, index));
+      }
+    }
+    return carry;
+  };
+  const auto finished = [&](auto carry) { return Operation::finish(carry, source_count); };
+  typename Format::Out results[kRegisters];
+  const auto high = folded(Format::widen);
+  if constexpr (requires { Format::widen_low; }) {
+    const auto low = folded(Format::widen_low);
+    for (int index = 0; index < kRegisters; ++index) {
+      results[index] = Format::narrow(finished(low.at[index]), finished(high.at[index]));
+    }
+  } else {
+    for (int index = 0; index < kRegisters; ++index) {
+      results[index] = Format::narrow(finished(high.at[index]));
+    }
+  }
+  __builtin_memcpy(out, results, sizeof results);
+}
+
 template <class Format, class Operation>
 void fold(char* out, const char* const* sources, int source_count, i64 first, i64 count) {
   constexpr i64 kLanes = Format::kLanes;
@@ -112,6 +158,9 @@ void fold(char* out, const char* const* sources, int source_count, i64 first, i6
     for (; i + kLanes <= count; i += kLanes) {
       fold_lanes<Format, Operation>(out + i * kOut, pair, 2, (first + i) * kIn, kLanes);
     }
+  }
+  for (; i + kRegisters * kLanes <= count; i += kRegisters * kLanes) {
+    fold_registers<Format, Operation>(out + i * kOut, sources, source_count, (first + i) * kIn);
   }
   for (; i + kLanes <= count; i += kLanes) {
     fold_lanes<Format, Operation>(out + i * kOut, sources, source_count, (first + i) * kIn, kLanes);

@@ -32,10 +32,10 @@ Channel::Channel(Segment& segment, i64 offset, i64 ring_bytes)
       ring_(reinterpret_cast<char*>(cells_ + cell_count_)) {}
 
 ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
-    : Channel(segment, 0, choose_ring(segment.present())) {
+    : Channel(segment, 0, choose_ring(segment.present())), reader_(segment.slot(reader)) {
   head_.writer = writer;
   head_.ring_bytes = ring_bytes_;
-  std::atomic<i64>& newest = segment.slot(reader).newest_channel;
+  std::atomic<i64>& newest = reader_.newest_channel;
   i64 older = newest.load();
   do {
     head_.older_channel = older;
@@ -61,12 +61,35 @@ bool ChannelWriter::takes(i64 frames, i64 bytes, i64 largest) {
   return has_room(frames, bytes_done_ + bytes + frames * kLine + largest);
 }
 
+bool ChannelWriter::claim_ahead(i64 bytes) {
+  constexpr i64 kBytesPerCall = 16 * kLine;
+  claimed_ = std::max(claimed_, bytes_done_);
+  const i64 end = std::min(claimed_ + kBytesPerCall, bytes_done_ + bytes);
+  if (claimed_ >= end || !has_room(0, end)) return false;
+  for (; claimed_ < end; claimed_ += kLine) sys::claim_line(ring_ + (claimed_ & (ring_bytes_ - 1)));
+  return true;
+}
+
 void ChannelWriter::commit(FrameType type, i64 bytes) {
   Cell& filled = cell();
   filled.type = u8(type);
   filled.bytes = u32(bytes);
   bytes_done_ = end_after(bytes);
   filled.sequence_flag.store(u32(++cells_done_), std::memory_order_release);
+}
+
+void ChannelWriter::wake_reader() {
+  sys::full_fence();
+  if (head_.is_suspended.load() && head_.is_suspended.exchange(false)) {
+    reader_.resumed_writers |= u64{1} << head_.writer % 64;
+  }
+  if (reader_.asleep.load()) reader_.wake();
+}
+
+bool ChannelReader::suspend() {
+  head_.is_suspended = true;
+  sys::full_fence();
+  return !peek();
 }
 
 ChannelReader::ChannelReader(Segment& segment, i64 offset)

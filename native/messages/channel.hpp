@@ -7,11 +7,11 @@
 
 #include <optional>
 
-#include "job/segment.hpp"
+#include "job/shared_copy.hpp"
 
 namespace rankmesh {
 
-enum class FrameType : u8 { short_message, offer, accept, data, withdraw };
+enum class FrameType : u8 { short_message, offer, accept, data, withdraw, help };
 
 struct Frame {
   FrameType type;
@@ -24,12 +24,15 @@ class Channel {
   static constexpr i64 kLeastRing = 64 * kKiB;
 
   i64 ring_bytes() const { return ring_bytes_; }
+  SharedCopy& shared_copy() const { return head_.shared_copy; }
 
  protected:
   struct Head {
     i64 older_channel;
     i64 ring_bytes;
     int writer;
+    std::atomic<bool> is_suspended;  // The reader has stopped polling it.
+    SharedCopy shared_copy;
     alignas(128) std::atomic<i64> cells_read, bytes_read;
   };
   struct alignas(128) Cell {
@@ -70,13 +73,19 @@ class ChannelWriter : public Channel {
   // Room for a body of at most half the ring, or null while the reader is too far behind.
   char* reserve(i64 bytes);
   void commit(FrameType type, i64 bytes);
+  void wake_reader();  // After the last commit of a run.
   // Whether so many bodies, of `bytes` in all and at most `largest` each, could be written now.
   bool takes(i64 frames, i64 bytes, i64 largest);
+  // Most of a write's time goes on winning its lines back from the reader's cache. So a writer
+  // that is waiting anyway claims the ring's next `bytes`, a few lines a call. False once it has.
+  bool claim_ahead(i64 bytes);
 
  private:
   bool has_room(i64 cells, i64 end);
 
+  ProcessSlot& reader_;
   i64 cells_read_ = 0, bytes_read_ = 0;  // As last seen; the reader's line is fetched rarely.
+  i64 claimed_ = 0;
 };
 
 class ChannelReader : public Channel {
@@ -94,6 +103,11 @@ class ChannelReader : public Channel {
     return Frame{FrameType(next.type), body(next.bytes), next.bytes};
   }
   void pop(const Frame& frame);
+
+  // A reader with many channels polls only those in use. The next frame in a suspended one sets the
+  // writer's bit in `ProcessSlot::resumed_writers`. False if there is a frame already.
+  bool suspend();
+  int empty_passes = 0;
 };
 
 }  // namespace rankmesh

@@ -7,7 +7,6 @@ namespace rankmesh {
 namespace {
 
 constexpr i64 kBookkeepingBytes = 256;
-constexpr i64 kFetchBytesPerPass = 4 * kMiB;
 
 struct Announcement {
   explicit Announcement(const Frame& frame)
@@ -65,6 +64,7 @@ Inbox::Message& Inbox::enqueue(const Envelope& envelope, Description description
 }
 
 void Inbox::erase(Message& message) {
+  stop_sharing(message);
   hold(message, 0);
   if (!message.claimer) unclaimed_.erase(message);
   if (!message.complete) {
@@ -151,10 +151,11 @@ void Inbox::claim(Message& message, Receive& receive) {
 void Inbox::accept(Message& message) {
   message.accepted = true;
   unaccepted_.erase(message.size_order());
-  if (message.offer.pool_offset >= 0) {
+  if (message.offer.source) {
     fetching_[message.order] = &message;
+    share_copy(message);
   } else {
-    outbox_.notify(message.slot, FrameType::accept, {message.offer.id, false});
+    outbox_.notify(message.slot, FrameType::accept, {message.offer.id});
   }
 }
 
@@ -201,7 +202,7 @@ void Inbox::on_short_message(const Frame& frame) {
   }
 }
 
-void Inbox::on_offer(int slot, const Frame& frame) {
+void Inbox::on_offer(int slot, const Frame& frame, SharedCopy& shared_copy) {
   const auto [envelope, description, rest] = Announcement(frame);
   if (!process_.segment().is_open(envelope.context_id, envelope.dest)) return;
   const auto offer = read_as<Offer>(rest);
@@ -209,6 +210,7 @@ void Inbox::on_offer(int slot, const Frame& frame) {
   Message& message = enqueue(envelope, description);
   message.slot = slot;
   message.offer = offer;
+  message.shared_copy = &shared_copy;
   message.accepted = offer.eager;
   try {
     incomplete_[{slot, offer.id}] = &message;
@@ -247,19 +249,6 @@ void Inbox::on_withdraw(int slot, u64 id) {
   if (!match(*receive)) posted_.restore(*receive);
 }
 
-bool Inbox::fetch() {
-  if (fetching_.empty()) return false;
-  Message& message = *fetching_.begin()->second;
-  const char* payload = process_.pool().locate(message.slot, message.offer.pool_offset);
-  store(message, payload + message.received,
-        std::min(kFetchBytesPerPass, message.bytes - message.received));
-  if (message.received == message.bytes) {
-    fetching_.erase(fetching_.begin());
-    outbox_.notify(message.slot, FrameType::accept, {message.offer.id, true});
-  }
-  return true;
-}
-
 // Smallest first, so the first that finds no room ends the search.
 bool Inbox::take_in() {
   bool moved = false;
@@ -295,6 +284,7 @@ void Inbox::drop(Receive& receive, Failure failure) {
     return receive.complete(failure);
   }
   Message& message = *incomplete_.at(receive.offer);
+  stop_sharing(message);
   const bool can_finish = failure.outcome == Outcome::abandoned;
   if (can_finish && !message.buffer && (message.buffer = allocate_block(message.bytes))) {
     View(receive.out).read(0, message.received, message.buffer.get());

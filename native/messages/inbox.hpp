@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 
+#include "arrays/view.hpp"
 #include "messages/outbox.hpp"
 
 namespace rankmesh {
@@ -14,11 +15,11 @@ class Inbox {
 
   void post(Receive& receive);
   void on_short_message(const Frame& frame);
-  void on_offer(int slot, const Frame& frame);
+  void on_offer(int slot, const Frame& frame, SharedCopy& shared_copy);
   void on_data(int slot, const Frame& frame);
   void on_withdraw(int slot, u64 id);
 
-  bool fetch();    // Copies on from senders' pools.
+  bool fetch();    // Copies on from where senders have their arrays.
   bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
   void sweep();    // Forgets the messages of communicators that were freed.
   void forget(u64 context_id);  // Those of one.
@@ -40,11 +41,17 @@ class Inbox {
     std::vector<i64> words;
     i64 bytes, received = 0, held = 0;
     int slot = -1;
-    Offer offer{0, -1, false};
-    bool accepted = false, complete = false;
+    Offer offer{};
+    SharedCopy* shared_copy = nullptr;  // Its channel's.
+    bool accepted = false, complete = false, is_shared = false;
     Block buffer;  // Where its bytes go, unless they go to the claimer's `out`.
     Receive* claimer = nullptr;
 
+    char* flat_target() const {  // Null if the claimer's `out` is strided.
+      if (buffer) return buffer.get();
+      const View out(claimer->out);
+      return out.contiguous() ? out.data() : nullptr;
+    }
     Description description() const { return Description(words.data()); }
     Address address() const { return envelope_address(envelope); }
     std::pair<i64, u64> size_order() const { return {bytes, order}; }
@@ -62,6 +69,10 @@ class Inbox {
   void claim(Message& message, Receive& receive);
   void accept(Message& message);
   void store(Message& message, const char* from, i64 bytes);
+  bool fetch(Message& message);
+  void share_copy(Message& message);
+  void stop_sharing(Message& message);
+  void stop_fetching(Message& message);
   void deliver(Message& message);
   void hold(Message& message, i64 bytes);
 

@@ -1,8 +1,17 @@
 #include "messages/mailbox.hpp"
 
+#include <bit>
+
 #include "job/process.hpp"
 
 namespace rankmesh {
+namespace {
+
+// Polling this many costs less than the trip of one more cache line, which resuming takes.
+constexpr size_t kChannelsAlwaysPolled = 8;
+constexpr int kPassesBeforeSuspending = 32;
+
+}  // namespace
 
 void Mailbox::post(Send& send) {
   std::lock_guard lock(lock_);
@@ -31,12 +40,28 @@ bool Mailbox::abandon(Receive& receive, bool even_if_matched) {
 }
 
 void Mailbox::open_channels_up_to(i64 newest) {
-  std::vector<std::unique_ptr<ChannelReader>> opened;
-  for (i64 offset = newest; offset != newest_channel_; offset = opened.back()->older_channel()) {
-    opened.push_back(std::make_unique<ChannelReader>(process_.segment(), offset));
+  std::list<ChannelReader> opened;
+  for (i64 offset = newest; offset != newest_channel_; offset = opened.back().older_channel()) {
+    opened.emplace_back(process_.segment(), offset);
   }
-  std::ranges::move(opened, std::back_inserter(channels_));
+  polled_.splice(polled_.end(), opened);
   newest_channel_ = newest;
+}
+
+void Mailbox::resume_channels() {
+  for (u64 bits = process_.slot().resumed_writers.exchange(0); bits != 0; bits &= bits - 1) {
+    polled_.splice(polled_.end(), suspended_[std::countr_zero(bits)]);
+  }
+}
+
+void Mailbox::suspend_idle_channels() {
+  for (auto next = polled_.begin(); next != polled_.end();) {
+    const auto channel = next++;
+    if (++channel->empty_passes < kPassesBeforeSuspending || !channel->suspend()) continue;
+    channel->empty_passes = 0;
+    std::list<ChannelReader>& alike = suspended_[channel->writer() % 64];
+    alike.splice(alike.end(), polled_, channel);
+  }
 }
 
 // Reads at least all that was in the channel when it was called.
@@ -51,13 +76,16 @@ bool Mailbox::drain(ChannelReader& channel) {
         inbox_.on_short_message(*frame);
         break;
       case FrameType::offer:
-        inbox_.on_offer(slot, *frame);
+        inbox_.on_offer(slot, *frame, channel.shared_copy());
         break;
       case FrameType::data:
         inbox_.on_data(slot, *frame);
         break;
       case FrameType::accept:
         outbox_.on_accept(slot, read_as<Notice>(frame->body));
+        break;
+      case FrameType::help:
+        outbox_.on_help(slot, read_as<Notice>(frame->body).id);
         break;
       case FrameType::withdraw:
         inbox_.on_withdraw(slot, read_as<Notice>(frame->body).id);
@@ -66,6 +94,7 @@ bool Mailbox::drain(ChannelReader& channel) {
     channel.pop(*frame);
   }
   if (frames == 0) return false;
+  channel.empty_passes = 0;
   process_.segment().slot(channel.writer()).wake();  // It may be waiting for room.
   return true;
 }
@@ -92,9 +121,12 @@ bool Mailbox::pump() {
   const i64 newest = process_.slot().newest_channel.load(std::memory_order_acquire);
   if (newest != newest_channel_) open_channels_up_to(newest);
   bool moved = false;
-  for (const auto& channel : channels_) moved |= drain(*channel);
+  if (process_.slot().resumed_writers.load() != 0) resume_channels();
+  for (ChannelReader& channel : polled_) moved |= drain(channel);
+  if (polled_.size() > kChannelsAlwaysPolled) suspend_idle_channels();
   moved |= inbox_.fetch();
   moved |= outbox_.advance();
+  if (!moved) outbox_.prepare_next();
   return moved;
 }
 
@@ -121,6 +153,7 @@ Progress Mailbox::advance_until(const Transfer& transfer, int spins) {
 i64 Mailbox::inspect() {
   std::unique_lock lock(lock_, std::try_to_lock);
   if (!lock) return 0;
+  outbox_.count_fetches();
   bool any = false;
   const std::vector<Send*> sends = outbox_.pending();
   const std::vector<Receive*> receives = inbox_.pending();
@@ -131,6 +164,7 @@ i64 Mailbox::inspect() {
     any |= bool(receive->obstacle = receive->find_obstacle(source));
   }
   if (!any) return count;
+  for (std::list<ChannelReader>& alike : suspended_) polled_.splice(polled_.end(), alike);
   pump();
   for (Send* send : outbox_.pending()) {
     if (send->obstacle) outbox_.drop(*send, send->obstacle);

@@ -26,13 +26,16 @@ class Mailbox {
   bool pump();
   void sweep();
   void open_channels_up_to(i64 newest);
+  void resume_channels();
+  void suspend_idle_channels();
   bool drain(ChannelReader& channel);
 
   Process& process_;
   std::mutex lock_;
   Outbox outbox_{process_};
   Inbox inbox_{process_, outbox_};
-  std::vector<std::unique_ptr<ChannelReader>> channels_;
+  std::list<ChannelReader> polled_;
+  std::array<std::list<ChannelReader>, 64> suspended_;  // By their writers' bits.
   i64 newest_channel_ = 0;
 
   std::mutex freed_lock_;

@@ -28,7 +28,7 @@ void Outbox::post(Send& send) {
   if (to.unannounced.empty()) {
     const Announced announced = announce(to, send);
     if (announced == Announced::sent) send.complete();
-    if (announced != Announced::no_room) return to.reader.wake();
+    if (announced != Announced::no_room) return to.channel.wake_reader();
   }
   to.unannounced.push_back(send);
   mark_busy(to);
@@ -54,10 +54,10 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
   const View view(send.x);
   const i64 payload = send.bytes;
   const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
-  const i64 pool_offset = process_.pool().find(view, payload);
+  Source source = process_.pool().find(view, payload);
   const bool synchronous = send.subcontext & kSynchronous;
   const bool eager = !synchronous && head + payload <= destination.channel.ring_bytes() / 2 &&
-                     pool_offset == Pool::kOutside && !destination.reader.mailbox_full.load() &&
+                     !source && !destination.reader.mailbox_full.load() &&
                      (payload <= kLargestShort || fits_now(destination, head, payload));
   const bool short_message = eager && payload <= kLargestShort;
   const i64 bytes = head + (short_message ? payload : i64(sizeof(Offer)));
@@ -79,15 +79,24 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
   if (short_message) {
     process_.adaptive_copy().copy(view, 0, payload, to + head, false);
   } else {
-    const Offer offer{++offers_made_, pool_offset, eager};
+    if (!eager && !source && payload > 0 && view.contiguous() &&
+        process_.peer_memory().is_enabled() &&
+        Selector::choose_for_message(payload, team.tuning().forced) == Algorithm::single_copy) {
+      source = Source::at_address(view.data());
+    }
+    const Offer offer{++offers_made_, source, eager};
     if (!eager) destination.offered[offer.id] = &send;
     send.id = offer.id;
     std::memcpy(to + head, &offer, sizeof offer);
   }
   if (to == draft) std::memcpy(body, draft, bytes);
   destination.channel.commit(short_message ? FrameType::short_message : FrameType::offer, bytes);
+  if (eager && head + payload > i64(sizeof draft)) {
+    latest_ = &destination;
+    latest_bytes_ = head + payload;
+  }
   if (eager && !short_message) {
-    destination.reader.wake();
+    destination.channel.wake_reader();
     while (send.sent < payload) pour(destination, send);
   }
   return eager ? Announced::sent : Announced::offered;
@@ -104,9 +113,31 @@ void Outbox::on_accept(int slot, Notice notice) {
   const auto offer = to.offered.extract(notice.id);
   if (!offer) return;
   Send* send = offer.mapped();
-  if (notice.fetched) send->sent = send->bytes;
+  if (to.helped == send) to.helped = nullptr;
+  send->sent = notice.fetched;
   to.flowing.push_back(*send);
   mark_busy(to);
+}
+
+void Outbox::on_help(int slot, u64 id) {
+  Destination& to = destination(slot);
+  const auto offer = to.offered.find(id);
+  if (offer == to.offered.end()) return;
+  to.helped = offer->second;
+  mark_busy(to);
+}
+
+// Writes one block straight to the receiver's array. What this rank leaves, the receiver reads.
+bool Outbox::help(Destination& destination) {
+  Send& send = *destination.helped;
+  const i64 written = destination.channel.shared_copy().write_back(
+      send.id, View(send.x).data(), process_.peer_memory(), destination.slot);
+  if (written > 0) {
+    send.count_part();
+  } else {
+    destination.helped = nullptr;
+  }
+  return written != 0;
 }
 
 // Writes one data frame. False if the channel has no room.
@@ -126,7 +157,7 @@ bool Outbox::pour(Destination& destination, Send& send) {
 
 bool Outbox::advance(Destination& destination) {
   constexpr int kFramesPerPass = 16;
-  bool moved = false;
+  bool moved = destination.helped && help(destination);
   for (; !destination.notices.empty(); destination.notices.pop_front(), moved = true) {
     char* body = destination.channel.reserve(sizeof(Notice));
     if (!body) return moved;
@@ -156,13 +187,22 @@ bool Outbox::advance_busy_destinations() {
   std::erase_if(busy_, [&](Destination* destination) {
     if (advance(*destination)) {
       moved = true;
-      destination->reader.wake();
+      destination->channel.wake_reader();
     }
-    destination->busy = !destination->notices.empty() || !destination->unannounced.empty() ||
-                        !destination->flowing.empty();
+    destination->busy = destination->helped || !destination->notices.empty() ||
+                        !destination->unannounced.empty() || !destination->flowing.empty();
     return !destination->busy;
   });
   return moved;
+}
+
+void Outbox::count_fetches() {
+  for (const auto& to : destinations_) {
+    if (!to || to->offered.empty()) continue;
+    const u64 fetches = to->channel.shared_copy().fetches;
+    if (std::exchange(to->fetches, fetches) == fetches) continue;
+    for (const auto& [id, send] : to->offered) send->count_part();
+  }
 }
 
 void Outbox::drop(Send& send, Failure failure) {
@@ -171,7 +211,8 @@ void Outbox::drop(Send& send, Failure failure) {
   if (send.id == 0) {
     to.unannounced.erase(send);
   } else {
-    notify(slot, FrameType::withdraw, {send.id, false});
+    notify(slot, FrameType::withdraw, {send.id});
+    if (to.helped == &send) to.helped = nullptr;
     if (!to.offered.erase(send.id)) to.flowing.erase(send);
   }
   send.complete(failure);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "arrays/array.hpp"
+#include "job/peer_memory.hpp"
 
 namespace rankmesh {
 
@@ -29,27 +30,20 @@ struct Envelope {
 
 struct Offer {
   u64 id;
-  i64 pool_offset;  // Where the receiver may fetch the payload itself, if not negative.
+  Source source;  // Where the receiver may fetch the payload itself.
   bool eager;
 };
 
-// An `accept` or a `withdraw`.
+// An `accept`, a `withdraw`, or `help`, which asks the sender to join the channel's SharedCopy.
 struct Notice {
   u64 id;
-  // The receiver has copied the payload from the pool, and needs only an empty `data` frame as
-  // proof that the sender had not withdrawn it meanwhile.
-  bool fetched;
+  // Of an `accept`: what the receiver has copied itself. If that is all, it needs only an empty
+  // `data` frame, as proof that the sender had not withdrawn the message meanwhile.
+  i64 fetched = 0;
 };
 
 struct alignas(kLine) DataHead {
   u64 id;
 };
-
-template <class T>
-T read_as(const char* bytes) {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
-}
 
 }  // namespace rankmesh

@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <linux/mempolicy.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -152,6 +154,8 @@ i64 now() { return read_clock(CLOCK_MONOTONIC); }
 i64 coarse_now() { return read_clock(CLOCK_MONOTONIC_COARSE); }
 void yield() { sched_yield(); }
 int process_id() { return getpid(); }
+int thread_id() { return int(syscall(SYS_gettid)); }
+int current_cpu() { return std::max(sched_getcpu(), 0); }
 
 int usable_cpus() {
   cpu_set_t cpus;
@@ -182,6 +186,45 @@ void advise_huge_pages(char* data, i64 bytes) {
 void move_to_huge_page(char* data) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Where it fails, small pages serve.
   madvise(data, kHugePage, kCollapse);
+}
+
+void prefer_node(char* data, i64 bytes, int node) {
+  static const i64 page = sysconf(_SC_PAGESIZE);
+  const i64 lead = -reinterpret_cast<std::uintptr_t>(data) % page;
+  unsigned long nodes[1024 / 64] = {};
+  if (bytes - lead < page || node >= 1024) return;
+  nodes[node / 64] = 1ul << node % 64;
+  // Where it is refused, pages come from the node of whoever touches them first: mostly the same.
+  syscall(SYS_mbind, data + lead, (bytes - lead) / page * page, MPOL_PREFERRED, nodes, 1024 + 1, 0);
+}
+
+bool read_process(int pid, i64 address, char* to, i64 bytes) {
+  const iovec local{to, size_t(bytes)}, remote{reinterpret_cast<void*>(address), size_t(bytes)};
+  return process_vm_readv(pid, &local, 1, &remote, 1, 0) == bytes;
+}
+
+bool write_process(int pid, const RemoteRange* to, const char* from, i64 bytes) {
+  static_assert(sizeof(RemoteRange) == sizeof(iovec));
+  const iovec local{const_cast<char*>(from), size_t(bytes)};
+  return syscall(SYS_process_vm_writev, pid, &local, 1, to, 1, 0) == bytes;
+}
+
+bool can_watch_threads() {
+  static const bool can = [] {
+    char listed[16] = {};
+    return readlink("/proc/self", listed, sizeof listed - 1) > 0 && std::atoi(listed) == getpid();
+  }();
+  return can;
+}
+
+bool is_thread_running(int id) {
+  const int fd = open(("/proc/" + std::to_string(id) + "/stat").c_str(), O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return kill(id, 0) == 0;
+  char text[128] = {};
+  const bool is_read = read(fd, text, sizeof text - 1) > 0;
+  close(fd);
+  const char* const name_end = is_read ? std::strrchr(text, ')') : nullptr;
+  return name_end && std::strchr("RD", name_end[2]);
 }
 
 std::thread start_thread(const char* name, const char* purpose, std::function<void()> body) {

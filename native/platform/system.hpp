@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <thread>
 
@@ -27,6 +28,19 @@ constexpr i64 kMillisecond = 1000 * kMicrosecond;
 
 constexpr i64 round_up(i64 value, i64 unit) { return (value + unit - 1) / unit * unit; }
 constexpr i64 divide_up(i64 value, i64 unit) { return (value + unit - 1) / unit; }
+
+// Adds a word to a hash.
+constexpr u64 mix(u64 hash, u64 word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+  return hash ^ hash >> 29;
+}
+
+template <class T>
+T read_as(const char* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
 
 namespace sys {
 
@@ -81,7 +95,9 @@ void futex_wake(std::atomic<u32>& word);
 i64 now();         // Nanoseconds on the host's monotonic clock.
 i64 coarse_now();  // The same, a few milliseconds stale and several times cheaper.
 void yield();
+int current_cpu();
 int process_id();
+int thread_id();
 int usable_cpus();
 i64 address_space_limit();  // INT64_MAX if there is none.
 i64 last_level_cache_bytes();
@@ -89,6 +105,20 @@ void advise_huge_pages(char* data, i64 bytes);
 // For shared memory, which most systems never give huge pages unasked. It keeps its contents.
 // Both the address and its offset in the file must be multiples of kHugePage.
 void move_to_huge_page(char* data);
+
+// Asks that the whole pages among these, when first touched, come from that NUMA node.
+void prefer_node(char* data, i64 bytes, int node);
+
+// An iovec that another process may change.
+struct RemoteRange {
+  std::atomic<i64> address, bytes;
+};
+// Both are false unless all bytes were copied.
+bool read_process(int pid, i64 address, char* to, i64 bytes);
+bool write_process(int pid, const RemoteRange* to, const char* from, i64 bytes);
+// Whether /proc is there, and knows threads by the ids that this process uses.
+bool can_watch_threads();
+bool is_thread_running(int id);  // Not if it has ended, sleeps, or is suspended or frozen.
 
 // The thread takes no signals, so that they interrupt the waits of the user's threads.
 // `purpose` completes "cannot start a thread to ...".
@@ -108,6 +138,15 @@ inline void relax() {
 // Starts bringing memory into the cache. Any address is harmless.
 inline void fetch_ahead(const char* from, i64 bytes) {
   for (i64 at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
+}
+
+// Starts taking a line from other cores' caches, in order to write it.
+inline void claim_line(char* line) {
+#if defined(__x86_64__)
+  asm("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
 }
 
 // Orders an earlier store before a later load, which is what a sleeper and its waker need.

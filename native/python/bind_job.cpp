@@ -28,6 +28,7 @@ void bind_slot(nb::module_& module) {
   bind_word(slot, "spawn_spec", &ProcessSlot::spawn_spec);
   bind_word(slot, "last_call", &ProcessSlot::last_call);
   slot.def_prop_ro("state", [](ProcessSlot& self) { return self.check_gone(), self.state.load(); })
+      .def("set_place", [](ProcessSlot& self, u16 node, u16 cache) { self.place = {node, cache}; })
       .def("request_status",
            [](ProcessSlot& self) {
              ++self.status_requests;
@@ -97,10 +98,18 @@ void bind_process(nb::module_& module) {
   nb::class_<Process>(module, "Process")
       .def_static("join",
                   [](int fd, int slot, i64 chunk_bytes, i64 unexpected_bytes, i64 pool_bytes,
-                     int streams, bool zero_copy, bool supervised) {
+                     int streams, bool zero_copy, bool supervised, int cores, Algorithm algorithm,
+                     u16 caches_per_node, u16 cores_per_cache) {
                     return Process::join(fd, slot,
-                                         {chunk_bytes, unexpected_bytes, pool_bytes, streams,
-                                          zero_copy, supervised});
+                                         {chunk_bytes,
+                                          unexpected_bytes,
+                                          pool_bytes,
+                                          streams,
+                                          zero_copy,
+                                          supervised,
+                                          cores,
+                                          algorithm,
+                                          {caches_per_node, cores_per_cache}});
                   })
       .def("close", &Process::close)
       .def_prop_ro("segment", &Process::segment, nb::rv_policy::reference_internal)
@@ -111,10 +120,14 @@ void bind_process(nb::module_& module) {
           "allocate_in_pool",
           [](Process& self, i64 bytes) { return allocate_in_pool(self.shared_from_this(), bytes); })
       .def_prop_ro("unused_pool_bytes", [](Process& self) { return self.pool().unused_bytes(); })
-      .def_prop_ro("yield_seconds",
-                   [](Process& self) { return double(self.yield_budget().yield_time()) / 1e9; })
+      .def_prop_ro("poll_seconds",
+                   [](Process& self) { return double(self.wait_policy().poll_time()) / 1e9; })
+      .def_prop_ro("avoids_yields",
+                   [](Process& self) { return self.wait_policy().avoids_yields(sys::now()); })
       .def("note_wait", [](Process& self,
-                           double seconds) { self.yield_budget().note_wait(nanoseconds(seconds)); })
+                           double seconds) { self.wait_policy().note_wait(nanoseconds(seconds)); })
+      .def("can_read",
+           [](Process& self, int slot) { return self.peer_memory().is_reachable(slot); })
       .def("nudge", &Process::nudge)
       .def_prop_ro("nudges", &Process::nudges)
       .def("wait_any", &wait_any, nb::arg(), nb::arg(), nb::arg(), nb::arg("nudges") = INT64_MAX);

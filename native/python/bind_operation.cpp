@@ -1,6 +1,6 @@
 #include <nanobind/stl/vector.h>
 
-#include "collectives/neighbors.hpp"
+#include "collectives/algorithms/neighbors.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"

@@ -16,7 +16,7 @@ nb::bytes write_record(nb::handle source) {
   Array out;
   read_call(source, call, out);
   std::vector<i64> words(Record::most_words(call, out));
-  const i64* end = Record::write(words.data(), call, out, Pool::kOutside);
+  const i64* end = Record::write(words.data(), call, out, Source());
   return nb::bytes(words.data(), 8 * (end - words.data()));
 }
 

@@ -20,8 +20,11 @@ OperationHandle launch(std::unique_ptr<Operation> made, nb::handle arrays) {
 }
 
 OperationHandle start_collective(TeamHandle& self, nb::handle call) {
-  auto collective = Collective::make(self.get(), nb::cast<Kind>(call[0]), nb::cast<Op>(call[4]));
-  read_call(call, collective->call, collective->out);
+  Call fields;
+  Array out;
+  read_call(call, fields, out);
+  auto collective = Collective::make(self.get(), std::move(fields));
+  collective->out = out;
   return launch(std::move(collective), call);
 }
 
@@ -81,6 +84,29 @@ void bind_team(nb::module_& module) {
              // News from another host may come after this rank has freed the communicator.
              if (self.team) self.team->break_with(reason);
            })
+      .def("choose_algorithm",
+           [](TeamHandle& self, nb::handle source) {
+             Call call;
+             Array out;
+             read_call(source, call, out);
+             self.get()->collectives().open();
+             return self.team->collectives().selector.choose(call, call.x ? call.x.bytes() : 0);
+           })
+      .def("choose_message_algorithm",
+           [](TeamHandle& self, i64 bytes) {
+             return Selector::choose_for_message(bytes, self.get()->tuning().forced);
+           })
+      .def_prop_ro(
+          "arrival_path",
+          [](TeamHandle& self) {
+            Team& team = *self.get();
+            std::vector<std::vector<int>> stops;
+            if (!team.collectives().staging.uses_tree()) return stops;
+            for (const auto [node, children] : ArrivalTree::find_path(team.places(), team.rank())) {
+              stops.push_back({node, children});
+            }
+            return stops;
+          })
       .def("start_collective", &start_collective)
       .def("run_collective", &run_collective)
       .def("start_send", &start_send)

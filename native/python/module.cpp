@@ -64,6 +64,14 @@ void bind_enums(nb::module_& module) {
       .value("broken", Outcome::broken)
       .value("abandoned", Outcome::abandoned)
       .value("no_memory", Outcome::no_memory);
+  nb::enum_<Algorithm>(module, "Algorithm")
+      .value("automatic", Algorithm::automatic)
+      .value("one_shot", Algorithm::one_shot)
+      .value("shared_result", Algorithm::shared_result)
+      .value("two_shot", Algorithm::two_shot)
+      .value("pairwise", Algorithm::pairwise)
+      .value("staged", Algorithm::staged)
+      .value("single_copy", Algorithm::single_copy);
   nb::enum_<SlotState>(module, "SlotState")
       .value("empty", SlotState::empty)
       .value("elsewhere", SlotState::elsewhere)

@@ -27,8 +27,7 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
     return OperationHandle();
   }
   try {
-    auto collective = Collective::make(team, call.kind, call.op);
-    collective->call = std::move(call);
+    auto collective = Collective::make(team, std::move(call));
     collective->out = result.out;
     collective->is_open = outcome == InlineOutcome::opened;
     OperationHandle handle(std::move(collective));

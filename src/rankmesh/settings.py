@@ -9,6 +9,7 @@ from rankmesh.grace import GRACE_SECONDS as GRACE_SECONDS
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENGINES = ("shm", "mpi", "gloo", "nccl")
+ALGORITHMS = ("one_shot", "shared_result", "two_shot", "pairwise", "staged", "single_copy")
 
 
 class Settings(NamedTuple):
@@ -24,6 +25,9 @@ class Settings(NamedTuple):
     streams: int = 4
     max_message_bytes: int = 64 * GIB
     trace: str | None = None
+    cores: int | None = None
+    topology: str | None = None
+    algorithm: str | None = None
 
 
 class Rule(NamedTuple):
@@ -32,8 +36,15 @@ class Rule(NamedTuple):
     meaning: str
 
 
-def _engine(value: Any) -> str:
-    return ENGINES[ENGINES.index(value.strip().lower())]
+def _one_of(names: tuple[str, ...]) -> Callable[[Any], str]:
+    return lambda value: names[names.index(value.strip().lower().replace("-", "_"))]
+
+
+def _topology(value: Any) -> str:
+    counts = [int(count) for count in value.lower().split("x")]
+    if len(counts) != 3 or not all(1 <= count <= 4096 for count in counts):
+        raise ValueError
+    return "x".join(map(str, counts))
 
 
 def _seconds(value: Any) -> float:
@@ -78,18 +89,29 @@ def _path(value: Any) -> str:
 _SWITCH = "true or false"
 _SIZE = "a size such as 4096, 64KiB or 2GiB"
 RULES = {
-    "engine": Rule(_engine, f"one of {', '.join(ENGINES)}", "The engine that carries payloads."),
+    "engine": Rule(
+        _one_of(ENGINES), f"one of {', '.join(ENGINES)}", "The engine that carries payloads."
+    ),
     "timeout": Rule(_seconds, "a positive number of seconds", "Longest wait without progress."),
     "reproducible": Rule(_switch, _SWITCH, "Fold in rank order on every engine."),
     "check": Rule(_switch, _SWITCH, "Compare the ranks' calls. Shared memory always does."),
     "detect_deadlock": Rule(_switch, _SWITCH, "Raise when ranks wait for each other for good."),
-    "zero_copy": Rule(_switch, _SWITCH, "Let peers read `comm.empty` arrays in place."),
+    "zero_copy": Rule(_switch, _SWITCH, "Let peers read large arrays where they are."),
     "unexpected_bytes": Rule(_whole(0, 2**62), _SIZE, "Most held of messages not yet asked for."),
     "pool_bytes": Rule(_whole(0, 2**40), f"{_SIZE}, up to 1TiB", "Ceiling of a rank's pool."),
     "chunk_bytes": Rule(_whole(64, 64 * MIB), "a size from 64 to 64MiB", "Step of a pipeline."),
     "streams": Rule(_whole(1, 256), "a whole number from 1 to 256", "Most background threads."),
     "max_message_bytes": Rule(_whole(1, 2**62), f"{_SIZE}, above 0", "Largest array accepted."),
     "trace": Rule(_path, "a file in a writable directory", "File for a Perfetto timeline."),
+    "cores": Rule(_whole(1, 2**16), "a whole number from 1 to 65536", "Cores to assume on a host."),
+    "topology": Rule(
+        _topology,
+        "NUMA nodes, caches in each and cores in each of those, as in 2x8x8",
+        "Shape of the host to assume.",
+    ),
+    "algorithm": Rule(
+        _one_of(ALGORITHMS), f"one of {', '.join(ALGORITHMS)}", "Use it wherever it can run."
+    ),
 }
 
 

@@ -124,6 +124,19 @@ def test_binding_and_thread_limits(tmp_path):
         assert reports(usable + 1, MKL_NUM_THREADS=7) == [(cpus, ["1", "1", "7"])] * (usable + 1)
 
 
+def test_bound_ranks_lead_sessions_unless_the_job_is_nice(tmp_path):
+    if cores.usable_cores(os.sched_getaffinity(0)) < 2 or os.nice(0):
+        pytest.skip("needs two cores, at the usual priority")
+    script = jobs.write(tmp_path, "print(os.getsid(0) == os.getpid(), os.getpgrp() == os.getpid())")
+
+    def leads(*flags, before=()):
+        command = [*before, *jobs.RANKMESH, "run", "-n", 2, *flags, script]
+        return jobs.execute(command, tmp_path).lines
+
+    assert leads() == ["True True"] * 2
+    assert leads("--no-bind") == leads(before=["nice"]) == ["False True"] * 2
+
+
 @pytest.mark.parametrize(
     ("statement", "code", "report"),
     [

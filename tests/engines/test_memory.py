@@ -61,6 +61,30 @@ def test_memory_is_bounded_per_rank_and_linear_in_the_ranks():
     assert shared[40] <= 10 * shared[4]
 
 
+def talk_in_a_ring(comm):
+    x = np.full(4096, comm.rank)
+    for _ in range(20):
+        left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+        assert (comm.sendrecv(x, dest=right, source=left) == left).all()
+        assert (comm.all_reduce(x) == sum(range(comm.size))).all()
+    assert (comm.all_to_all(np.arange(comm.size)) == comm.rank).all()
+    comm.barrier()
+    return shared_bytes(comm), len(comm._engine.team.arrival_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.runs_alone
+@pytest.mark.measures_memory
+def test_up_to_256_ranks_memory_is_linear_and_arrival_logarithmic():
+    shared, depths = {}, {}
+    for ranks in (16, 64, 256):
+        results = rm.launch(talk_in_a_ring, ranks, topology="2x16x8")
+        shared[ranks], depths[ranks] = np.max(results, axis=0).tolist()
+    print(f"shared: {shared}")
+    assert shared[256] <= 4 * shared[64] <= 16 * shared[16]
+    assert depths == {16: 2, 64: 2, 256: 4}
+
+
 def send_past_two_gib(comm):
     length = 2**28 + 3
     if comm.rank == 0:

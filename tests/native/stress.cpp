@@ -128,21 +128,24 @@ class Worker {
   }
 
   void collective(Kind kind, int root) {
-    auto operation = Collective::make(team_, kind, is_reduction(kind) ? Op::sum : Op::none);
+    Call call;
+    call.kind = kind;
+    call.op = is_reduction(kind) ? Op::sum : Op::none;
+    InlineResult at_once;
     const i64 in = is_cut(kind) ? length_ * size_ : length_;
     const i64 out = kind == Kind::barrier ? 0 : is_joined(kind) ? length_ * size_ : length_;
     i64* const result = in == out && own_() % 2 ? x_ : result_.data();
-    if (kind == Kind::broadcast) operation->call.root = root;
+    if (kind == Kind::broadcast) call.root = root;
     if (kind != Kind::barrier) {
-      if (kind != Kind::broadcast || rank_ == root) lay(operation->call.x, x_, in);
-      lay(operation->out, result, out);
+      if (kind != Kind::broadcast || rank_ == root) lay(call.x, x_, in);
+      lay(at_once.out, result, out);
     }
-    InlineResult at_once;
-    at_once.out = operation->out;
     const InlineOutcome outcome =
-        own_() % 2 ? run_inline(*team_, operation->call, at_once) : InlineOutcome::unsuited;
-    if (instant != InlineOutcome::finished) {
-      operation->is_open = instant == InlineOutcome::opened;
+        own_() % 2 ? run_inline(*team_, call, at_once) : InlineOutcome::unsuited;
+    if (outcome != InlineOutcome::finished) {
+      const auto operation = Collective::make(team_, std::move(call));
+      operation->out = at_once.out;
+      operation->is_open = outcome == InlineOutcome::opened;
       start(*operation);
       finish(*operation);
     }
@@ -183,9 +186,13 @@ class Worker {
   i64* x_ = nullptr;
 };
 
-void stress(int size, int steps) {
+void stress(int size, int cores, Algorithm algorithm, int steps) {
   Segment segment(size, sys::usable_cpus());
-  const Options options{.chunk_bytes = 16 * kKiB, .pool_bytes = 16 * kMiB};
+  const Options options{.chunk_bytes = 16 * kKiB,
+                        .pool_bytes = 16 * kMiB,
+                        .cores = cores,
+                        .algorithm = algorithm,
+                        .topology = {2, 3}};
   std::vector<std::shared_ptr<Process>> processes;
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {
@@ -197,13 +204,16 @@ void stress(int size, int steps) {
   }
   for (std::thread& thread : threads) thread.join();
   for (const auto& process : processes) process->close();
-  std::printf("%d ranks, %d steps a thread: no fault\n", size, steps);
+  std::printf("%d ranks on %d cores, algorithm %d, %d steps a thread: no fault\n", size, cores,
+              int(algorithm), steps);
 }
 
 }  // namespace
 }  // namespace rankmesh
 
-// One job a run, since there is one mapping.
+// One job a run, since there is one mapping: stress RANKS CORES ALGORITHM STEPS
 int main(int count, char** arguments) {
-  rankmesh::stress(count > 1 ? std::atoi(arguments[1]) : 3, 2000);
+  if (count != 5) return 2;
+  const auto number = [&](int index) { return std::atoi(arguments[index]); };
+  rankmesh::stress(number(1), number(2), rankmesh::Algorithm(number(3)), number(4));
 }

@@ -23,12 +23,6 @@ def test_quota_is_the_tightest_enclosing_one(tmp_path, files, quota):
     assert cores.cpu_quota(tmp_path) == quota
 
 
-def test_shares_are_equal_and_apart():
-    shares = cores.divide_cpus(set(range(7)), 3)
-    assert [len(share) for share in shares] == [2, 2, 2]
-    assert len(set().union(*shares)) == 6
-
-
 @pytest.mark.parametrize(
     ("mount", "own", "quotas", "quota"),
     [

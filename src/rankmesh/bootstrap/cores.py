@@ -1,4 +1,4 @@
-"""Which cores a job may use, and how its ranks divide them."""
+"""How many cores a job may use, and how many threads each of its ranks."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from itertools import accumulate
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     """Paths are strings here, since importing pathlib would add 4 ms to every job's start."""
     try:
         with open(path) as file:
@@ -28,17 +28,17 @@ def _enclosing(mount: str, own: str) -> set[str]:
 
 
 def _v1_limit(group: str) -> str:
-    return " ".join(_read(f"{group}/cpu.cfs_{name}_us") for name in ("quota", "period"))
+    return " ".join(read_text(f"{group}/cpu.cfs_{name}_us") for name in ("quota", "period"))
 
 
 def cpu_quota(root: str | os.PathLike[str] = "/") -> float:
     """How many cores' worth of time the tightest enclosing cgroup allows."""
     cgroups = os.path.join(root, "sys/fs/cgroup")
     limits = []
-    for line in _read(os.path.join(root, "proc/self/cgroup")).splitlines():
+    for line in read_text(os.path.join(root, "proc/self/cgroup")).splitlines():
         _, controllers, own = line.split(":", 2)
         if not controllers:
-            limits += [_read(f"{group}/cpu.max") for group in _enclosing(cgroups, own)]
+            limits += [read_text(f"{group}/cpu.max") for group in _enclosing(cgroups, own)]
         elif "cpu" in controllers.split(","):  # Version 1, whose mount has either name.
             mounts = {f"{cgroups}/cpu", f"{cgroups}/{controllers}"}
             limits += [_v1_limit(group) for mount in mounts for group in _enclosing(mount, own)]
@@ -52,17 +52,6 @@ def cpu_quota(root: str | os.PathLike[str] = "/") -> float:
 
 def usable_cores(cpus: set[int]) -> int:
     return max(int(min(len(cpus), cpu_quota())), 1)
-
-
-def divide_cpus(cpus: set[int], ranks: int) -> list[set[int]]:
-    """An equal run for each rank, keeping the hardware threads of a core together."""
-
-    def first_sibling(cpu: int) -> tuple[int, int]:
-        listed = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        return int(listed.replace("-", ",").split(",")[0] or cpu), cpu
-
-    ordered, each = sorted(cpus, key=first_sibling), len(cpus) // ranks
-    return [set(ordered[rank * each : (rank + 1) * each]) for rank in range(ranks)]
 
 
 def thread_limits(cores: int, ranks: int) -> dict[str, str]:

@@ -20,6 +20,7 @@ from rankmesh.bootstrap import cores
 from rankmesh.bootstrap.attach import claim_slot
 from rankmesh.bootstrap.commands import MAX_RANKS
 from rankmesh.bootstrap.stores import DirectoryStore, Store, look_up
+from rankmesh.bootstrap.topology import Topology
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.engine import ShmEngine
@@ -93,9 +94,9 @@ def _accept_clients(
     clients: dict[int, socket.socket],
     deadline: float,
     when_idle: Callable[[], None],
-) -> set[int]:
-    """Returns the processors that any of them may use."""
-    cpus = os.sched_getaffinity(0)
+) -> dict[int, set[int]]:
+    """Returns the CPUs that each rank may use."""
+    cpus = {0: os.sched_getaffinity(0)}
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while missing := sorted(set(range(1, size)) - clients.keys()):
@@ -122,7 +123,7 @@ def _accept_clients(
                         f"rank {rank} connects with size {claimed_size}, and rank 0 with {size}"
                     )
                 selector.register(client, selectors.EVENT_READ, rank)
-                cpus.update(own_cpus)
+                cpus[rank] = set(own_cpus)
     return cpus
 
 
@@ -153,7 +154,9 @@ def _serve(
             finally:
                 if isinstance(store, DirectoryStore):
                     store.delete(_KEY)
-        segment = Segment(world_size, cores.usable_cores(cpus))
+        all_cpus = set[int]().union(*cpus.values())
+        segment = Segment(world_size, cores.usable_cores(all_cpus))
+        Topology(all_cpus).record_places(segment, {slots[rank]: own for rank, own in cpus.items()})
         for slot in set(range(world_size)).difference(slots):
             segment.mark_elsewhere(slot)
         engine = attach(segment.fd)

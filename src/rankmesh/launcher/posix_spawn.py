@@ -5,6 +5,10 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
+TYPE_CHECKING = False  # Importing it from typing would delay every job.
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def start_process(
     command: Sequence[str],
@@ -12,6 +16,7 @@ def start_process(
     streams: Sequence[int],
     pass_fds: Sequence[int],
     directory: str | None = None,
+    leads_session: bool = False,
 ) -> int:
     """It inherits `streams` as its standard ones, `pass_fds` as they are, and no others.
 
@@ -24,13 +29,14 @@ def start_process(
         actions += [(os.POSIX_SPAWN_DUP2, fd, 0), (os.POSIX_SPAWN_DUP2, 0, fd)]
     actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
     actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable() - {0, 1, 2, *pass_fds}]
+    leading: dict[str, Any] = {"setsid": True} if leads_session else {"setpgroup": 0}
     return os.posix_spawnp(
         command[0],
         list(command),
         environment,
         file_actions=actions,
-        setpgroup=0,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Which Python ignores.
+        **leading,
     )
 
 

@@ -19,6 +19,7 @@ from rankmesh._native import Segment, SlotState
 from rankmesh.bootstrap import cores, debugger
 from rankmesh.bootstrap.commands import SpawnSpec, is_rank_command
 from rankmesh.bootstrap.launch_info import VARIABLE, LaunchInfo
+from rankmesh.bootstrap.topology import Topology
 from rankmesh.bootstrap.torch_variables import torch_variables
 from rankmesh.diagnostics import limits
 from rankmesh.diagnostics.wording import printable
@@ -95,7 +96,11 @@ class ProcessSet:
         self.exits: dict[int, Ending] = {}
         self._ended: list[int] = []
         self._label = label
-        self._cpus = cores.divide_cpus(cpus, size) if bind and 0 < size <= usable else []
+        self._cpus: list[set[int]] = []
+        if bind and 0 < size <= usable:
+            topology = Topology(cpus)
+            self._cpus = topology.divide(size)
+            topology.record_places(self.segment, dict(enumerate(self._cpus)))
         self._environment = cores.thread_limits(usable, size or usable) | {"PYTHONUNBUFFERED": "1"}
         self._kill_pipes: list[IO[bytes]] = []
         self._forwarders: set[OutputForwarder] = set()
@@ -141,8 +146,11 @@ class ProcessSet:
             variables = (
                 os.environ | self._environment | dict(environment) | {VARIABLE: str(launch_info)}
             )
+            # Linux may share out CPU time by session, and in one session the ranks would together
+            # count as a single other program. But `nice` and yielding work only within a session.
+            leads_session = slot < len(self._cpus) and os.nice(0) <= 0
             self.running[slot] = start_process(
-                command, variables, streams, (fd, reader, *pass_fds), directory
+                command, variables, streams, (fd, reader, *pass_fds), directory, leads_session
             )
             _kill_on_close(reader, self.running[slot])
 

@@ -35,7 +35,7 @@ class Network:
         self.transport = transport
         self.lock = transport.lock
         process = job.process
-        transport.yield_seconds = lambda: process.yield_seconds
+        transport.poll_seconds = lambda: process.poll_seconds
         self.job = job
         self.hosts = hosts
         self.settings = settings = job.settings
@@ -80,7 +80,7 @@ class Network:
                     if is_idle and transport.is_polled:
                         process.note_wait(waited)
                     return
-            left, is_fresh = max(seconds - waited, 0), eager and waited < process.yield_seconds
+            left, is_fresh = max(seconds - waited, 0), eager and waited < process.poll_seconds
             is_flowing = bool(self.endpoint.flowing or inbox.pulling)
             is_idle = is_idle and not is_flowing
             is_urgent = transport.is_polled and (is_fresh or is_flowing)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from rankmesh import errors
-from rankmesh._native import Process, Segment, SlotState
+from rankmesh._native import Algorithm, Process, Segment, SlotState
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.engines.contract import Wait
@@ -30,6 +30,7 @@ class Job:
     """Leaves the job when the last of its communicators is dropped."""
 
     def __init__(self, fd: int, slot: int, settings: Settings, *, supervised: bool = False) -> None:
+        nodes, caches, cores = map(int, (settings.topology or "0x0x0").split("x"))
         try:
             process = Process.join(
                 fd,
@@ -40,6 +41,10 @@ class Job:
                 settings.streams,
                 settings.zero_copy,
                 supervised,
+                settings.cores or nodes * caches * cores,
+                Algorithm[settings.algorithm or "automatic"],
+                caches,
+                cores,
             )
         except BlockingIOError:
             raise _no_thread(fd, slot) from None

@@ -71,7 +71,7 @@ class Transport(ABC):
     is_polled: bool  # Nothing happens unless `poll` is called.
     aborts_all: bool  # Its `abort` ends the other ranks too.
     has_fast_collectives: bool  # A tiny one costs less than frames do.
-    yield_seconds: Callable[[], float]  # How long to poll before sleeping. The network sets it.
+    poll_seconds: Callable[[], float]  # How long to poll before sleeping. The network sets it.
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank

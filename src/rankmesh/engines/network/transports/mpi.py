@@ -102,7 +102,7 @@ class MpiTransport(Transport):
                 if test():
                     return True
             now = time.monotonic()
-            deadline = deadline or now + self.yield_seconds()
+            deadline = deadline or now + self.poll_seconds()
             if now > deadline:
                 return False
             os.sched_yield()

@@ -17,10 +17,18 @@ struct Edge {
 
 struct Topology {
   static constexpr int kMaxPorts = 1024;  // Of each sort, on one rank.
-  std::vector<Edge> edges;
+
+  explicit Topology(std::vector<Edge> all) : edges(all), by_receiver(std::move(all)) {
+    std::ranges::stable_sort(by_receiver, {}, &Edge::receiver);
+  }
+  auto edges_into(int rank) const {
+    return std::ranges::equal_range(by_receiver, rank, {}, &Edge::receiver);
+  }
+
+  std::vector<Edge> edges, by_receiver;
 };
 
-class NeighborExchange final : public Collective {
+class NeighborExchange final : public Collective, Extension {
  public:
   NeighborExchange(std::shared_ptr<Team> team, std::shared_ptr<const Topology> topology)
       : Collective(std::move(team)), topology_(std::move(topology)) {}
@@ -51,16 +59,19 @@ class NeighborExchange final : public Collective {
     i64 offset, bytes, description_offset;
     const char* in_extension;
   };
-  class Extension;
+  class Ports;
 
   i64 prepare() override;
-  std::span<const i64> extension() const override { return extension_; }
-  Failure check_extensions() override;
+  const Extension* extension() const override { return this; }
+  std::span<const i64> words() const override { return extension_; }
+  void add_to_summary(Summary& summary) const override;
+  void explain_extension() override;
   i64 count_steps() override;
   void publish(i64 step, char* to) override;
   void consume(i64 step) override;
 
-  Extension extension_of(int rank) const;
+  Ports ports_of(int rank) const;
+  bool fits(const Edge& edge) const;
   const Array& sent_from(int port) const { return sends[sends.size() == 1 ? 0 : port]; }
   void write_stream(i64 begin, i64 end, char* to) const;
   void add_to_note(const Array& array);

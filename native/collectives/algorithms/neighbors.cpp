@@ -1,4 +1,4 @@
-#include "collectives/neighbors.hpp"
+#include "collectives/algorithms/neighbors.hpp"
 
 namespace rankmesh {
 namespace {
@@ -12,12 +12,8 @@ constexpr u64 kAnyArray = 0;
 u64 digest_of(const Array& array) {
   if (!array) return kAnyArray;
   u64 digest = array.text.empty() ? 0 : std::hash<std::string>{}(array.text);
-  const auto mix = [&](u64 word) {
-    digest = (digest ^ word) * 0x9e3779b97f4a7c15;
-    digest ^= digest >> 29;
-  };
-  mix(u64(array.dtype) << 8 | array.ndim);
-  for (int axis = 0; axis < array.ndim; ++axis) mix(array.shape[axis]);
+  digest = mix(digest, u64(array.dtype) << 8 | array.ndim);
+  for (int axis = 0; axis < array.ndim; ++axis) digest = mix(digest, array.shape[axis]);
   return digest | 1;
 }
 
@@ -36,13 +32,13 @@ void where_they_meet(i64 offset, i64 bytes, i64 window, i64 window_end, Copy cop
 
 // The stream's length, the counts of pieces and of receiving ports, the pieces, the digest that
 // each receiving port wants, and a short stream.
-class NeighborExchange::Extension {
+class NeighborExchange::Ports {
  public:
   static constexpr i64 kPieceWords = 3, kHeadWords = 2;
   static_assert(8 * (8 + (kPieceWords + 1) * Topology::kMaxPorts) + kMostStreamInExtension <=
                 Staging::kHeaderBytes);
 
-  explicit Extension(const i64* words) : words_(words), pieces_(u16(words[1])) {}
+  explicit Ports(const i64* words) : words_(words), pieces_(u16(words[1])) {}
 
   i64 stream_bytes() const { return words_[0]; }
   // One piece serves all ports. Its size leaves out the description.
@@ -66,16 +62,16 @@ class NeighborExchange::Extension {
   int pieces_;
 };
 
-NeighborExchange::Extension NeighborExchange::extension_of(int rank) const {
-  const char* const after_record = queue_.records[rank].payload();
-  return Extension(rank == rank_ ? extension_.data() : reinterpret_cast<const i64*>(after_record));
+NeighborExchange::Ports NeighborExchange::ports_of(int rank) const {
+  const char* const after_record = first_step_.records()[rank].payload();
+  return Ports(rank == rank_ ? extension_.data() : reinterpret_cast<const i64*>(after_record));
 }
 
 i64 NeighborExchange::prepare() {
   for (const Array& x : sends) stream_bytes_ += bytes_in_stream(x);
   const i64 stream_words = stream_bytes_ <= kMostStreamInExtension ? stream_bytes_ / 8 : 0;
-  extension_.resize(Extension::kHeadWords + Extension::kPieceWords * sends.size() +
-                    receives.size() + stream_words);
+  extension_.resize(Ports::kHeadWords + Ports::kPieceWords * sends.size() + receives.size() +
+                    stream_words);
   i64* next = extension_.data();
   *next++ = stream_bytes_;
   *next++ = sends.size() | receives.size() << 16;
@@ -108,18 +104,29 @@ void NeighborExchange::write_stream(i64 begin, i64 end, char* to) const {
   }
 }
 
-Failure NeighborExchange::check_extensions() {
+bool NeighborExchange::fits(const Edge& edge) const {
+  const u64 wanted = ports_of(edge.receiver).wanted(edge.receive_port);
+  return wanted == kAnyArray || wanted == ports_of(edge.sender).piece(edge.send_port).digest;
+}
+
+void NeighborExchange::add_to_summary(Summary& summary) const {
+  summary.agreed =
+      std::ranges::all_of(topology_->edges, [&](const Edge& edge) { return fits(edge); });
+  for (int rank = 0; rank < size_; ++rank) {
+    const Ports ports = ports_of(rank);
+    if (!ports.short_stream())
+      summary.longest_staged = std::max(summary.longest_staged, ports.stream_bytes());
+  }
+}
+
+void NeighborExchange::explain_extension() {
   for (const Edge& edge : topology_->edges) {
-    const u64 wanted = extension_of(edge.receiver).wanted(edge.receive_port);
-    if (wanted == kAnyArray || wanted == extension_of(edge.sender).piece(edge.send_port).digest) {
-      continue;
-    }
+    if (fits(edge)) continue;
     mismatches_.push_back(edge);
     if (edge.sender == rank_) add_to_note(sent_from(edge.send_port));
     if (edge.receiver == rank_) add_to_note(receives[edge.receive_port].out);
     if (mismatches_.size() == kMostMismatches) break;
   }
-  return mismatches_.empty() ? Failure{} : Failure{Outcome::mismatch};
 }
 
 // A note describes this rank's ends of the mismatches, in their order, as far as they fit.
@@ -133,7 +140,7 @@ void NeighborExchange::add_to_note(const Array& array) {
 std::vector<NeighborExchange::EdgeMismatch> NeighborExchange::mismatches() const {
   std::vector<EdgeMismatch> all;
   std::vector<size_t> bytes_read(size_);
-  const auto next_context = [&](int rank) {
+  const auto next_description = [&](int rank) {
     const std::string& note = reports.at(rank).note;
     std::vector<i64> words(kMostNoteBytes / 8);
     note.copy(reinterpret_cast<char*>(words.data()), kMostNoteBytes,
@@ -144,40 +151,37 @@ std::vector<NeighborExchange::EdgeMismatch> NeighborExchange::mismatches() const
     return words;
   };
   for (const Edge& edge : mismatches_) {
-    all.push_back({edge, next_context(edge.sender), next_context(edge.receiver)});
+    all.push_back({edge, next_description(edge.sender), next_description(edge.receiver)});
   }
   return all;
 }
 
 i64 NeighborExchange::count_steps() {
-  const i64 chunk = team().context().chunk_bytes;
-  for (int rank = 0; rank < size_; ++rank) {
-    const Extension extension = extension_of(rank);
-    if (extension.short_stream()) continue;
+  if (summary_.longest_staged > 0) {
     staging_.note_buffers_used();
-    last_step_ = std::max(last_step_, (extension.stream_bytes() - 1) / chunk);
+    last_step_ = (summary_.longest_staged - 1) / staging_.common_chunk();
   }
-  for (const Edge& edge : topology_->edges) {
-    if (edge.receiver != rank_) continue;
-    const Extension extension = extension_of(edge.sender);
-    const Piece piece = extension.piece(edge.send_port);
+  for (const Edge& edge : topology_->edges_into(rank_)) {
+    first_step_.load(edge.sender);
+    const Ports ports = ports_of(edge.sender);
+    const Piece piece = ports.piece(edge.send_port);
     Received& received = receives[edge.receive_port];
     const i64 bytes =
-        received.out ? received.out.bytes() : extension.end_of_piece(edge.send_port) - piece.offset;
+        received.out ? received.out.bytes() : ports.end_of_piece(edge.send_port) - piece.offset;
     if (!received.out && !(received.block = allocate_block(bytes))) return 0;
     incoming_.push_back(
-        {edge, piece.offset, bytes, round_up(piece.bytes, 8), extension.short_stream()});
+        {edge, piece.offset, bytes, round_up(piece.bytes, 8), ports.short_stream()});
   }
   return last_step_ + 1;
 }
 
 void NeighborExchange::publish(i64 step, char* to) {
-  const i64 chunk = team().context().chunk_bytes;
+  const i64 chunk = staging_.common_chunk();
   if (stream_bytes_ > kMostStreamInExtension) write_stream(step * chunk, (step + 1) * chunk, to);
 }
 
 void NeighborExchange::consume(i64 step) {
-  const i64 chunk = team().context().chunk_bytes;
+  const i64 chunk = staging_.common_chunk();
   for (const Incoming& each : incoming_) {
     auto& [out, block] = receives[each.edge.receive_port];
     const auto store = [&](i64 at, i64 bytes, const char* from) {
