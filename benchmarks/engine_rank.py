@@ -13,7 +13,7 @@ from typing import Any
 
 import hosts
 import numpy as np
-from peer_rank import GLOO_CALLS, GLOO_IN_PLACE, MPI_CALLS
+from peer_rank import MPI_CALLS, TORCH_CALLS, TORCH_IN_PLACE
 
 import rankmesh as rm
 from rankmesh.cli.benchmark.loop import Floats, Library, Timer, buffers
@@ -37,10 +37,10 @@ def gloo_contenders(settings: Mapping[str, Any]) -> dict[str, Library]:
 
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    plain = Library(dist, rank, size, GLOO_CALLS, GLOO_IN_PLACE, torch.from_numpy)
+    plain = Library(dist, rank, size, TORCH_CALLS, TORCH_IN_PLACE, torch.from_numpy)
     # In place as torch's is, so that both do the same work.
     calls = CALLS | {"all_reduce": "comm.all_reduce(x, out=x)"}
-    return {"plain": plain, **adopted(partial(rm.from_torch, **settings), calls, GLOO_IN_PLACE)}
+    return {"plain": plain, **adopted(partial(rm.from_torch, **settings), calls, TORCH_IN_PLACE)}
 
 
 def adopted(

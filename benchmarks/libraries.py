@@ -13,6 +13,8 @@ from abc import ABC, abstractmethod
 from importlib import metadata
 from pathlib import Path
 
+from rankmesh.cli.benchmark import mpis
+
 HERE = Path(__file__).resolve().parent
 ENVIRONMENTS = HERE.parent / "build" / "peers"
 
@@ -75,6 +77,9 @@ class Mpi(Library):
 
     interface = "mpi"
 
+    def __init__(self, title: str, package: str) -> None:
+        self.title, self.package = title, package
+
     @property
     def home(self) -> Path:
         return ENVIRONMENTS / self.package
@@ -98,60 +103,17 @@ class Mpi(Library):
         return next((d.version for d in metadata.distributions(name=self.package, path=path)), None)
 
     def command(self, ranks: int, script: Path | str, *args: str) -> list[str]:
-        variables, flags = self.settings(_binding(ranks))
         tools = self.home / "bin"
-        return [
-            # By default mpi4py asks for full thread safety, whose locks double MPICH's latency.
-            *("env", f"PATH={tools}:{os.environ['PATH']}", "MPI4PY_RC_THREADS=0"),
-            *("OMP_NUM_THREADS=1", *variables.split()),
-            *(str(tools / "mpiexec"), *flags.split(), "-n", str(ranks)),
-            # With `-m mpi4py`, an exception aborts the job instead of hanging it.
-            *(str(tools / "python"), "-m", "mpi4py", str(script), *args),
-        ]
-
-    @abstractmethod
-    def settings(self, binding: str | None) -> tuple[str, str]:
-        """Environment variables and `mpiexec` flags. Ranks that are not bound must yield."""
-
-
-class OpenMpi(Mpi):
-    title, package = "Open MPI", "openmpi"
-
-    def settings(self, binding: str | None) -> tuple[str, str]:
-        flags = "--allow-run-as-root --mca pml ob1 --mca btl self,sm"
-        if binding is None:
-            return "", f"{flags} --oversubscribe --bind-to none --mca mpi_yield_when_idle 1"
-        if binding == "hwthread":
-            flags += " --use-hwthread-cpus"
-        return "", f"{flags} --bind-to {binding}"
-
-
-class Mpich(Mpi):
-    title, package = "MPICH", "mpich"
-
-    def settings(self, binding: str | None) -> tuple[str, str]:
-        if binding is None:
-            # MPIR_CVAR_POLLS_BEFORE_YIELD does nothing once thread safety is off.
-            throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"
-            return f"{throttle}=1 {throttle}_NO_PROGRESS_COUNT=1", ""
-        # The all_reduce that it would pick takes over twice as long on large arrays.
-        return "MPIR_CVAR_ALLREDUCE_COMPOSITION=1", f"-bind-to {binding}"
-
-
-class IntelMpi(Mpi):
-    title, package = "Intel MPI", "impi-rt"
-
-    def settings(self, binding: str | None) -> tuple[str, str]:
-        # It binds its ranks unasked, and yields when they outnumber the CPUs.
-        return "I_MPI_FABRICS=shm", ""
+        mpi = mpis.Mpi(self.title, str(tools / "mpiexec"), str(tools / "python"))
+        return ["env", f"PATH={tools}:{os.environ['PATH']}", *mpi.command(ranks, script, *args)]
 
 
 LIBRARIES: dict[str, Library] = {
     "rankmesh": Rankmesh(),
     "adapter": Adapter(),
-    "openmpi": OpenMpi(),
-    "mpich": Mpich(),
-    "intelmpi": IntelMpi(),
+    "openmpi": Mpi("Open MPI", "openmpi"),
+    "mpich": Mpi("MPICH", "mpich"),
+    "intelmpi": Mpi("Intel MPI", "impi-rt"),
     "gloo": Gloo(),
 }
 
@@ -163,11 +125,3 @@ def loopback_only() -> list[str]:
     if trial.returncode:
         raise SetupError(trial.stderr.strip())
     return prefix
-
-
-def _binding(ranks: int) -> str | None:
-    """What each rank can have to itself: a "core", a "hwthread" or nothing."""
-    cpus = os.sched_getaffinity(0)
-    siblings = (Path(f"/sys/devices/system/cpu/cpu{i}/topology/thread_siblings") for i in cpus)
-    cores = {path.read_text() if path.exists() else path for path in siblings}
-    return "core" if ranks <= len(cores) else "hwthread" if ranks <= len(cpus) else None

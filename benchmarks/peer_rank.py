@@ -8,18 +8,11 @@ import sys
 from pathlib import Path
 
 # By path, because rankmesh is not installed in the peers' environments.
-loop = runpy.run_path(str(Path(__file__).parents[1] / "src/rankmesh/cli/benchmark/loop.py"))
+_mpi_rank = runpy.run_path(
+    str(Path(__file__).parents[1] / "src/rankmesh/cli/benchmark/mpi_rank.py")
+)
+loop, MPI_CALLS = _mpi_rank["loop"], _mpi_rank["CALLS"]
 
-MPI_CALLS = {
-    "barrier": "comm.Barrier()",
-    "all_reduce": "comm.Allreduce(x, out)",
-    "broadcast": "comm.Bcast(x)",
-    "all_gather": "comm.Allgather(x, out)",
-    "reduce_scatter": "comm.Reduce_scatter_block(x, out)",
-    "all_to_all": "comm.Alltoall(x, out)",
-    "send": "comm.Send(x, {peer})",
-    "recv": "comm.Recv(out, {peer})",
-}
 TORCH_CALLS = {
     "barrier": "comm.barrier()",
     "all_reduce": "comm.all_reduce(x)",

@@ -1,8 +1,11 @@
 import json
+import os
+import re
 import subprocess
 import sys
 
 import click
+import jobs
 import pytest
 from click.testing import CliRunner
 
@@ -81,7 +84,7 @@ def test_a_failed_job_gives_no_times(code, message):
 
 
 def run_bench(arguments):
-    command = [sys.executable, "-m", "rankmesh", "bench", *arguments.split()]
+    command = [sys.executable, "-m", "rankmesh", "bench", "--no-mpi", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -95,6 +98,35 @@ def test_every_operation_as_json():
         *((op, nbytes) for op in OPERATIONS[1:] for nbytes in (8, 65536)),
     ]
     assert all(row["median_us"] > 0 for row in report["results"])
+    assert report["host"]["cpus"] == len(os.sched_getaffinity(0)) and report["mpi"] is None
+
+
+def test_the_report_names_the_algorithms_and_the_tree(monkeypatch):
+    monkeypatch.setenv("RANKMESH_CORES", "1")
+    monkeypatch.setenv("RANKMESH_ALGORITHM", "two_shot")
+    output = run_bench("-n 3 --ops all_reduce,ping_pong --sizes 8B --rounds 1")
+    assert "through a tree of depth 1" in output
+    assert re.search(r"all_reduce .* two_shot\n(.*\n)?ping_pong .* staged", output)
+
+
+def bench_on_loopback(directory, **variables):
+    arguments = ["bench", "--ops=barrier,broadcast", "--sizes=8B", "--rounds=1"]
+    result = jobs.on_loopback(directory, "mpi4py", *jobs.RANKMESH, *arguments, env=variables)
+    assert result.code == 0, result
+    return result
+
+
+def test_an_installed_mpi_is_compared(tmp_path):
+    output = bench_on_loopback(tmp_path).out
+    assert re.search(r"MPICH [\d.]+ +Speedup", output)
+    ours, theirs, speedup = re.search(r"barrier +(\S+) .* (\S+) +(\S+)x", output).groups()
+    assert float(speedup) == pytest.approx(float(theirs) / float(ours), rel=0.1, abs=0.01)
+
+
+def test_an_mpi_that_fails_is_left_out(tmp_path):
+    result = bench_on_loopback(tmp_path, MPIR_CVAR_BCAST_INTRA_ALGORITHM="none such")
+    assert re.match("Leaving out MPI: MPICH .* stopped in barrier", result.err)
+    assert "broadcast" in result.out and "Speedup" not in result.out
 
 
 def test_table():
@@ -105,6 +137,7 @@ def test_table():
 def test_the_plot_has_a_panel_for_each_operation(tmp_path):
     pytest.importorskip("matplotlib")
     arguments = [
+        "--no-mpi",
         "--ops",
         "barrier,broadcast,all_reduce",
         "--sizes",

@@ -62,7 +62,9 @@ def main():
     assert rm.__version__ in output_of("--version")
     assert json.loads(output_of("info", "--json"))["engines"]["shm"]["available"]
     assert "within a node" in output_of("layout", "dp=2", "tp=2")
-    assert "all_reduce" in output_of("bench", "--ops=all_reduce", "--sizes=8B", "--rounds=1")
+    assert "all_reduce" in output_of(
+        "bench", "--no-mpi", "--ops=all_reduce", "--sizes=8B", "--rounds=1"
+    )
 
 
 if sys.argv[1:] == ["job"]:

@@ -70,7 +70,7 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     yield "Vector instructions", [facts["vector_instructions"].upper()]
     yield "Usable cores", [str(facts["usable_cores"])]
     obstacle = facts["direct_reads"]["problem"]
-    harmless = "no (MPI libraries may be slower; the shm engine does not use them)"
+    harmless = "no (some large transfers are copied twice, and take longer)"
     yield "Direct reads", [harmless, *obstacle.split("; ")] if obstacle else ["yes"]
     yield "Engines", [""]
     for name, engine in facts["engines"].items():

@@ -124,6 +124,7 @@ class Timer:
             while not samples or self.largest(time.perf_counter() - start) < CASE_SECONDS:
                 for _ in range(min_samples):
                     if large is not None:
+                        self._gather(1)  # Or it would hold up ranks on this core that are timing.
                         large.fill(len(samples))
                     samples.append(sample(calls))
             return self.largest(float(np.median(samples)))

@@ -22,6 +22,12 @@ Times = dict[str, dict[Case, list[float]]]
 """Microseconds per call: by library and case, one for each round."""
 
 
+class JobError(click.ClickException):
+    def __init__(self, job: str, problem: str) -> None:
+        super().__init__(f"{job} {problem}")
+        self.job = job
+
+
 class Job(NamedTuple):
     """A command that starts ranks of the timing loop, and how often it times each case."""
 
@@ -76,13 +82,13 @@ class _Running(NamedTuple):
             if line.startswith(RESULT_PREFIX):
                 seconds, right = json.loads(line.removeprefix(RESULT_PREFIX))
                 if not right:
-                    raise click.ClickException(f"{self.name} gave a wrong result in {case}")
+                    raise JobError(self.name, f"gave a wrong result in {case}")
                 return float(seconds) * 1e6
             chatter.append(line)
         code = self.launcher.wait()
         output = chatter + self.log.read_text(errors="replace").splitlines(keepends=True)
-        raise click.ClickException(
-            f"{self.name} stopped in {case}, with exit code {code}\n{''.join(output[-40:])}"
+        raise JobError(
+            self.name, f"stopped in {case}, with exit code {code}\n{''.join(output[-40:])}"
         )
 
     def _next_line(self) -> str:
