@@ -15,7 +15,7 @@ CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
-	bench-busy mistakes soak tsan asan clean
+	bench-busy bench-everyday-engines mistakes soak tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -67,6 +67,9 @@ bench-variants: $(VENV)/tools
 
 bench-engines: $(VENV)/tools
 	$(BIN)/python benchmarks/engines.py $(ARGS)
+
+bench-everyday-engines: $(VENV)/tools
+	$(BIN)/python benchmarks/everyday_engines.py $(ARGS)
 
 bench-arrays: $(VENV)/tools
 	$(BIN)/python benchmarks/arrays.py $(ARGS)

@@ -46,18 +46,18 @@ def gloo_contenders(settings: Mapping[str, Any]) -> dict[str, Library]:
 def adopted(
     adopt: Callable[..., rm.Communicator], calls: Mapping[str, str], in_place: tuple[str, ...]
 ) -> dict[str, Library]:
-    comms = {"checked": adopt(check=True), "unchecked": adopt(check=False)}
-    return {name: Library(c, c.rank, c.size, calls, in_place) for name, c in comms.items()}
+    comm = adopt()
+    return {"rankmesh": Library(comm, comm.rank, comm.size, calls, in_place)}
 
 
-def link_bytes(library: Library, op: str, x: Floats, out: Floats) -> int:
+def link_bytes(library: Library, op: str, x: Floats, out: Floats, calls: int) -> int:
     """What one call puts on the link, both ways together, with a barrier's few bytes."""
     barrier, sample = library.bind("barrier", x, out), library.bind(op, x, out)
     barrier(1)
     before = hosts.traffic()
-    sample(COUNTED_CALLS)
+    sample(calls)
     barrier(1)
-    return hosts.traffic().since(before).total // COUNTED_CALLS
+    return hosts.traffic().since(before).total // calls
 
 
 def contest(timers: Mapping[str, Timer], op: str, nbytes: int, rounds: int) -> dict[str, Any]:
@@ -67,12 +67,13 @@ def contest(timers: Mapping[str, Timer], op: str, nbytes: int, rounds: int) -> d
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, time_case in turns:
-            times[name].append(time_case(SAMPLES_PER_TURN) * 1e6)
+            times[name].append(time_case(SAMPLES_PER_TURN if nbytes < 2**24 else 1) * 1e6)
         turns.append(turns.pop(0))  # Each in turn goes first.
     for name, timer in timers.items():
         if not timer.verify(op, x, out):
             raise ValueError(f"{name} gave a wrong result in {op} of {nbytes} B")
-    sent = {name: link_bytes(timer.library, op, x, out) for name, timer in timers.items()}
+    calls = COUNTED_CALLS if nbytes < 2**24 else 1
+    sent = {name: link_bytes(timer.library, op, x, out, calls) for name, timer in timers.items()}
     return {"op": op, "bytes": nbytes, "rounds_us": times, "link_bytes": sent}
 
 
@@ -86,7 +87,9 @@ def main(engine: str, choice: str, rounds: str, path: str, *cases: str) -> None:
         record = contest(timers, op, int(nbytes), int(rounds))
         if contenders["plain"].rank == 0:
             with open(path, "a") as file:
-                print(json.dumps({"engine": contenders["checked"].comm.engine} | record), file=file)
+                print(
+                    json.dumps({"engine": contenders["rankmesh"].comm.engine} | record), file=file
+                )
 
 
 if __name__ == "__main__":

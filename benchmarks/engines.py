@@ -1,4 +1,4 @@
-"""Time rankmesh's MPI, Gloo and two-level engines against the plain libraries beneath them."""
+"""Time rankmesh's MPI, Gloo and hierarchical engines against the plain libraries beneath them."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from libraries import HERE, LIBRARIES, SetupError
 
 from rankmesh.cli.benchmark import report
 from rankmesh.cli.benchmark.cases import (
+    OPERATIONS,
     Case,
     comma_separated,
     grid,
@@ -55,7 +56,7 @@ class Setup(NamedTuple):
     callback=comma_separated(one_of(PARTS)),
     show_default=True,
     metavar="LIST",
-    help="--ranks, --ops and --sizes are for one host. Two hosts time all_reduce.",
+    help="--ranks, --ops and --sizes are for one host. Two hosts have options of their own.",
 )
 @click.option(
     "--libraries",
@@ -66,7 +67,7 @@ class Setup(NamedTuple):
 )
 @click.option(
     "--layouts",
-    default="2+2,3+1",
+    default="2+2",
     callback=comma_separated(parse_ranks),
     show_default=True,
     metavar="LIST",
@@ -81,12 +82,20 @@ class Setup(NamedTuple):
     help="Speeds of the link, in tc's words.",
 )
 @click.option(
+    "--link-ops",
+    default="all_reduce,all_gather,broadcast",
+    callback=comma_separated(one_of(OPERATIONS)),
+    show_default=True,
+    metavar="LIST",
+    help="Operations on two hosts.",
+)
+@click.option(
     "--link-sizes",
-    default="16MiB",
+    default="8B,4KiB,64KiB,1MiB,16MiB,64MiB",
     callback=comma_separated(parse_size),
     show_default=True,
     metavar="LIST",
-    help="Sizes of the all_reduce on two hosts.",
+    help="Sizes on two hosts.",
 )
 @click.option(
     "--json",
@@ -104,6 +113,7 @@ def engines(
     libraries: list[str],
     layouts: list[tuple[int, ...]],
     rates: list[str],
+    link_ops: list[str],
     link_sizes: list[int],
     json_file: Path | None,
     markdown: bool,
@@ -111,7 +121,7 @@ def engines(
     """Time a plain library and rankmesh on top of it, in turns, within the same processes.
 
     On one host the library's engine is named, so that it carries every byte. On two hosts rankmesh
-    has its two-level default. A ratio is rankmesh's time over the plain library's, as the median
+    has its hierarchical default. A ratio is rankmesh's time over the plain library's, as the median
     over rounds, so below 1 rankmesh is faster.
 
     \b
@@ -121,7 +131,7 @@ def engines(
     if json_file and not os.access(json_file.parent, os.W_OK):
         raise click.BadParameter(f"cannot write in {json_file.parent}", param_hint="'--json'")
     one_host_cases = grid(ranks, ops, sizes)
-    link_cases = grid(max(map(sum, layouts)), ["all_reduce"], link_sizes)
+    link_cases = grid(max(map(sum, layouts)), link_ops, link_sizes)
     show = print_markdown if markdown else report.print_table
     saved: dict[str, Any] = {"machine": report.machine()}
 
@@ -155,6 +165,8 @@ def measure(setup: Setup, cases: Sequence[Case], rounds: int) -> list[Record]:
     env = {name: text for name, text in os.environ.items() if not name.startswith("RANKMESH_")}
     if setup.mpich_all_reduce:
         env[COMPOSITION] = MPICH_ALL_REDUCES[setup.mpich_all_reduce]
+    if sum(setup.ranks) > len(os.sched_getaffinity(0)):
+        env["RANKMESH_CORES"] = "1"  # The hosts share cores, and the MPIs are told to yield too.
     with Hosts() as hosts, tempfile.NamedTemporaryFile("r") as results:
         if setup.rate != UNLIMITED:
             hosts.limit(setup.rate)
@@ -177,10 +189,7 @@ def with_ratios(record: Record) -> Record:
     times = record["rounds_us"]
     return record | {
         "median_us": {name: median(rounds) for name, rounds in times.items()},
-        "ratio": {
-            name: median(a / b for a, b in zip(times[name], times["plain"], strict=True))
-            for name in ("checked", "unchecked")
-        },
+        "ratio": median(a / b for a, b in zip(times["rankmesh"], times["plain"], strict=True)),
     }
 
 
@@ -200,14 +209,12 @@ def title(record: Record, where: str) -> str:
 
 
 def time_header(record: Record) -> list[str]:
-    return [LIBRARIES[record["library"]].title, "rankmesh", "Ratio", "check=False", "Ratio"]
+    return [LIBRARIES[record["library"]].title, "rankmesh", "Ratio"]
 
 
 def time_cells(record: Record) -> list[str]:
-    cells = [report.format_time(record["median_us"]["plain"])]
-    for name, ratio in record["ratio"].items():
-        cells += [report.format_time(record["median_us"][name]), f"{ratio:.2f}"]
-    return cells
+    times = (report.format_time(record["median_us"][name]) for name in ("plain", "rankmesh"))
+    return [*times, f"{record['ratio']:.2f}"]
 
 
 def format_ranks(ranks: Sequence[int]) -> str:
@@ -228,14 +235,22 @@ def one_host_table(records: Sequence[Record]) -> tuple[str, list[str], list[list
 def two_hosts_table(records: Sequence[Record]) -> tuple[str, list[str], list[list[str]]]:
     rows = [
         [
-            *(record["rate"], format_ranks(record["ranks"]), size_of(record)),
+            *(record["rate"], format_ranks(record["ranks"]), record["op"], size_of(record)),
             *time_cells(record),
-            *(f"{record['link_bytes'][name] / 2**20:.2f}" for name in ("plain", "checked")),
+            *(f"{record['link_bytes'][name] / 2**20:.2f}" for name in ("plain", "rankmesh")),
         ]
         for record in records
     ]
-    header = ["Link", "Ranks", "Size", *time_header(records[0]), "Plain, MiB", "rankmesh, MiB"]
-    where = "all_reduce on two hosts; MiB are what a call puts on the link, both ways together"
+    header = [
+        "Link",
+        "Ranks",
+        "Operation",
+        "Size",
+        *time_header(records[0]),
+        "Plain, MiB",
+        "rankmesh, MiB",
+    ]
+    where = "on two hosts; MiB are what a call puts on the link, both ways together"
     return title(records[0], where), header, rows
 
 

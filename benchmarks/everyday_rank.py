@@ -1,6 +1,7 @@
 """The script that each rank runs for the everyday grid: `everyday_rank.py NAME PACKAGES DIRECTORY`.
 
-NAME is "rankmesh", or "mpi" for mpi4py. PACKAGES is a directory that has torch and JAX.
+NAME is "rankmesh", "mpi" for mpi4py, or "gloo" for torch.distributed. PACKAGES is a directory that
+has torch and JAX.
 """
 
 import math
@@ -9,8 +10,9 @@ from typing import Any
 
 import numpy as np
 from everyday_calls import CALLS, Call
+from everyday_torch import IDIOMS
 from numpy.typing import DTypeLike, NDArray
-from peer_rank import MPI_CALLS, loop
+from peer_rank import MPI_CALLS, TORCH_CALLS, loop
 
 MIN_SAMPLES = 3
 
@@ -21,11 +23,18 @@ class Everyday:
     """One rank's part in timing and checking the calls. Every method is collective."""
 
     def __init__(self, interface: str) -> None:
-        self.is_mpi = interface == "mpi"
+        self.is_mpi, self.is_torch = interface == "mpi", interface == "gloo"
+        wrap = np.asarray
         if self.is_mpi:
             from mpi4py import MPI
 
             comm, spelling, names = MPI.COMM_WORLD, MPI_CALLS, {"MPI": MPI}
+        elif self.is_torch:
+            import torch
+
+            comm, spelling, names = torch.distributed, TORCH_CALLS, {"torch": torch}
+            comm.init_process_group("gloo")
+            comm.rank, comm.size, wrap = comm.get_rank(), comm.get_world_size(), torch.from_numpy
         else:
             import rankmesh as rm
             from rankmesh.cli.benchmark.rank import CALLS as OUR_CALLS
@@ -33,7 +42,7 @@ class Everyday:
             comm, spelling, names = rm.world(), OUR_CALLS, {"rm": rm}
         self.rank, self.size = rank, size = comm.rank, comm.size
         self._barrier = spelling["barrier"]
-        self._timer = loop["Timer"](loop["Library"](comm, rank, size, spelling))
+        self._timer = loop["Timer"](loop["Library"](comm, rank, size, spelling, wrap=wrap))
         self._common = names | {"np": np, "filled": filled, "comm": comm}
         self._common |= {"rank": rank, "size": size}
         self._common |= {"left": (rank - 1) % size, "right": (rank + 1) % size}
@@ -58,6 +67,8 @@ class Everyday:
         return not self._timer.largest(not right)
 
     def _idioms(self, call: Call) -> list[str]:
+        if self.is_torch:
+            return [IDIOMS[call.name][1]]
         return call.mpi_idioms if self.is_mpi else [call.ours]
 
     def _names(self, call: Call) -> Names:
@@ -69,6 +80,8 @@ class Everyday:
         make = eval(f"lambda r: {call.x}", names)
         names |= {"x": make(self.rank), "xs": [make(r) for r in range(self.size)], "y": None}
         exec(call.setup, names)
+        if self.is_torch:
+            exec(IDIOMS[call.name][0], names)
         return names
 
 

@@ -30,7 +30,10 @@ class Library(NamedTuple):
 def open_rankmesh() -> Library:
     import rankmesh
 
-    comm = rankmesh.world()
+    return library_on(rankmesh.world())
+
+
+def library_on(comm: Any) -> Library:
     return Library(
         comm.rank,
         lambda x, op="sum": comm.all_reduce(x, op, out=x),

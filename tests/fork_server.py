@@ -19,13 +19,15 @@ import sys
 
 from rankmesh.diagnostics import deadlock
 from rankmesh.engines import waiting
+from rankmesh.engines.network import deadlocks
 
 MOST_BYTES, MOST_DESCRIPTORS = 2**20, 250
 
 
 def shorten_waits():
     """A deadlock is then found in 0.4 s. The product has no setting for these."""
-    for module, name in (deadlock, "_SETTLING_SECONDS"), (waiting, "_SLICE"):
+    waits = [(deadlock, "_SETTLING_SECONDS"), (waiting, "_SLICE")]
+    for module, name in [*waits, (deadlocks, "_QUIET_SECONDS"), (deadlocks, "_SECONDS_TO_LOOK")]:
         setattr(module, name, 0.4 * getattr(module, name))
 
 

@@ -149,6 +149,10 @@ class Hosts:
         """The command lines of whatever has been started on either host and still runs."""
         return [line for pid, line in self._all_processes().items() if pid not in self._own_pids]
 
+    def send_signal(self, name: str, pid: int) -> None:
+        """`pid` is as the process itself knows it. Outside the hosts it means another process."""
+        self._configure(NAMES[0], f"sh -c 'kill -{name} {pid:d}'")
+
     def cut(self) -> None:
         """From now on packets vanish, and no sender is told."""
         # Taking the link down or dropping in its queue would report an error to the sender's TCP.

@@ -166,6 +166,8 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
     if (has_function && !invocation.is_async) name_function(op, call);
     // A request has nobody here to call the function, so Python's task thread does.
     const bool needs_python = has_function && invocation.is_async;
+    const Span* const span = invocation.plan->span();
+    invocation.may_defer = span && span->may_defer(call, result.out);
     const std::shared_ptr<Team>* team = invocation.begin(
         [&] {
           if (result.block)

@@ -88,7 +88,7 @@ bool Invocation::finish_soon() const {
       operations(), [&](Operation* operation) { return rankmesh::finish_soon(*operation, bytes); });
 }
 
-nb::object Invocation::make_transfer() {
+void Invocation::share_operations() {
   nb::list arrays, handles;
   for (const nb::object& each : {x.given, x.holder, out.given, out.holder, made, target}) {
     if (each.is_valid()) arrays.append(each);
@@ -105,7 +105,27 @@ nb::object Invocation::make_transfer() {
     }
     shared_ = std::move(handles);
   }
+}
+
+nb::object Invocation::make_transfer() {
+  share_operations();
   return call_method<"resume">(plan->python, shared_);
+}
+
+// A transfer that moves the data if the collective is deferred. A request gets one at once, to keep
+// its place among the others, and a blocking call only when it knows.
+nb::object Invocation::carry_on() {
+  auto& collective = static_cast<Collective&>(*operations_[0]);
+  const auto* exchange = dynamic_cast<NeighborExchange*>(&collective);
+  if (!python_operands_.is_valid() && exchange) {
+    python_operands_ = neighbor_operands(*this, exchange->sends, exchange->receives);
+  } else if (!python_operands_.is_valid()) {
+    if (collective.block)
+      made = wrap_block(collective.out, collective.block, dtype_of(collective.out));
+    python_operands_ = array_operands(collective.call, collective.out, nb::none());
+  }
+  share_operations();
+  return call_method<"carry_on">(plan->python, python_operands_, nb::object(shared_[0]));
 }
 
 nb::object Invocation::deliver(nb::handle arrival) {
@@ -156,31 +176,50 @@ nb::object Invocation::refuse(const Arguments& arguments) {
 // Only native code is sure to notice, so it is native code that gives the call up.
 nb::object Invocation::finish() {
   nb::object transfer;
+  bool has_carried_on = false;
+  // Until it has a transfer, only this keeps another thread from freeing the communicator.
+  Span* const span = may_defer && !is_async && count_ > 0 ? operations_[0]->team().span() : nullptr;
+  const auto release = [](Span* held) { --held->blocking_calls; };
+  std::unique_ptr<Span, decltype(release)> held(span);
+  if (span) ++span->blocking_calls;
+  const auto carry = [&] {
+    transfer = carry_on();
+    has_carried_on = true;
+    held.reset();
+  };
   try {
     if (count_ == 0 && !has_finished_) {
       transfer = start_in_python();
     } else if (is_async) {
       for (Operation* operation : operations()) leave_running(*operation);
-    } else if (!(plan->polls ? has_succeeded() : finish_soon())) {
+      if (may_defer && !has_succeeded()) carry();
+    } else if (!(plan->polls ? has_succeeded() : finish_soon()) && !is_deferred()) {
       transfer = make_transfer();
     }
     if (is_async) {
       if (transfer.is_valid()) callback<"keep_transfer">(transfer);
       return transfer;
     }
-    // The engine may have given the result in place of a transfer.
-    const bool must_wait = transfer.is_valid() && !PyTuple_Check(transfer.ptr());
-    const nb::object arrival = must_wait ? call_method<"wait">(plan->python, transfer) : transfer;
+    nb::object arrival;
+    if (transfer.is_valid()) arrival = call_method<"wait">(plan->python, transfer);
+    if (is_deferred()) {
+      carry();
+      arrival = call_method<"wait">(plan->python, transfer);
+    }
     end_span({});
     if (arrival.is_valid() && arrival.is_none()) return arrival;  // A probe has found nothing.
-    return deliver(count_ == 0 ? nb::handle(arrival) : nb::handle());
+    return deliver(count_ == 0 || is_deferred() ? nb::handle(arrival) : nb::handle());
   } catch (const std::exception&) {
     nb::python_error error = current_error();
     const auto abandon_operations = [&] {
       for (Operation* operation : operations()) operation->abandon();
+      if (is_deferred() && !has_carried_on) {  // The peers wait for its data.
+        Team& team = operations_[0]->team();
+        team.span()->break_with(-1 - team.rank());
+      }
     };
     try {
-      if (transfer.is_valid() && !PyTuple_Check(transfer.ptr())) {
+      if (transfer.is_valid()) {
         call_method<"abandon">(transfer, error.value());  // It tells the peers the reason.
       }
     } catch (const nb::python_error&) {
@@ -196,7 +235,7 @@ nb::object Invocation::finish() {
 
 nb::object Invocation::start_in_python() const {
   try {
-    return call_method<"start">(plan->python, python_operands_, !is_async);
+    return call_method<"start">(plan->python, python_operands_);
   } catch (nb::python_error& error) {
     call_method<"fail_to_start">(plan->python, error.value());
     throw;

@@ -30,8 +30,8 @@ class Invocation {
   // call is left to Python. `operands` gives what the plan's Python side takes, if that is needed.
   template <class Operands>
   const std::shared_ptr<Team>* begin(Operands operands, bool needs_python = false) {
-    if (const auto* team = plan->native_team(); team && !plan->is_traced && !needs_python)
-      return team;
+    const auto* team = plan->native_team();
+    if (team && !plan->is_traced && !needs_python && !(is_async && may_defer)) return team;
     begin_in_python(operands());
     return needs_python ? nullptr : plan->native_team();
   }
@@ -59,6 +59,10 @@ class Invocation {
   std::span<Operation* const> operations() const { return {operations_, size_t(count_)}; }
   bool has_succeeded() const;
   bool has_failed() const;
+  bool is_deferred() const {  // Its result then comes from Python.
+    return count_ > 0 && operations_[0]->done() &&
+           operations_[0]->failure().outcome == Outcome::deferred;
+  }
   bool finish_soon() const;
   int traverse(visitproc visit, void* arg) const;  // For the collector of cycles.
   nb::object make_transfer();
@@ -83,6 +87,7 @@ class Invocation {
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.
   i64 out_length = 0, bytes = 0;
   const bool is_async;
+  bool may_defer = false;  // Set before `begin`; see network/span.hpp.
   Match match;
   // Where native code has put the result.
   Array* result_spec = nullptr;
@@ -97,6 +102,8 @@ class Invocation {
   void add(OperationHandle handle);
   void begin_in_python(nb::tuple operands);
   nb::object start_in_python() const;
+  void share_operations();
+  nb::object carry_on();
   nb::object as_array_kind(nb::object array, int ndim, int array_kind) const;
 
   nb::object python_operands_, span_;
@@ -124,6 +131,10 @@ nb::object deliver_arrays(Invocation& invocation, nb::handle arrival);
 nb::object deliver_objects(Invocation& invocation, nb::handle arrival);
 nb::object deliver_message(Invocation& invocation, nb::handle arrival);
 nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrival);
+
+// Of a neighbourhood collective, for its plan's Python side.
+nb::tuple neighbor_operands(const Invocation& invocation, const std::vector<Array>& sends,
+                            const std::vector<NeighborExchange::Received>& receives);
 
 nb::object make_request(Shared<Invocation> invocation, nb::object transfer);
 // Of a rankmesh.Request: its result if it is done soon, and otherwise null.

@@ -40,22 +40,27 @@ void read_ports(const PlanCache& plans, const Arguments& arguments, Invocation& 
   if (invocation.is_async) invocation.outlive_call();
 }
 
-nb::tuple buffers_of(const Invocation& invocation, const Ports& ports) {
-  nb::list sends, outs;
-  const Operand* operand = invocation.ports.data();
-  for (const auto& each : ports.receives) outs.append(operand++->buffer(each.out));
-  for (const Array& each : ports.sends) sends.append(operand++->buffer(each));
-  return nb::make_tuple(sends, outs);
-}
-
 }  // namespace
+
+nb::tuple neighbor_operands(const Invocation& invocation, const std::vector<Array>& sends,
+                            const std::vector<NeighborExchange::Received>& receives) {
+  nb::list xs, outs;
+  const Operand* operand = invocation.ports.data();
+  for (const auto& each : receives) outs.append(operand++->buffer(each.out));
+  for (const Array& each : sends) xs.append(operand++->buffer(each));
+  return nb::make_tuple(xs, outs);
+}
 
 nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Ports ports;
   try {
     invocation.plan = plans.find(arguments, invocation.x, Array());
     read_ports(plans, arguments, invocation, ports);
-    if (const auto* team = invocation.begin([&] { return buffers_of(invocation, ports); })) {
+    invocation.may_defer = invocation.plan->span();
+    const auto operands = [&] {
+      return neighbor_operands(invocation, ports.sends, ports.receives);
+    };
+    if (const auto* team = invocation.begin(operands)) {
       auto exchange = std::make_unique<NeighborExchange>(*team, invocation.plan->topology);
       exchange->call.purpose = invocation.plan->purpose;
       exchange->sends = std::move(ports.sends);

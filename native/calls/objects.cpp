@@ -43,6 +43,8 @@ nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocat
                                call.x);
       invocation.bytes = call.x.bytes();
     }
+    const Span* const span = invocation.plan->span();
+    invocation.may_defer = span && span->may_defer(call, result.out);
     const std::shared_ptr<Team>* team = invocation.begin([&] {
       return nb::make_tuple(invocation.x.buffer(call.x), nb::none(), call.bounds, nb::tuple(),
                             nb::none(), nb::none());

@@ -64,8 +64,8 @@ Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(fam
   read_field<"is_traced">(python, is_traced);
   read_field<"has_timeout">(python, has_timeout);
   if (family == Family::messages) {
-    read_field<"team_dest">(python, dest);
-    read_field<"team_source">(python, source);
+    read_field<"dest">(python, dest);
+    read_field<"source">(python, source);
     read_field<"source_shift">(python, source_shift);
     read_field<"subcontext">(python, subcontext);
     read_field<"pickles">(python, pickles);

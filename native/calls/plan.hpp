@@ -30,6 +30,8 @@ struct Plan {
     return team && team->team && fork_depth == sys::fork_depth ? &team->team : nullptr;
   }
 
+  Span* span() const { return native_team() ? (*native_team())->span() : nullptr; }
+
   void fill(Call& call) const {
     call.kind = kind;
     call.purpose = purpose;

@@ -146,7 +146,7 @@ void RequestState::end_with_outcome() {
     if (nb::object error = call_method<"error">(transfer); !error.is_none()) {
       return end_with({}, std::move(error));
     }
-    if (!has_operations) arrival = call_method<"result">(transfer);
+    if (!has_operations || invocation->is_deferred()) arrival = call_method<"result">(transfer);
   }
   if (invocation) invocation->end_span({});
   end_with(invocation ? invocation->deliver(arrival) : call_python(finish, arrival));

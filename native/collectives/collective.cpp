@@ -1,5 +1,6 @@
 #include "collectives/collective.hpp"
 
+#include "collectives/algorithms/host_fold.hpp"
 #include "collectives/algorithms/move.hpp"
 #include "collectives/algorithms/slice_fold.hpp"
 #include "collectives/algorithms/two_shot.hpp"
@@ -20,7 +21,7 @@ std::unique_ptr<Collective> make_of_class(std::shared_ptr<Team> team, Kind kind,
   if (algorithm == Algorithm::automatic) return std::make_unique<Collective>(std::move(team));
   if (!is_reduction(kind)) {
     // A receiver may not know the size, so each class takes whichever way a sender has chosen.
-    if (team->size() != 2 || team->tuning().forced == Algorithm::staged) {
+    if (team->size() != 2 || team->span() || team->tuning().forced == Algorithm::staged) {
       return std::make_unique<Move>(std::move(team));
     }
     return std::make_unique<PairwiseMove>(std::move(team));
@@ -30,6 +31,8 @@ std::unique_ptr<Collective> make_of_class(std::shared_ptr<Team> team, Kind kind,
       return std::make_unique<SharedResult>(std::move(team));
     case Algorithm::one_shot:
       return std::make_unique<OneShot>(std::move(team));
+    case Algorithm::host_fold:
+      return std::make_unique<HostFold>(std::move(team));
     case Algorithm::pairwise:
       return std::make_unique<PairwiseReduction>(std::move(team));
     default:
@@ -54,6 +57,8 @@ std::unique_ptr<Collective> Collective::make(std::shared_ptr<Team> team, Call&& 
 
 void Collective::start() {
   const i64 first_bytes = call.refused ? 0 : prepare();
+  first_bytes_ = std::max(first_bytes_, first_bytes);
+  may_defer_ = team().span() && (extension() || team().span()->may_defer(call, out));
   if (out && out.bytes() >= kHugePage) team().process().pool().note_use(View(out), out.bytes());
   const i64 most_words = Record::most_words(call, out);
   if (most_words > kShortRecordWords) {
@@ -80,7 +85,10 @@ void Collective::open() {
   }
   std::memcpy(staging_.header(rank_), words_, 8 * record_words_ + payload_bytes_);
   if (extension()) std::ranges::copy(extension()->words(), staging_.header(rank_) + record_words_);
-  first_step_.arrive(words_, algorithm_, extension());
+  const i64 header_bytes =
+      8 * record_words_ + payload_bytes_ + (extension() ? extension()->words().size_bytes() : 0);
+  first_step_.arrive(words_, algorithm_, {i32(header_bytes), i32(first_bytes_ - payload_bytes_)},
+                     extension(), host_fold_ ? &*host_fold_ : nullptr);
   phase_ = Phase::comparing;
 }
 
@@ -129,6 +137,12 @@ Collective::Advance Collective::compare() {
   return Advance::stepped;
 }
 
+void Collective::keep_records() {
+  for (const Record& record : first_step_.load_all()) {
+    reports.emplace_back().record.assign(record.words().begin(), record.words().end());
+  }
+}
+
 Collective::Advance Collective::settle() {
   if (!summary_.agreed) {
     const Records records = first_step_.load_all();
@@ -136,11 +150,15 @@ Collective::Advance Collective::settle() {
       verdict_ = {Outcome::mismatch};
       explain_extension();
     }
-    for (const Record& record : records) {
-      reports.emplace_back().record.assign(record.words().begin(), record.words().end());
-    }
+    keep_records();
     phase_ = Phase::differing;
     return Advance::stepped;
+  }
+  if (may_defer_ && std::max(summary_.longest_staged, summary_.longest_direct) >
+                        team().span()->most_bytes(call)) {
+    keep_records();
+    if (!extension()) ticket = queue_.tickets++;
+    return finish({Outcome::deferred});
   }
   try {
     steps_ = count_steps();
@@ -198,7 +216,8 @@ void Collective::report_call() {
   statement.file_bytes = std::string_view(site().file).copy(statement.text, Statement::kMostBytes);
   statement.note_bytes =
       call.note.copy(statement.text + statement.file_bytes, Statement::kMostBytes);
-  staging_.arrive();
+  const i32 bytes = offsetof(Statement, text) + statement.file_bytes + statement.note_bytes;
+  team().span() ? team().span()->arrive(team(), {bytes, 0}, nullptr) : staging_.arrive();
   phase_ = Phase::reporting;
 }
 

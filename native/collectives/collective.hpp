@@ -32,6 +32,7 @@ class Collective : public Operation {
 
   std::span<const i64> record() const { return {words_, size_t(record_words_)}; }
   i64 sequence() const { return sequence_; }
+  bool may_defer() const { return may_defer_; }
 
   Call call;
   bool is_open = false;     // Its first step has been published already; see inline.hpp.
@@ -39,13 +40,14 @@ class Collective : public Operation {
 
   std::exception_ptr shortage;  // Why a peer's pool could not be mapped.
 
-  // What each rank called, if the calls differ or an `out` does not fit.
+  // What each rank called, if the calls differ, an `out` does not fit, or it is deferred.
   struct CallReport {
     std::vector<i64> record;
     std::string file, note;
     int line = 0;
   };
   std::vector<CallReport> reports;
+  i64 ticket = 0;  // Its place among those that are deferred.
 
   // For the queue.
   enum class Advance { stalled, stepped, finished };
@@ -86,6 +88,8 @@ class Collective : public Operation {
   const int rank_ = team().rank(), size_ = team().size();
   Source source_;
   Summary summary_;
+  i64 first_bytes_ = 0;  // What the first step publishes.
+  std::optional<Span::HostFold> host_fold_;
 
  private:
   enum class Phase : u8 { queued, comparing, checking_joins, moving, differing, reporting };
@@ -95,13 +99,14 @@ class Collective : public Operation {
   Advance settle();
   Advance take_step();
   void restart();
+  void keep_records();
   void report_call();
   void read_reports();
   Advance finish(Failure verdict);
 
   Phase phase_ = Phase::queued;
   Algorithm algorithm_ = Algorithm::automatic;
-  bool makes_out_ = false;
+  bool makes_out_ = false, may_defer_ = false;
   i64 step_ = 0, steps_ = 0, sequence_ = 0, record_words_ = 0, payload_bytes_ = 0;
   Failure verdict_;
   Block input_copy_;

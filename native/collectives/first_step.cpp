@@ -29,7 +29,9 @@ void add_sender(Summary& summary, const Record& record, bool is_published) {
 }  // namespace
 
 FirstStep::FirstStep(Team& team, Staging& staging)
-    : staging_(staging),
+    : team_(team),
+      span_(team.span()),
+      staging_(staging),
       rank_(team.rank()),
       size_(team.size()),
       is_oversubscribed_(team.tuning().oversubscribed) {}

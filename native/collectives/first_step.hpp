@@ -6,6 +6,7 @@
 
 #include "collectives/agreement.hpp"
 #include "collectives/staging.hpp"
+#include "network/span.hpp"
 
 namespace rankmesh {
 
@@ -41,9 +42,11 @@ class FirstStep {
   // Says where this rank has its own record, which it must not read back from a polled header.
   void resume(const i64* record) { own_ = record; }
   // The header has been written.
-  void arrive(const i64* record, Algorithm algorithm, const Extension* extension = nullptr) {
+  void arrive(const i64* record, Algorithm algorithm, Staging::Extent extent,
+              const Extension* extension = nullptr, const Span::HostFold* fold = nullptr) {
     own_ = record;
     has_all_ = false;
+    if (span_) return span_->arrive(team_, extent, fold);
     staging_.uses_tree() ? arrive_in_tree(algorithm, extension) : staging_.arrive();
   }
 
@@ -71,6 +74,8 @@ class FirstStep {
   Summary compare(const Extension* extension, bool may_leave_joins);
   void share_result(const Record& own);
 
+  Team& team_;
+  Span* const span_;
   Staging& staging_;
   const int rank_, size_;
   const bool is_oversubscribed_;

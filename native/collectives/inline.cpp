@@ -78,7 +78,8 @@ class Step {
   FirstStep& first_step_ = queue_.first_step;
   const Kind kind_ = call_.kind;
   const int rank_ = team_.rank(), size_ = team_.size();
-  const i64 most_bytes_ = std::min(kMostInlineBytes, staging_.chunk() / 2);
+  const i64 most_bytes_ = std::min(
+      kMostInlineBytes, team_.span() ? team_.span()->most_bytes(call_) : staging_.chunk() / 2);
   const i64 most_words_ = Record::most_words(call_, result_.out);
   const Flat x_{call_.x}, out_{result_.out};
   Algorithm algorithm_ = Algorithm::automatic;
@@ -110,10 +111,13 @@ bool Step::open(i64 published_bytes, auto publish) {
     publish(rides ? reinterpret_cast<char*>(words_ + record_words_) : staging_.input(rank_));
   }
   std::memcpy(staging_.header(rank_), words_, 8 * record_words_ + (rides ? published_bytes : 0));
-  first_step_.arrive(words_, algorithm_);
+  const i32 riding = rides ? i32(published_bytes) : 0;
+  first_step_.arrive(words_, algorithm_,
+                     {i32(8 * record_words_) + riding, i32(published_bytes) - riding});
   Process& process = team_.process();
-  if (!process.oversubscribed())
-    return staging_.all_arrived(is_async_ ? kAsyncSpins : kInlineSpins);
+  if (!process.oversubscribed() || team_.span()) {
+    return staging_.all_arrived(team_.spins(is_async_ ? kAsyncSpins : kInlineSpins));
+  }
   for (int yields = 0; !staging_.all_arrived(0); ++yields) {
     if (is_async_ || yields == kInlineYields || !process.wait_policy().yield(sys::now())) {
       return false;

@@ -14,6 +14,7 @@ constexpr int kStepsPerPass = 32;
 
 void CollectiveQueue::open() try {
   if (is_open_) return;
+  if (team_.span() && !team_.span()->has_collectives) throw std::logic_error("it has no staging");
   staging.open();
   shares.resize(team_.size());
   first_step.open();
@@ -70,11 +71,22 @@ void CollectiveQueue::inspect() {
   if (!lock || empty() || !head_.load()->waiting()) return;
   // Both are read before the flags: a rank that set its flag and then left has done its part.
   bool doomed = team_.broken();
+  Span* const span = team_.span();
+  if (span) span->announce_arrival(team_);
+  // A remote rank's row may still be on its way when it has left.
+  const auto is_lost = [&](int rank) {
+    return team_.is_remote(rank) ? span->has_missed(rank, head_.load()->sequence())
+                                 : team_.has_left(rank);
+  };
   for (int rank = 0; rank < team_.size() && !doomed; ++rank) {
-    if (!staging.has_arrived(rank) && team_.has_left(rank) && !staging.has_arrived(rank)) {
+    if (!staging.has_arrived(rank) && is_lost(rank) && !staging.has_arrived(rank)) {
       team_.break_with(-1 - rank);
       doomed = true;
     }
+  }
+  if (span && !doomed && team_.has_left(span->relay()) && !staging.all_arrived(0)) {
+    team_.break_with(-1 - span->relay());  // It had arrived, but nobody brings the missing rows.
+    doomed = true;
   }
   if (doomed && !staging.all_arrived(0)) fail_all({Outcome::broken});
 }
@@ -83,7 +95,11 @@ std::vector<int> CollectiveQueue::awaited() {
   std::lock_guard lock(driver_);
   std::vector<int> ranks;
   for (int rank = 0; !empty() && rank < team_.size(); ++rank) {
-    if (rank != team_.rank() && !staging.has_arrived(rank)) ranks.push_back(rank);
+    if (rank == team_.rank() || staging.has_arrived(rank)) continue;
+    const u64 step = staging.step();
+    if (!team_.is_remote(rank) || staging.row(rank, step).notes.announced != step) {
+      ranks.push_back(rank);
+    }
   }
   return ranks;
 }

@@ -7,6 +7,7 @@
 #include "collectives/first_step.hpp"
 #include "collectives/selection.hpp"
 #include "job/operation.hpp"
+#include "platform/mutex.hpp"
 
 namespace rankmesh {
 
@@ -43,6 +44,7 @@ class CollectiveQueue {
   Selector selector;
   std::vector<Share> shares;
 
+  i64 tickets = 0;      // How many collectives on arrays have been deferred.
   bool listed = false;  // Belongs to Process::activate.
 
  private:
@@ -50,7 +52,7 @@ class CollectiveQueue {
   void fail_all(Failure failure);
 
   Team& team_;
-  std::mutex driver_;  // Held by the thread that runs the head.
+  sys::Mutex driver_;  // Held by the thread that runs the head.
   std::mutex links_;   // Held briefly, so that issuing never waits for a copy.
   std::atomic<Collective*> head_ = nullptr;
   Collective* tail_ = nullptr;

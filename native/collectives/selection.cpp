@@ -104,6 +104,7 @@ i64 most_bytes(const Row& row, Team& team) {
 }  // namespace
 
 void Selector::open(Team& team) {
+  span_ = team.span();
   size_ = team.size();
   chunk_ = team.tuning().chunk_bytes;
   const Ranks ranks = classify(team);
@@ -131,6 +132,15 @@ bool Selector::can_share_result(const Call& call, i64 bytes) const {
   // Each result of a scan is made from the one before, which must not have been rounded or divided.
   return call.op != Op::mean && x.dtype != Dtype::float16 && x.dtype != Dtype::bfloat16 &&
          bytes * size_ <= chunk_;
+}
+
+// Each takes one step.
+Algorithm Selector::choose_across_hosts(const Call& call, i64 bytes) const {
+  if (bytes > span_->most_bytes(call)) return automatic;
+  if (span_->folds_by_host(call)) return host_fold;
+  const u32 kind = bit(call.kind);
+  if (kind & (kAllReduce | kReduce | kScans)) return one_shot;
+  return kind & kReduceScatter ? two_shot : kind & kMoves ? staged : automatic;
 }
 
 Algorithm Selector::choose_for_message(i64 bytes, Algorithm forced) {

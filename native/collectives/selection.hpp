@@ -7,6 +7,7 @@
 
 namespace rankmesh {
 
+class Span;
 class Team;
 
 // All ranks of a reduction choose alike, since they have the same record. In a collective that only
@@ -17,6 +18,7 @@ class Selector {
 
   // `bytes` are those of the call's `x`.
   Algorithm choose(const Call& call, i64 bytes) const {
+    if (span_) return choose_across_hosts(call, bytes);
     for (const Rule& rule : rules_[int(call.kind)]) {
       if (bytes <= rule.most_bytes && can_run(rule.algorithm, call, bytes)) return rule.algorithm;
     }
@@ -36,7 +38,9 @@ class Selector {
     return algorithm != Algorithm::pairwise || folded_dtype(call.x.dtype, call.op) == call.x.dtype;
   }
   bool can_share_result(const Call& call, i64 bytes) const;
+  Algorithm choose_across_hosts(const Call& call, i64 bytes) const;
 
+  const Span* span_ = nullptr;
   std::vector<Rule> rules_[32];  // Those for this team, by kind.
   i64 chunk_ = 0, common_chunk_ = 0;
   int size_ = 0;

@@ -22,7 +22,8 @@ i64 Staging::choose_chunk(int size, i64 requested, bool oversubscribed) {
 
 Staging::Layout::Layout(int size, i64 chunk)
     : nodes(round_up(sizeof(Control), sizeof(ArrivalTree::Node))),
-      release(nodes + size * sizeof(ArrivalTree::Node)),
+      notes(nodes + size * sizeof(ArrivalTree::Node)),
+      release(round_up(notes + 2 * size * sizeof(RowNotes), 2 * kLine)),
       headers(release + 2 * kLine + (size > 2 ? chunk : 0)),
       buffers(round_up(headers + 2 * size * kHeaderBytes, 4 * kKiB)),
       results(buffers + kOwnBuffers * size * chunk),
@@ -34,9 +35,12 @@ Staging::Staging(Team& team)
       size_(team.size()),
       chunk_(team.tuning().chunk_bytes),
       common_chunk_(std::min(chunk_, std::max(4 * kMiB / size_ / kLine * kLine, 32 * kKiB))),
-      uses_tree_(uses_tree(size_, team.tuning().oversubscribed)) {}
+      uses_tree_(!team.span() && uses_tree(size_, team.tuning().oversubscribed)),
+      swaps_(!team.span() && size_ == 2),
+      is_relay_(team.span() && team.span()->relay() == rank_) {}
 
 void Staging::open() {
+  std::lock_guard lock(opening_);
   if (buffers_) return;
   Context& context = team_.context();
   context.region_used = true;
@@ -51,6 +55,7 @@ void Staging::open() {
   }
   control_ = reinterpret_cast<Control*>(start);
   release_ = reinterpret_cast<std::atomic<u64>*>(start + layout.release);
+  notes_ = reinterpret_cast<RowNotes*>(start + layout.notes);
   headers_ = start + layout.headers;
   buffers_ = start + layout.buffers;
   results_ = start + layout.results;
@@ -60,6 +65,22 @@ void Staging::open() {
   }
 }
 
+Staging::Row Staging::row(int rank, u64 step) const {
+  const i64 index = 2 * rank + (step & 1);
+  char* const start = headers_ + index * kHeaderBytes;
+  return {*reinterpret_cast<std::atomic<u64>*>(start), start + 8, buffer(rank, ~step & 1),
+          notes_[index]};
+}
+
+// Inlined, it would bring the whole mailbox into the short path.
+[[gnu::noinline]] bool Staging::relay_until_all_arrive(int spins) {
+  for (; !await_flags(0); --spins) {
+    if (spins <= 0) return false;
+    team_.process().poll_link();
+  }
+  return true;
+}
+
 void Staging::wake_all() {
   sys::full_fence();
   for (int index = 0; index * 64 < size_; ++index) {
@@ -67,7 +88,8 @@ void Staging::wake_all() {
     if (word.load(std::memory_order_relaxed) == 0) continue;
     for (u64 ranks = word.exchange(0); ranks != 0; ranks &= ranks - 1) {
       const int rank = index * 64 + std::countr_zero(ranks);
-      if (rank < size_) team_.slot(rank).wake();  // The context's last user may have been larger.
+      // The context's last user may have had other ranks.
+      if (rank < size_ && !team_.is_remote(rank)) team_.slot(rank).wake();
     }
   }
 }

@@ -10,6 +10,8 @@
 // "release" that the last of them writes. Their flags then only tell who is late.
 #pragma once
 
+#include <mutex>
+
 #include "collectives/arrival_tree.hpp"
 #include "collectives/record.hpp"
 #include "job/shared_copy.hpp"
@@ -33,7 +35,7 @@ class Staging {
   }
 
   explicit Staging(Team& team);
-  void open();  // Maps the region, the first time.
+  void open();  // Maps the region, the first time. Any thread may call it.
 
   bool uses_tree() const { return uses_tree_; }
   i64 chunk() const { return chunk_; }
@@ -63,10 +65,26 @@ class Staging {
   char* shared_result() const { return summary() + kSummaryBytes; }
   SharedCopy& shared_copy() const { return control_->shared_copy; }
 
+  // For a team that spans hosts (network/span.hpp), which deposits rows ahead of its own steps.
+  struct Extent {
+    i32 header_bytes, input_bytes;
+  };
+  struct RowNotes {
+    Extent extent;               // How much its rank has written.
+    std::atomic<u64> announced;  // A step at which it has arrived, though its row has not.
+  };
+  struct Row {
+    std::atomic<u64>& flag;
+    char *header, *input;
+    RowNotes& notes;
+  };
+  Row row(int rank, u64 step) const;
+  std::atomic<u64>& host_arrivals() const { return control_->host_arrivals; }
+
   u64 step() const { return step_; }
   void begin_step() {
     ++step_;
-    uses_ += std::exchange(buffers_used_, size_ > 2);
+    uses_ += std::exchange(buffers_used_, !swaps_);
   }
   void note_buffers_used() { buffers_used_ = true; }  // Of two ranks, both do or neither.
 
@@ -92,6 +110,9 @@ class Staging {
   }
   bool all_arrived(int spins) {
     if (uses_tree_) return await(*release_, spins);
+    return is_relay_ && spins > 0 ? relay_until_all_arrive(spins) : await_flags(spins);
+  }
+  bool await_flags(int spins) {
     for (; first_missing_ < size_; ++first_missing_) {
       if (first_missing_ != rank_ && !await(flag_of(first_missing_), spins)) return false;
     }
@@ -111,13 +132,13 @@ class Staging {
   static constexpr int kOwnBuffers = 3, kSpareChunks = 6;
 
   struct Control {
-    std::atomic<u64> vetoes[2];
+    std::atomic<u64> vetoes[2], host_arrivals;
     SharedCopy shared_copy;
   };
   // Offsets in the region, which starts with the Control.
   struct Layout {
     Layout(int size, i64 chunk);
-    i64 nodes, release, headers, buffers, results, end;
+    i64 nodes, notes, release, headers, buffers, results, end;
   };
 
   static i64 results_bytes(int size, i64 chunk) { return std::max(size, kSpareChunks / 2) * chunk; }
@@ -128,13 +149,14 @@ class Staging {
     }
     return true;
   }
+  bool relay_until_all_arrive(int spins);
   void wake_all();
   char* header_start(int rank) const { return headers_ + (2 * rank + (step_ & 1)) * kHeaderBytes; }
   std::atomic<u64>& flag_of(int rank) const {
     return *reinterpret_cast<std::atomic<u64>*>(header_start(rank));
   }
   char* input(int rank, int set) const {
-    return size_ == 2 ? buffer(rank ^ set, 0) : buffer(rank, set);
+    return swaps_ ? buffer(rank ^ set, 0) : buffer(rank, set);
   }
   char* buffer(int rank, int index) const {
     return buffers_ + (kOwnBuffers * rank + index) * chunk_;
@@ -143,13 +165,15 @@ class Staging {
   Team& team_;
   const int rank_, size_;
   const i64 chunk_, common_chunk_;
-  const bool uses_tree_;
+  const bool uses_tree_, swaps_, is_relay_;
   bool buffers_used_ = false;
   int first_missing_ = 0;
   u64 step_ = 0, arrivals_ = 0, uses_ = 0;
   char *headers_ = nullptr, *buffers_ = nullptr, *results_ = nullptr;
   std::atomic<u64>* release_ = nullptr;
   Control* control_ = nullptr;
+  RowNotes* notes_ = nullptr;
+  std::mutex opening_;
   ArrivalTree tree_;
   sys::Mapping mapping_;
 };

@@ -19,6 +19,7 @@ enum class Outcome : u8 {
   broken,         // An earlier collective was cut short.
   abandoned,      // The owner gave it up.
   no_memory,
+  deferred,  // The ranks agree on the collective, and Python is to move its data.
 };
 
 struct Failure {

@@ -14,6 +14,9 @@ constexpr i64 kInspectionGapPerTransfer = 4 * kMicrosecond;
 constexpr i64 kLongestSleep = 50 * kMillisecond;
 constexpr i64 kContendedSleep = 200 * kMicrosecond;
 constexpr i64 kSleepAmongJobs = 5 * kMillisecond;
+// Nor does anything wake it when a packet comes, if its link must be polled.
+constexpr i64 kShortestNap = 50 * kMicrosecond, kLongestNap = 2 * kMillisecond;
+constexpr i64 kNapWhileLinkIsBusy = 200 * kMicrosecond;
 constexpr int kSpinsPerPass = 16;
 
 // A process is in several jobs if it connects more than once.
@@ -76,6 +79,12 @@ void Process::close() {
   if (liveness_thread_.joinable()) liveness_thread_.join();
 }
 
+void Process::connect(std::shared_ptr<Link> link) {
+  if (shared_link_) throw std::logic_error("the process has a link already");
+  shared_link_ = std::move(link);
+  link_ = shared_link_.get();
+}
+
 void Process::activate(const std::shared_ptr<Team>& team) {
   std::lock_guard lock(active_lock_);
   if (std::exchange(team->collectives().listed, true)) return;
@@ -106,7 +115,14 @@ void Process::for_each_active(Visit visit) {
 Progress Process::advance(bool idle) {
   Progress progress = mailbox_.advance(idle);
   const int spins = idle ? 0 : kSpinsPerPass;
-  for_each_active([&](Team& team) { progress |= team.collectives().advance(spins); });
+  for_each_active(
+      [&](Team& team) { progress |= team.collectives().advance(team.span() ? 0 : spins); });
+  if (progress.moved) ++busy_passes_;
+  return progress;
+}
+
+Progress Process::poll_link() {
+  const Progress progress = mailbox_.advance(false);
   if (progress.moved) ++busy_passes_;
   return progress;
 }
@@ -134,6 +150,9 @@ bool Process::advance_other_jobs() {
 
 bool Process::sleep(i64 timeout_ns, const std::function<bool()>& wanted) {
   if (advance_other_jobs()) timeout_ns = std::min(timeout_ns, kSleepAmongJobs);
+  if (Link* const link = this->link(); link && link->is_polled) {
+    timeout_ns = std::min(timeout_ns, link->is_busy() ? kNapWhileLinkIsBusy : kLongestNap);
+  }
   // Ask to be woken first and look for news second; a peer publishes first and looks second.
   const u32 futex_word = slot().futex_word.load();
   slot().asleep = 1;
@@ -159,6 +178,13 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
   const auto watch = [&] {
     return std::ranges::all_of(operations, &Operation::mark_watched) && !nudged();
   };
+  const auto longest_sleep = [&](i64 idle) {  // A short wait should not be made much longer.
+    return link() && link()->is_polled ? std::max(idle / 8, kShortestNap) : timeout_ns;
+  };
+  // Gloo's packets are moved by threads, which need the core more than polling does.
+  const bool needs_threads =
+      link() && !link()->is_polled &&
+      std::ranges::all_of(operations, [](Operation* each) { return each->team().span(); });
   const Streams::Visit visit(streams_);
   i64 now = sys::now();
   const i64 deadline = now + timeout_ns;
@@ -178,9 +204,9 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
       if (std::exchange(eager, true)) wait_policy_.note_wait(now - idle_since);
       passes = latest;
       idle_since = now;
-    } else if (wait_policy_.pause(now, now - idle_since, oversubscribed())) {
+    } else if (!needs_threads && wait_policy_.pause(now, now - idle_since, oversubscribed())) {
       continue;
-    } else if (sleep(deadline - now, watch)) {
+    } else if (sleep(std::min(deadline - now, longest_sleep(now - idle_since)), watch)) {
       now = sys::now();
     } else {
       return any_done();

@@ -44,6 +44,9 @@ class Process : public std::enable_shared_from_this<Process> {
   AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   Mailbox& mailbox() { return mailbox_; }
   Streams& streams() { return streams_; }
+  Link* link() const { return link_.load(std::memory_order_acquire); }  // Null on one host.
+  void connect(std::shared_ptr<Link> link);
+  const std::shared_ptr<Link>& shared_link() const { return shared_link_; }
 
   // Lets any thread advance the team's collectives, until it has none left.
   void activate(const std::shared_ptr<Team>& team);
@@ -51,6 +54,7 @@ class Process : public std::enable_shared_from_this<Process> {
 
   // One pass over everything. An idle process also takes in messages that it has not asked for.
   Progress advance(bool idle);
+  Progress poll_link();  // A pass over the messages alone, which also brings other hosts' rows.
   // Fails the operations whose peers are gone. False if that was done too recently to repeat.
   bool inspect();
   // Sleeps until a peer has news, unless `wanted` turns false. False if a signal came.
@@ -90,6 +94,8 @@ class Process : public std::enable_shared_from_this<Process> {
   AdaptiveCopy adaptive_copy_;
   PeerMemory peer_memory_{segment_, options_.zero_copy};
   WaitPolicy wait_policy_{segment_};
+  std::shared_ptr<Link> shared_link_;
+  std::atomic<Link*> link_ = nullptr;
   Mailbox mailbox_{*this};
   Streams streams_{*this};
 

@@ -133,6 +133,7 @@ void Segment::close_context(Context& context, int rank, i64 region_bytes) {
 }
 
 bool Segment::is_open(u64 context_id, int rank) const {
+  if (context_id >> 63) return true;  // A Span's key: its communicator may be yet to come.
   const Context& context = control_->contexts[context_id % kMaxContexts];
   return !context.freed.has(rank) && context.context_id.load() == context_id;
 }

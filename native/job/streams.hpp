@@ -22,6 +22,7 @@ class Streams {
   void adopt(Operation& operation);
   void withdraw() { --adopted_; }
   void stop();
+  bool has_visitors() const { return visitors_ > 0; }
 
   void count_call() {
     calls_.store(calls_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);

@@ -8,42 +8,64 @@ namespace rankmesh {
 namespace {
 
 int find_rank(const std::vector<int>& slots, int own_slot) {
-  if (slots.size() > kMaxMembers) {
-    throw std::length_error("a communicator holds at most " + std::to_string(kMaxMembers) +
-                            " ranks of one host, not " + std::to_string(slots.size()));
-  }
   const auto found = std::ranges::find(slots, own_slot);
   if (found == slots.end()) throw std::invalid_argument("this process is not a member");
   return int(found - slots.begin());
 }
 
-Context& open_context(Process& process, const Identity& identity, int size) {
+i64 region_bytes(int size, i64 chunk, const Span* span) {
+  return span && !span->has_collectives ? 0 : Staging::region_bytes(size, chunk);
+}
+
+Context& open_context(Process& process, const Identity& identity, int size, const Span* span) {
+  const int here = span ? int(span->neighbors().size()) : size;
+  if (here > kMaxMembers) {
+    throw std::length_error("a communicator holds at most " + std::to_string(kMaxMembers) +
+                            " ranks of one host, not " + std::to_string(here));
+  }
   const Options& options = process.options();
   const bool oversubscribed = process.oversubscribed();
-  const i64 chunk = Staging::choose_chunk(size, options.chunk_bytes, oversubscribed);
+  const i64 chunk =
+      span ? span->chunk() : Staging::choose_chunk(size, options.chunk_bytes, oversubscribed);
   return process.segment().open_context(
-      identity, size, {chunk, oversubscribed, options.algorithm, options.topology},
-      Staging::region_bytes(size, chunk));
+      identity, here, {chunk, oversubscribed, options.algorithm, options.topology},
+      region_bytes(size, chunk, span));
 }
 
 }  // namespace
 
-Team::Team(std::shared_ptr<Process> process, const Identity& identity, std::vector<int> slots)
+Team::Team(std::shared_ptr<Process> process, const Identity& identity, std::vector<int> slots,
+           std::shared_ptr<Span> span)
     : process_(std::move(process)),
       segment_(process_->segment()),
       slots_(std::move(slots)),
+      span_(std::move(span)),
       rank_(find_rank(slots_, process_->slot_index())),
-      context_(open_context(*process_, identity, size())),
-      context_id_(context_.context_id),
+      context_(open_context(*process_, identity, size(), span_.get())),
+      context_id_(span_ ? span_->key : context_.context_id.load()),
       tuning_(context_.tuning) {}
 
 Team::~Team() {
   if (users_ > 0) drop_user();
 }
 
+// A look at a link takes as long as many at shared memory, and one that needs the GIL gets nowhere.
+int Team::spins(int most) const {
+  if (process_->oversubscribed()) return 0;
+  return !span_ ? most : span_->link().is_polled ? most / 8 : 0;
+}
+
+bool Team::add_user_unless_closed() {
+  int users = users_.load();
+  while (users > 0 && !users_.compare_exchange_weak(users, users + 1)) continue;
+  return users > 0;
+}
+
 void Team::drop_user() {
   if (--users_ > 0 || process_->forked()) return;
-  segment_.close_context(context_, rank_, Staging::region_bytes(size(), tuning_.chunk_bytes));
+  if (span_) span_->note_closing(context_.broken, collectives_.next_sequence());
+  segment_.close_context(context_, place_of(rank_),
+                         region_bytes(size(), tuning_.chunk_bytes, span_.get()));
   process_->mailbox().request_sweep(context_id_);
 }
 
@@ -60,7 +82,9 @@ std::vector<Place> Team::places() const {
 
 void Team::break_with(i64 reason) {
   i64 intact = 0;
-  if (context_.broken.compare_exchange_strong(intact, reason)) segment_.wake_all();
+  if (!context_.broken.compare_exchange_strong(intact, reason)) return;
+  segment_.wake_all();
+  if (span_) span_->note_change();
 }
 
 }  // namespace rankmesh

@@ -14,6 +14,7 @@ enum class Algorithm : u8 {
   pairwise,
   staged,
   single_copy,
+  host_fold,  // Only across hosts, where no setting forces any.
 };
 
 // Where a process runs. Each counts from 1, and 0 is unknown or several.

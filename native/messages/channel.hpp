@@ -7,23 +7,14 @@
 
 #include <optional>
 
-#include "job/shared_copy.hpp"
+#include "messages/frame.hpp"
 
 namespace rankmesh {
-
-enum class FrameType : u8 { short_message, offer, accept, data, withdraw, help };
-
-struct Frame {
-  FrameType type;
-  const char* body;
-  i64 bytes;
-};
 
 class Channel {
  public:
   static constexpr i64 kLeastRing = 64 * kKiB;
 
-  i64 ring_bytes() const { return ring_bytes_; }
   SharedCopy& shared_copy() const { return head_.shared_copy; }
 
  protected:
@@ -66,16 +57,20 @@ class Channel {
   i64 cells_done_ = 0, bytes_done_ = 0;
 };
 
-class ChannelWriter : public Channel {
+class ChannelWriter final : public Channel, public FrameWriter {
  public:
   ChannelWriter(Segment& segment, int writer, int reader);
 
-  // Room for a body of at most half the ring, or null while the reader is too far behind.
-  char* reserve(i64 bytes);
-  void commit(FrameType type, i64 bytes);
-  void wake_reader();  // After the last commit of a run.
-  // Whether so many bodies, of `bytes` in all and at most `largest` each, could be written now.
-  bool takes(i64 frames, i64 bytes, i64 largest);
+  i64 capacity() const override { return ring_bytes_; }
+  char* reserve(i64 bytes) override;
+  void commit(FrameType type, i64 bytes) override;
+  void wake_reader() override;
+  bool takes(i64 frames, i64 bytes, i64 largest) override;
+  bool is_reader_full() const override { return reader_.mailbox_full.load(); }
+  // Several frames per message and per ring keep both ends copying at once.
+  i64 part_bytes(i64 payload) const override {
+    return std::max(16 * kKiB, round_up(payload / 16, kLine));
+  }
   // Most of a write's time goes on winning its lines back from the reader's cache. So a writer
   // that is waiting anyway claims the ring's next `bytes`, a few lines a call. False once it has.
   bool claim_ahead(i64 bytes);

@@ -68,7 +68,7 @@ void Inbox::erase(Message& message) {
   hold(message, 0);
   if (!message.claimer) unclaimed_.erase(message);
   if (!message.complete) {
-    incomplete_.erase({message.slot, message.offer.id});
+    incomplete_.erase({message.route, message.offer.id});
     message.accepted ? fetching_.erase(message.order) : unaccepted_.erase(message.size_order());
   }
   const auto owner = message.owner;
@@ -141,7 +141,7 @@ void Inbox::claim(Message& message, Receive& receive) {
   }
   unclaimed_.erase(message);
   message.claimer = &receive;
-  receive.offer = {message.slot, message.offer.id};
+  receive.offer = {message.route, message.offer.id};
   receive.obstacle = {};
   hold(message, 0);
   if (message.complete) return deliver(message);
@@ -155,7 +155,7 @@ void Inbox::accept(Message& message) {
     fetching_[message.order] = &message;
     share_copy(message);
   } else {
-    outbox_.notify(message.slot, FrameType::accept, {message.offer.id});
+    outbox_.notify(message.route, FrameType::accept, {message.offer.id});
   }
 }
 
@@ -202,18 +202,18 @@ void Inbox::on_short_message(const Frame& frame) {
   }
 }
 
-void Inbox::on_offer(int slot, const Frame& frame, SharedCopy& shared_copy) {
+void Inbox::on_offer(Route route, const Frame& frame, SharedCopy* shared_copy) {
   const auto [envelope, description, rest] = Announcement(frame);
   if (!process_.segment().is_open(envelope.context_id, envelope.dest)) return;
   const auto offer = read_as<Offer>(rest);
-  if (!offer.eager) outbox_.open(slot);  // If this fails, the frame is read again.
+  if (!offer.eager) outbox_.open(route);  // If this fails, the frame is read again.
   Message& message = enqueue(envelope, description);
-  message.slot = slot;
+  message.route = route;
   message.offer = offer;
-  message.shared_copy = &shared_copy;
+  message.shared_copy = shared_copy;
   message.accepted = offer.eager;
   try {
-    incomplete_[{slot, offer.id}] = &message;
+    incomplete_[{route, offer.id}] = &message;
     offer_to_posted(message);
     if (message.claimer) return;
     if (offer.eager) {
@@ -228,8 +228,8 @@ void Inbox::on_offer(int slot, const Frame& frame, SharedCopy& shared_copy) {
   }
 }
 
-void Inbox::on_data(int slot, const Frame& frame) {
-  const auto found = incomplete_.find({slot, read_as<u64>(frame.body)});
+void Inbox::on_data(Route route, const Frame& frame) {
+  const auto found = incomplete_.find({route, read_as<u64>(frame.body)});
   if (found == incomplete_.end()) return;
   Message& message = *found->second;
   store(message, frame.body + sizeof(DataHead), frame.bytes - sizeof(DataHead));
@@ -239,8 +239,8 @@ void Inbox::on_data(int slot, const Frame& frame) {
   if (message.claimer) deliver(message);
 }
 
-void Inbox::on_withdraw(int slot, u64 id) {
-  const auto found = incomplete_.find({slot, id});
+void Inbox::on_withdraw(Route route, u64 id) {
+  const auto found = incomplete_.find({route, id});
   if (found == incomplete_.end()) return;
   Receive* receive = found->second->claimer;
   erase(*found->second);

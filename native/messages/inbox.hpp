@@ -15,9 +15,9 @@ class Inbox {
 
   void post(Receive& receive);
   void on_short_message(const Frame& frame);
-  void on_offer(int slot, const Frame& frame, SharedCopy& shared_copy);
-  void on_data(int slot, const Frame& frame);
-  void on_withdraw(int slot, u64 id);
+  void on_offer(Route route, const Frame& frame, SharedCopy* shared_copy);
+  void on_data(Route route, const Frame& frame);
+  void on_withdraw(Route route, u64 id);
 
   bool fetch();    // Copies on from where senders have their arrays.
   bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
@@ -40,9 +40,9 @@ class Inbox {
     Envelope envelope;
     std::vector<i64> words;
     i64 bytes, received = 0, held = 0;
-    int slot = -1;
+    Route route{};
     Offer offer{};
-    SharedCopy* shared_copy = nullptr;  // Its channel's.
+    SharedCopy* shared_copy = nullptr;  // Its channel's, if it came through one.
     bool accepted = false, complete = false, is_shared = false;
     Block buffer;  // Where its bytes go, unless they go to the claimer's `out`.
     Receive* claimer = nullptr;
@@ -81,9 +81,9 @@ class Inbox {
   Messages messages_;
   MatchQueue<Receive, true> posted_;
   MatchQueue<Message, false> unclaimed_;
-  std::map<std::pair<int, u64>, Message*> incomplete_;  // By the sender's slot and the offer's id.
-  std::map<std::pair<i64, u64>, Message*> unaccepted_;  // Those that `take_in` may accept.
-  std::map<u64, Message*> fetching_;                    // Oldest first.
+  std::map<std::pair<Route, u64>, Message*> incomplete_;  // By the sender and the offer's id.
+  std::map<std::pair<i64, u64>, Message*> unaccepted_;    // Those that `take_in` may accept.
+  std::map<u64, Message*> fetching_;                      // Oldest first.
   i64 held_ = 0;
 };
 

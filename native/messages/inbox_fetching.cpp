@@ -14,14 +14,14 @@ constexpr i64 kFetchBytesPerPass = 4 * kMiB;
 // Only for a receive, whose owner always says when its memory may no longer be written.
 void Inbox::share_copy(Message& message) {
   if (!message.claimer || !message.offer.source.is_remote() || process_.oversubscribed() ||
-      message.slot == process_.slot_index() || !message.flat_target() ||
-      !process_.peer_memory().is_reachable(message.slot)) {
+      slot_of(message.route) == process_.slot_index() || !message.flat_target() ||
+      !process_.peer_memory().is_reachable(slot_of(message.route))) {
     return;
   }
   message.is_shared =
       message.shared_copy->open(message.offer.id, message.flat_target(), message.bytes);
   if (!message.is_shared) return;
-  outbox_.notify(message.slot, FrameType::help, {message.offer.id});
+  outbox_.notify(message.route, FrameType::help, {message.offer.id});
   outbox_.advance();  // Before this rank's own first block.
 }
 
@@ -33,7 +33,7 @@ void Inbox::stop_sharing(Message& message) {
 // The sender then sends whatever is left.
 void Inbox::stop_fetching(Message& message) {
   stop_sharing(message);
-  outbox_.notify(message.slot, FrameType::accept, {message.offer.id, message.received});
+  outbox_.notify(message.route, FrameType::accept, {message.offer.id, message.received});
   fetching_.erase(message.order);
 }
 
@@ -43,16 +43,17 @@ bool Inbox::fetch(Message& message) {
   i64 bytes = std::min(kFetchBytesPerPass, message.bytes - message.received);
   bool has_failed = false;
   if (!source.is_remote()) {
-    store(message, process_.pool().locate(message.slot, source.position()) + message.received,
+    store(message,
+          process_.pool().locate(slot_of(message.route), source.position()) + message.received,
           bytes);
   } else if (message.is_shared && (bytes = message.shared_copy->claim_front().bytes) == 0) {
     if (!message.shared_copy->is_complete()) return false;
     message.received = message.bytes;
   } else {
     char* const to = message.flat_target();
-    has_failed =
-        !to || !process_.peer_memory().read(message.slot, source.position() + message.received,
-                                            to + message.received, bytes);
+    has_failed = !to || !process_.peer_memory().read(slot_of(message.route),
+                                                     source.position() + message.received,
+                                                     to + message.received, bytes);
     if (!has_failed) message.received += bytes;
   }
   if (has_failed || message.received == message.bytes) stop_fetching(message);

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "job/process.hpp"
+#include "job/team.hpp"
 
 namespace rankmesh {
 namespace {
@@ -20,7 +21,7 @@ void Mailbox::post(Send& send) {
 
 void Mailbox::post(Receive& receive) {
   std::lock_guard lock(lock_);
-  if (receive.peek) pump();  // The message may have been withdrawn since.
+  if (receive.peek) pump(receive.team().span());  // The message may have been withdrawn since.
   inbox_.post(receive);
 }
 
@@ -64,33 +65,45 @@ void Mailbox::suspend_idle_channels() {
   }
 }
 
+void Mailbox::handle(Route route, const Frame& frame, SharedCopy* shared_copy) {
+  switch (frame.type) {
+    case FrameType::short_message:
+      return inbox_.on_short_message(frame);
+    case FrameType::offer:
+      return inbox_.on_offer(route, frame, shared_copy);
+    case FrameType::data:
+      return inbox_.on_data(route, frame);
+    case FrameType::accept:
+      return outbox_.on_accept(route, read_as<Notice>(frame.body));
+    case FrameType::help:
+      return outbox_.on_help(route, read_as<Notice>(frame.body).id);
+    case FrameType::withdraw:
+      return inbox_.on_withdraw(route, read_as<Notice>(frame.body).id);
+    default:  // The link's own.
+      return;
+  }
+}
+
+// Each look costs as much as a small message, so it ends with the first packet that is of use.
+bool Mailbox::drain(Link& link) {
+  bool moved = false;
+  do {
+    const std::optional<Link::Incoming> next = link.peek(moved);
+    if (!next) break;
+    handle(route_to(next->sender, true), next->frame, nullptr);
+    link.pop(process_.slot().mailbox_full.load(std::memory_order_relaxed));
+    moved = true;
+  } while (link.is_within_packet());
+  return moved;
+}
+
 // Reads at least all that was in the channel when it was called.
 bool Mailbox::drain(ChannelReader& channel) {
   i64 frames = 0;
   for (; frames < channel.capacity(); ++frames) {
     const std::optional<Frame> frame = channel.peek();
     if (!frame) break;
-    const int slot = channel.writer();
-    switch (frame->type) {
-      case FrameType::short_message:
-        inbox_.on_short_message(*frame);
-        break;
-      case FrameType::offer:
-        inbox_.on_offer(slot, *frame, channel.shared_copy());
-        break;
-      case FrameType::data:
-        inbox_.on_data(slot, *frame);
-        break;
-      case FrameType::accept:
-        outbox_.on_accept(slot, read_as<Notice>(frame->body));
-        break;
-      case FrameType::help:
-        outbox_.on_help(slot, read_as<Notice>(frame->body).id);
-        break;
-      case FrameType::withdraw:
-        inbox_.on_withdraw(slot, read_as<Notice>(frame->body).id);
-        break;
-    }
+    handle(route_to(channel.writer(), false), *frame, &channel.shared_copy());
     channel.pop(*frame);
   }
   if (frames == 0) return false;
@@ -116,7 +129,7 @@ void Mailbox::sweep() {
   for (size_t index = 0; index < count; ++index) inbox_.forget(freed_[index]);
 }
 
-bool Mailbox::pump() {
+bool Mailbox::pump(bool polls_link) {
   if (freed_count_.load(std::memory_order_relaxed) > 0) sweep();
   const i64 newest = process_.slot().newest_channel.load(std::memory_order_acquire);
   if (newest != newest_channel_) open_channels_up_to(newest);
@@ -124,6 +137,7 @@ bool Mailbox::pump() {
   if (process_.slot().resumed_writers.load() != 0) resume_channels();
   for (ChannelReader& channel : polled_) moved |= drain(channel);
   if (polled_.size() > kChannelsAlwaysPolled) suspend_idle_channels();
+  if (Link* const link = process_.link(); link && polls_link) moved |= drain(*link);
   moved |= inbox_.fetch();
   moved |= outbox_.advance();
   if (!moved) outbox_.prepare_next();
@@ -133,17 +147,19 @@ bool Mailbox::pump() {
 Progress Mailbox::advance(bool idle) {
   std::unique_lock lock(lock_, std::try_to_lock);
   if (!lock) return {.contended = true};
-  return {.moved = pump() || (idle && inbox_.take_in() && (outbox_.advance(), true))};
+  return {.moved = pump(true) || (idle && inbox_.take_in() && (outbox_.advance(), true))};
 }
 
 Progress Mailbox::advance_until(const Transfer& transfer, int spins) {
   std::unique_lock lock(lock_, std::try_to_lock);
   if (!lock) return {.contended = true};
   Progress progress;
+  const bool polls_link = transfer.team().span();
   // The caller may hold the GIL, so traffic for others does not buy it more time.
-  for (progress.moved = pump(); !progress.moved && !transfer.done() && spins > 0; --spins) {
+  for (progress.moved = pump(polls_link); !progress.moved && !transfer.done() && spins > 0;
+       --spins) {
     sys::relax();
-    progress.moved = pump();
+    progress.moved = pump(polls_link);
   }
   return progress;
 }
@@ -165,7 +181,8 @@ i64 Mailbox::inspect() {
   }
   if (!any) return count;
   for (std::list<ChannelReader>& alike : suspended_) polled_.splice(polled_.end(), alike);
-  pump();
+  pump(false);
+  for (Link* const link = process_.link(); link && link->has_arrivals() && drain(*link);) continue;
   for (Send* send : outbox_.pending()) {
     if (send->obstacle) outbox_.drop(*send, send->obstacle);
   }

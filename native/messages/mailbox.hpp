@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "messages/inbox.hpp"
+#include "network/link.hpp"
 
 namespace rankmesh {
 
@@ -23,15 +24,17 @@ class Mailbox {
   void request_sweep(u64 context_id);  // Of a communicator that was freed. The lock may be held.
 
  private:
-  bool pump();
+  bool pump(bool polls_link);
   void sweep();
   void open_channels_up_to(i64 newest);
   void resume_channels();
   void suspend_idle_channels();
   bool drain(ChannelReader& channel);
+  bool drain(Link& link);
+  void handle(Route route, const Frame& frame, SharedCopy* shared_copy);
 
   Process& process_;
-  std::mutex lock_;
+  sys::Mutex lock_;
   Outbox outbox_{process_};
   Inbox inbox_{process_, outbox_};
   std::list<ChannelReader> polled_;

@@ -5,13 +5,26 @@
 
 namespace rankmesh {
 
-Outbox::Destination& Outbox::destination(int slot) {
-  if (slot >= int(destinations_.size())) destinations_.resize(slot + 1);
-  if (!destinations_[slot]) {
-    destinations_[slot] =
-        std::make_unique<Destination>(process_.segment(), process_.slot_index(), slot);
+Outbox::Destination& Outbox::destination(Route route) {
+  const size_t index = 2 * slot_of(route) + is_remote(route);
+  if (index >= destinations_.size()) destinations_.resize(index + 1);
+  if (destinations_[index]) return *destinations_[index];
+  auto made = std::make_unique<Destination>();
+  made->slot = slot_of(route);
+  if (is_remote(route)) {
+    made->writer = std::make_unique<RemoteWriter>(*process_.link(), made->slot);
+  } else {
+    made->channel = new ChannelWriter(process_.segment(), process_.slot_index(), made->slot);
+    made->writer.reset(made->channel);
   }
-  return *destinations_[slot];
+  return *(destinations_[index] = std::move(made));
+}
+
+// A packet is read next by this very core.
+void Outbox::copy_in(Destination& destination, const View& from, i64 offset, i64 bytes, char* to,
+                     bool from_memory) {
+  destination.channel ? process_.adaptive_copy().copy(from, offset, bytes, to, from_memory)
+                      : from.read(offset, bytes, to);
 }
 
 void Outbox::mark_busy(Destination& destination) {
@@ -21,32 +34,29 @@ void Outbox::mark_busy(Destination& destination) {
 void Outbox::post(Send& send) {
   const Team& team = send.team();
   if (team.broken()) return send.complete({Outcome::broken});
-  if (team.slot(send.peer).gone() || team.context().freed.has(send.peer)) {
-    return send.complete({Outcome::lost, send.peer});
-  }
-  Destination& to = destination(team.slot_index(send.peer));
+  if (team.has_said_goodbye(send.peer)) return send.complete({Outcome::lost, send.peer});
+  Destination& to = destination(team.route(send.peer));
   if (to.unannounced.empty()) {
     const Announced announced = announce(to, send);
     if (announced == Announced::sent) send.complete();
-    if (announced != Announced::no_room) return to.channel.wake_reader();
+    if (announced != Announced::no_room) return to.writer->wake_reader();
   }
   to.unannounced.push_back(send);
   mark_busy(to);
 }
 
-// Several frames per message and per ring keep both ends copying at once.
 i64 Outbox::part_bytes(const Destination& destination, i64 payload) const {
   const i64 asked = process_.options().chunk_bytes;
-  const i64 tuned = std::max(16 * kKiB, round_up(payload / 16, kLine));
-  return std::min(asked > 0 ? asked : tuned,
-                  destination.channel.ring_bytes() / 8 - i64(sizeof(DataHead)));
+  return std::min(
+      asked > 0 && destination.channel ? asked : destination.writer->part_bytes(payload),
+      destination.writer->capacity() / (destination.channel ? 8 : 4) - i64(sizeof(DataHead)));
 }
 
 // Whether an offer and all of its data could be written without waiting for the reader.
 bool Outbox::fits_now(Destination& destination, i64 head, i64 payload) {
   const i64 part = part_bytes(destination, payload), parts = divide_up(payload, part);
   const i64 offer = head + i64(sizeof(Offer)), data_head = sizeof(DataHead);
-  return destination.channel.takes(1 + parts, offer + parts * data_head + payload,
+  return destination.writer->takes(1 + parts, offer + parts * data_head + payload,
                                    std::max(offer, data_head + part));
 }
 
@@ -54,14 +64,14 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
   const View view(send.x);
   const i64 payload = send.bytes;
   const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
-  Source source = process_.pool().find(view, payload);
+  Source source = destination.channel ? process_.pool().find(view, payload) : Source();
   const bool synchronous = send.subcontext & kSynchronous;
-  const bool eager = !synchronous && head + payload <= destination.channel.ring_bytes() / 2 &&
-                     !source && !destination.reader.mailbox_full.load() &&
+  const bool eager = !synchronous && head + payload <= destination.writer->capacity() / 2 &&
+                     !source && !destination.writer->is_reader_full() &&
                      (payload <= kLargestShort || fits_now(destination, head, payload));
   const bool short_message = eager && payload <= kLargestShort;
   const i64 bytes = head + (short_message ? payload : i64(sizeof(Offer)));
-  char* const body = destination.channel.reserve(bytes);
+  char* const body = destination.writer->reserve(bytes);
   if (!body) return Announced::no_room;
 
   // A body within the cell is written in one burst, since the receiver is polling that line.
@@ -77,9 +87,9 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
   std::memcpy(to, &envelope, sizeof envelope);
   send.x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
   if (short_message) {
-    process_.adaptive_copy().copy(view, 0, payload, to + head, false);
+    copy_in(destination, view, 0, payload, to + head, false);
   } else {
-    if (!eager && !source && payload > 0 && view.contiguous() &&
+    if (!eager && !source && destination.channel && payload > 0 && view.contiguous() &&
         process_.peer_memory().is_enabled() &&
         Selector::choose_for_message(payload, team.tuning().forced) == Algorithm::single_copy) {
       source = Source::at_address(view.data());
@@ -90,26 +100,26 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
     std::memcpy(to + head, &offer, sizeof offer);
   }
   if (to == draft) std::memcpy(body, draft, bytes);
-  destination.channel.commit(short_message ? FrameType::short_message : FrameType::offer, bytes);
+  destination.writer->commit(short_message ? FrameType::short_message : FrameType::offer, bytes);
   if (eager && head + payload > i64(sizeof draft)) {
-    latest_ = &destination;
+    latest_ = destination.channel;
     latest_bytes_ = head + payload;
   }
   if (eager && !short_message) {
-    destination.channel.wake_reader();
+    destination.writer->wake_reader();
     while (send.sent < payload) pour(destination, send);
   }
   return eager ? Announced::sent : Announced::offered;
 }
 
-void Outbox::notify(int slot, FrameType type, Notice notice) {
-  Destination& to = destination(slot);
+void Outbox::notify(Route route, FrameType type, Notice notice) {
+  Destination& to = destination(route);
   to.notices.emplace_back(type, notice);
   mark_busy(to);
 }
 
-void Outbox::on_accept(int slot, Notice notice) {
-  Destination& to = destination(slot);
+void Outbox::on_accept(Route route, Notice notice) {
+  Destination& to = destination(route);
   const auto offer = to.offered.extract(notice.id);
   if (!offer) return;
   Send* send = offer.mapped();
@@ -119,8 +129,8 @@ void Outbox::on_accept(int slot, Notice notice) {
   mark_busy(to);
 }
 
-void Outbox::on_help(int slot, u64 id) {
-  Destination& to = destination(slot);
+void Outbox::on_help(Route route, u64 id) {
+  Destination& to = destination(route);
   const auto offer = to.offered.find(id);
   if (offer == to.offered.end()) return;
   to.helped = offer->second;
@@ -130,7 +140,7 @@ void Outbox::on_help(int slot, u64 id) {
 // Writes one block straight to the receiver's array. What this rank leaves, the receiver reads.
 bool Outbox::help(Destination& destination) {
   Send& send = *destination.helped;
-  const i64 written = destination.channel.shared_copy().write_back(
+  const i64 written = destination.channel->shared_copy().write_back(
       send.id, View(send.x).data(), process_.peer_memory(), destination.slot);
   if (written > 0) {
     send.count_part();
@@ -143,13 +153,12 @@ bool Outbox::help(Destination& destination) {
 // Writes one data frame. False if the channel has no room.
 bool Outbox::pour(Destination& destination, Send& send) {
   const i64 total = send.bytes, part = std::min(part_bytes(destination, total), total - send.sent);
-  char* const body = destination.channel.reserve(sizeof(DataHead) + part);
+  char* const body = destination.writer->reserve(sizeof(DataHead) + part);
   if (!body) return false;
   std::memcpy(body, &send.id, sizeof send.id);
   const bool from_memory = process_.segment().store_for(2 * total) == Store::streamed;
-  process_.adaptive_copy().copy(View(send.x), send.sent, part, body + sizeof(DataHead),
-                                from_memory);
-  destination.channel.commit(FrameType::data, sizeof(DataHead) + part);
+  copy_in(destination, View(send.x), send.sent, part, body + sizeof(DataHead), from_memory);
+  destination.writer->commit(FrameType::data, sizeof(DataHead) + part);
   send.sent += part;
   send.count_part();
   return true;
@@ -159,10 +168,10 @@ bool Outbox::advance(Destination& destination) {
   constexpr int kFramesPerPass = 16;
   bool moved = destination.helped && help(destination);
   for (; !destination.notices.empty(); destination.notices.pop_front(), moved = true) {
-    char* body = destination.channel.reserve(sizeof(Notice));
+    char* body = destination.writer->reserve(sizeof(Notice));
     if (!body) return moved;
     std::memcpy(body, &destination.notices.front().second, sizeof(Notice));
-    destination.channel.commit(destination.notices.front().first, sizeof(Notice));
+    destination.writer->commit(destination.notices.front().first, sizeof(Notice));
   }
   for (; !destination.unannounced.empty(); moved = true) {
     Send& send = *destination.unannounced.front();
@@ -187,7 +196,7 @@ bool Outbox::advance_busy_destinations() {
   std::erase_if(busy_, [&](Destination* destination) {
     if (advance(*destination)) {
       moved = true;
-      destination->channel.wake_reader();
+      destination->writer->wake_reader();
     }
     destination->busy = destination->helped || !destination->notices.empty() ||
                         !destination->unannounced.empty() || !destination->flowing.empty();
@@ -198,20 +207,20 @@ bool Outbox::advance_busy_destinations() {
 
 void Outbox::count_fetches() {
   for (const auto& to : destinations_) {
-    if (!to || to->offered.empty()) continue;
-    const u64 fetches = to->channel.shared_copy().fetches;
+    if (!to || !to->channel || to->offered.empty()) continue;
+    const u64 fetches = to->channel->shared_copy().fetches;
     if (std::exchange(to->fetches, fetches) == fetches) continue;
     for (const auto& [id, send] : to->offered) send->count_part();
   }
 }
 
 void Outbox::drop(Send& send, Failure failure) {
-  const int slot = send.team().slot_index(send.peer);
-  Destination& to = destination(slot);
+  const Route route = send.team().route(send.peer);
+  Destination& to = destination(route);
   if (send.id == 0) {
     to.unannounced.erase(send);
   } else {
-    notify(slot, FrameType::withdraw, {send.id});
+    notify(route, FrameType::withdraw, {send.id});
     if (to.helped == &send) to.helped = nullptr;
     if (!to.offered.erase(send.id)) to.flowing.erase(send);
   }
@@ -219,7 +228,7 @@ void Outbox::drop(Send& send, Failure failure) {
 }
 
 bool Outbox::is_accepted(const Send& send) {
-  return send.id != 0 && !destination(send.team().slot_index(send.peer)).offered.contains(send.id);
+  return send.id != 0 && !destination(send.team().route(send.peer)).offered.contains(send.id);
 }
 
 std::vector<Send*> Outbox::pending() const {

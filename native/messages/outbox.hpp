@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 
+#include "arrays/view.hpp"
 #include "messages/channel.hpp"
 #include "messages/transfers.hpp"
 
@@ -16,14 +17,14 @@ class Outbox {
   explicit Outbox(Process& process) : process_(process) {}
 
   void post(Send& send);
-  void open(int slot) { destination(slot); }  // After this, `notify` needs no new mapping.
-  void notify(int slot, FrameType type, Notice notice);
-  void on_accept(int slot, Notice notice);
-  void on_help(int slot, u64 id);
+  void open(Route route) { destination(route); }  // After this, `notify` needs no new mapping.
+  void notify(Route route, FrameType type, Notice notice);
+  void on_accept(Route route, Notice notice);
+  void on_help(Route route, u64 id);
   bool advance() { return !busy_.empty() && advance_busy_destinations(); }
   // For a rank that waits: its next message is likely to resemble its last.
   void prepare_next() {
-    if (latest_ && !latest_->channel.claim_ahead(latest_bytes_)) latest_ = nullptr;
+    if (latest_ && !latest_->claim_ahead(latest_bytes_)) latest_ = nullptr;
   }
   void count_fetches();
   void drop(Send& send, Failure failure);
@@ -33,12 +34,9 @@ class Outbox {
  private:
   // Everything bound for one process.
   struct Destination {
-    Destination(Segment& segment, int writer, int reader)
-        : channel(segment, writer, reader), reader(segment.slot(reader)), slot(reader) {}
-
-    ChannelWriter channel;
-    ProcessSlot& reader;
-    const int slot;
+    std::unique_ptr<FrameWriter> writer;
+    ChannelWriter* channel = nullptr;  // The same, unless the process is remote.
+    int slot = 0;
     Send* helped = nullptr;  // The offered one whose receiver has asked for help.
     std::deque<std::pair<FrameType, Notice>> notices;
     LinkedList<Send> unannounced, flowing;
@@ -49,7 +47,9 @@ class Outbox {
 
   enum class Announced { no_room, offered, sent };
 
-  Destination& destination(int slot);
+  Destination& destination(Route route);
+  void copy_in(Destination& destination, const View& from, i64 offset, i64 bytes, char* to,
+               bool from_memory);
   void mark_busy(Destination& destination);
   Announced announce(Destination& destination, Send& send);
   i64 part_bytes(const Destination& destination, i64 payload) const;
@@ -60,10 +60,10 @@ class Outbox {
   bool advance_busy_destinations();
 
   Process& process_;
-  std::vector<std::unique_ptr<Destination>> destinations_;  // By slot.
+  std::vector<std::unique_ptr<Destination>> destinations_;  // By slot, near and then remote.
   std::vector<Destination*> busy_;                          // Those with something to write.
   u64 offers_made_ = 0;
-  Destination* latest_ = nullptr;
+  ChannelWriter* latest_ = nullptr;
   i64 latest_bytes_ = 0;
 };
 

@@ -29,7 +29,7 @@ Failure Transfer::find_obstacle(int rank) const {
   // a vain wait, and that works within one host.
   const auto [first, beyond] = team().peers();
   bool any_remain = subcontext & kLoose && first <= team().rank() && team().rank() < beyond &&
-                    team().process().segment().is_on_one_host();
+                    team().process().segment().is_on_one_host() && !team().span();
   for (int other = first; other < beyond; ++other) {
     if (other == team().rank()) continue;
     if (!team().has_left(other)) {
@@ -37,7 +37,7 @@ Failure Transfer::find_obstacle(int rank) const {
       continue;
     }
     last = {Outcome::lost, other};
-    const SlotState state = team().slot(other).state;
+    const SlotState state = team().state_of(other);
     if (state == SlotState::failed || (state == SlotState::vanished && !supervised)) return last;
   }
   return any_remain ? Failure{} : last;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "job/operation.hpp"
+#include "messages/frame.hpp"
 #include "messages/match_queue.hpp"
 
 namespace rankmesh {
@@ -58,7 +59,7 @@ class Receive final : public Transfer, public Queued<Receive> {
   bool fills_out() const { return out && !discards; }
   void deliver() { complete(discards ? Failure{Outcome::mismatch, found_source} : Failure{}); }
 
-  std::pair<int, u64> offer;  // The sender's slot and the id of the one that it has claimed.
+  std::pair<Route, u64> offer;  // The sender and the id of the one that it has claimed.
 
   // Of the message that matched, whether or not it fitted.
   int found_source = kAnyRank;

@@ -112,6 +112,7 @@ void bind_process(nb::module_& module) {
                                           {caches_per_node, cores_per_cache}});
                   })
       .def("close", &Process::close)
+      .def("connect", &Process::connect)
       .def_prop_ro("segment", &Process::segment, nb::rv_policy::reference_internal)
       .def_prop_ro("forked", &Process::forked)
       .def_prop_ro("busy_passes", &Process::busy_passes)

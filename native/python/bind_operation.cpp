@@ -77,6 +77,13 @@ nb::object other_tag(const OperationHandle& self) {
   return found ? nb::object(nb::make_tuple(found->source, found->tag)) : nb::none();
 }
 
+// The rank through which the rest of a collective's rows must come, if any.
+nb::object relay(const OperationHandle& self) {
+  const Span* const span = self.operation->team().span();
+  const bool has_rows = span && dynamic_cast<const Collective*>(self.operation.get());
+  return has_rows ? nb::object(nb::int_(span->relay())) : nb::none();
+}
+
 nb::str shortage(const OperationHandle& self) {
   const auto* collective = dynamic_cast<const Collective*>(self.operation.get());
   try {
@@ -121,8 +128,10 @@ void bind_operation(nb::module_& module) {
            [](Self& self) { self.operation->team().process().streams().adopt(*self.operation); })
       .def_prop_ro("broken",
                    [](Self& self) { return self.operation->team().context().broken.load(); })
-      .def("has_freed",
-           [](Self& self, int rank) { return self.operation->team().context().freed.has(rank); })
+      .def("has_freed", [](Self& self, int rank) { return self.operation->team().has_freed(rank); })
+      .def_prop_ro("may_defer", [](Self& self) { return self.as<Collective>().may_defer(); })
+      .def_prop_ro("ticket", [](Self& self) { return self.as<Collective>().ticket; })
+      .def_prop_ro("relay", &relay)
       .def_prop_ro("record", [](Self& self) { return as_bytes(self.as<Collective>().record()); })
       .def_prop_ro("sequence", [](Self& self) { return self.as<Collective>().sequence(); })
       .def_prop_ro("counts", [](Self& self) { return self.as<Collective>().counts; })

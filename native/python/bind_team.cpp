@@ -1,4 +1,5 @@
 // A team for the engines that are written in Python, which decide for themselves how to wait.
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/handles.hpp"
@@ -28,18 +29,6 @@ OperationHandle start_collective(TeamHandle& self, nb::handle call) {
   return launch(std::move(collective), call);
 }
 
-// None if it has succeeded soon, and otherwise the operation. It must have an `out`.
-nb::object run_collective(TeamHandle& self, nb::handle source) {
-  Call call;
-  InlineResult result;
-  read_call(source, call, result.out);
-  note_thread();
-  OperationHandle handle = start_unless_inline(self.get(), call, result, false);
-  if (!handle.operation || finish_soon(*handle.operation, result.out.bytes())) return nb::none();
-  handle.arrays = nb::borrow(source);
-  return nb::cast(std::move(handle));
-}
-
 template <class Derived>
 std::unique_ptr<Derived> make_transfer(TeamHandle& self, int peer, i64 tag, u8 subcontext) {
   const int least = std::is_same_v<Derived, Receive> ? kAnyRank : 0;
@@ -62,12 +51,29 @@ OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 
   return launch(std::move(receive), out);
 }
 
+Identity read_identity(nb::bytes name) {
+  if (name.size() != sizeof(Identity)) throw nb::value_error("an identity has 32 bytes");
+  return read_as<Identity>(name.c_str());
+}
+
 void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots) {
-  Identity identity;
-  if (name.size() != identity.size()) throw nb::value_error("an identity has 32 bytes");
-  std::memcpy(identity.data(), name.data(), identity.size());
-  new (self)
-      TeamHandle{std::make_shared<Team>(process.shared_from_this(), identity, std::move(slots))};
+  new (self) TeamHandle{
+      std::make_shared<Team>(process.shared_from_this(), read_identity(name), std::move(slots))};
+}
+
+// `name` is that of this host's part, and `key` the same on all hosts.
+void make_spanning_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots,
+                        u64 key, std::vector<int> hosts, bool has_collectives,
+                        bool is_reproducible) {
+  if (!process.link() || hosts.size() != slots.size())
+    throw nb::value_error("it cannot span hosts");
+  const int rank = int(std::ranges::find(slots, process.slot_index()) - slots.begin());
+  const auto span = std::make_shared<Span>(process.shared_link(), key, std::move(hosts), rank,
+                                           has_collectives, is_reproducible);
+  const auto team = std::make_shared<Team>(process.shared_from_this(), read_identity(name),
+                                           std::move(slots), span);
+  span->attach(team);
+  new (self) TeamHandle{team};
 }
 
 }  // namespace
@@ -76,6 +82,8 @@ void bind_team(nb::module_& module) {
   nb::class_<TeamHandle> team(module, "Team");
   const auto arg = nb::arg();
   team.def("__init__", &make_team)
+      .def("__init__", &make_spanning_team)
+      .def_prop_ro("span", [](TeamHandle& self) { return self.get()->span()->shared_from_this(); })
       .def("release", &TeamHandle::release)
       .def("set_peers",
            [](TeamHandle& self, int first, int beyond) { self.get()->set_peers(first, beyond); })
@@ -108,7 +116,6 @@ void bind_team(nb::module_& module) {
             return stops;
           })
       .def("start_collective", &start_collective)
-      .def("run_collective", &run_collective)
       .def("start_send", &start_send)
       .def("start_receive", &start_receive, nb::arg().none(), arg, arg, arg, arg, arg);
 }

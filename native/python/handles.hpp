@@ -45,6 +45,7 @@ struct OperationHandle {
   void start() {
     operation->start();
     started = true;
+    operation->team().flush();
   }
   template <class Derived>
   Derived& as() const {
@@ -81,6 +82,7 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 
 void bind_job(nb::module_& module);
+void bind_link(nb::module_& module);
 void bind_records(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_team(nb::module_& module);

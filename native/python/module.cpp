@@ -63,7 +63,8 @@ void bind_enums(nb::module_& module) {
       .value("lost", Outcome::lost)
       .value("broken", Outcome::broken)
       .value("abandoned", Outcome::abandoned)
-      .value("no_memory", Outcome::no_memory);
+      .value("no_memory", Outcome::no_memory)
+      .value("deferred", Outcome::deferred);
   nb::enum_<Algorithm>(module, "Algorithm")
       .value("automatic", Algorithm::automatic)
       .value("one_shot", Algorithm::one_shot)
@@ -71,7 +72,8 @@ void bind_enums(nb::module_& module) {
       .value("two_shot", Algorithm::two_shot)
       .value("pairwise", Algorithm::pairwise)
       .value("staged", Algorithm::staged)
-      .value("single_copy", Algorithm::single_copy);
+      .value("single_copy", Algorithm::single_copy)
+      .value("host_fold", Algorithm::host_fold);
   nb::enum_<SlotState>(module, "SlotState")
       .value("empty", SlotState::empty)
       .value("elsewhere", SlotState::elsewhere)
@@ -141,6 +143,16 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_system_error);
   bind_enums(module);
   bind_kernels(module);
+  module.def("set_builtin_attribute", [](nb::type_object type, const char* name, nb::handle value) {
+    auto* const builtin = reinterpret_cast<PyTypeObject*>(type.ptr());
+#if PY_VERSION_HEX >= 0x030C0000
+    nb::steal(PyType_GetDict(builtin))[name] = value;
+#else
+    nb::borrow(builtin->tp_dict)[name] = value;
+#endif
+    PyType_Modified(builtin);
+  });
+  bind_link(module);
   bind_job(module);
   bind_records(module);
   bind_operation(module);

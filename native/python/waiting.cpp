@@ -24,6 +24,7 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
   const InlineOutcome outcome = run_inline(*team, call, result, is_async);
   if (outcome == InlineOutcome::finished) {
     note_call_ended(team->process());
+    team->flush();
     return OperationHandle();
   }
   try {
@@ -44,7 +45,8 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
 bool finish_soon(Operation& operation, i64 bytes) {
   Process& process = operation.team().process();
   if (bytes <= kSmallBytes && !operation.done()) {
-    operation.advance(process.oversubscribed() ? 0 : kSpinsWithGil);
+    operation.advance(operation.team().spins(kSpinsWithGil));
+    operation.team().flush();
   }
   if (!operation.has_succeeded()) {
     if (!operation.has_site()) {
@@ -67,6 +69,7 @@ void leave_running(Operation& operation) {
   // A small message arrives unasked, and looking for it now would hold up the caller's own sends.
   const bool is_small = operation.out && operation.out.bytes() <= kLargestShort;
   if (!(is_small && typeid(operation) == typeid(Receive))) operation.advance(0);
+  operation.team().flush();
 }
 
 }  // namespace rankmesh

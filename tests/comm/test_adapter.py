@@ -250,7 +250,6 @@ def test_a_wildcard_still_hears_the_rank_itself_once_the_others_have_left(comm):
     assert listening.wait() == "stop"
 
 
-@pytest.mark.only_on("shm", reason="only shared memory can take a send back")
 @pytest.mark.ranks(2)
 def test_a_cancelled_send_leaves_no_trace(comm):
     MPI, world = adapted(comm)

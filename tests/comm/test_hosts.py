@@ -61,7 +61,6 @@ def test_a_host_works_on_while_the_others_make_no_call(comm, configuration, tmp_
     assert comm.all_reduce(1) == comm.size
 
 
-@pytest.mark.only_on("shm", "shm+mpi", "shm+gloo", reason="waits are posted in shared memory")
 @pytest.mark.ranks(3)
 def test_a_deadlock_within_a_host_is_reported(comm, configuration, tmp_path):
     pair = comm.subgroup([0, configuration.hosts.index(configuration.hosts[0], 1)])

@@ -5,11 +5,14 @@ saw in a file for each rank, where no launcher can mix it up or lose it.
 """
 
 import hashlib
+import importlib
+import itertools
 import json
 import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -17,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import rankmesh as rm
-from benchmarks import hosts
+from benchmarks import hosts, mistake_rank
 
 DEMO = Path(__file__).parents[2] / "examples/digits.py"
 LARGE_BYTES = 16 * 2**20
@@ -143,6 +146,62 @@ def early_finish():
         comm.all_reduce(np.ones(4))
     except rm.PeerError as error:
         record("peer_error", error.rank)
+
+
+def mistakes():
+    """Those of benchmarks/mistake_rank.py that end no rank, by a pair of ranks on two hosts."""
+    comm, seen = rm.world(), {}
+    for title, ranks, make in mistake_rank.CASES:
+        if ranks == comm.size and not title.startswith("one rank"):
+            library, began = mistake_rank.library_on(comm.dup()), time.monotonic()
+            try:
+                seen[title] = [bool(make(library)), ""]
+            except rm.Error as error:
+                seen[title] = [type(error).__name__, str(error)]
+            seen[title].append(time.monotonic() - began)
+            comm.barrier()
+    record("mistakes", seen)
+
+
+def bare_exit():
+    comm = rm.world()
+    comm.barrier()
+    if comm.rank == comm.size - 1:
+        raise SystemExit(3)
+    try:
+        comm.barrier()
+    except rm.PeerError as error:
+        record("cause", error.cause)
+        raise  # After a success, torchrun would wait five minutes for the other host's.
+
+
+def status():
+    """Rank 0 asks, while the last rank computes and the others wait."""
+    comm = rm.world()
+    comm.barrier()
+    if comm.rank == 0:
+        time.sleep(0.5)
+        command = [sys.executable, "-m", "rankmesh", "status", "--json", str(os.getpid())]
+        record("status", json.loads(subprocess.check_output(command))[0]["ranks"])
+    elif comm.rank == comm.size - 1:
+        await_files("status.0", 1)
+    else:
+        comm.recv(0)
+    if comm.rank == 0:
+        for rank in range(1, comm.size - 1):
+            comm.send(0, rank)
+
+
+def soak():
+    """Its test suspends ranks meanwhile."""
+    record("pid", os.getpid())
+    sys.path.append(str(Path(__file__).parents[1]))
+    mix = importlib.import_module("soak").Soak(rm.world(), seed=0)
+    for index in itertools.count():
+        mix.step(index)
+        if index % 50 == 0 and mix.world.all_reduce(Path("enough").exists(), "or"):
+            break
+    record("soak", index)
 
 
 def cut():

@@ -5,6 +5,7 @@ The demo takes longer still, so in the default run only one job has it.
 """
 
 import json
+import random
 import re
 import time
 from importlib.util import find_spec
@@ -157,10 +158,13 @@ def assert_failure_ended_the_job(cluster):
 
 @mostly_without_the_demo
 def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host, demo):
-    outcome = cluster.run((2, 2), *demo, "traffic", "early_finish")
+    outcome = cluster.run((2, 2), *demo, "traffic", "status", "early_finish")
     if demo:
         assert_demo_ran(cluster, one_host)
     assert_data_crosses_once(cluster)
+    ranks = cluster.read("status")[0]
+    assert [each["doing"] for each in ranks] == ["computing", *["recv(source=0)"] * 2, "computing"]
+    assert all("program.py:" in each["line"] and 0.4 < each["seconds"] < 60 for each in ranks)
     assert cluster.read("peer_error") == {0: 3, 1: 3, 2: 3}
     assert not any(outcome.codes)
 
@@ -219,3 +223,47 @@ def test_a_cut_link_times_out_with_the_call_and_its_line(cluster):
     for error in errors:
         assert "all_reduce(float32[1000]" in error["text"]
         assert f"program.py:{error['line']}" in error["text"]
+
+
+@mostly_on_mpich
+def test_mistakes_then_a_bare_system_exit(cluster):
+    outcome = cluster.run((1, 1), "mistakes", "bare_exit")
+    expected = [*["MismatchError"] * 6, "DeadlockError", True, "DeadlockError", *[True] * 3]
+    seen = cluster.read("mistakes")
+    assert len(seen) == 2
+    for own in seen.values():
+        assert [answer for answer, _, _ in own.values()] == expected
+        for answer, text, seconds in own.values():
+            assert seconds < 10
+            assert answer is True or text.count("mistake_rank.py:") >= 2, text
+    assert cluster.read("cause") == {0: "exited with code 3"}
+    assert all(outcome.codes)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", ENGINES)
+def test_float16_is_rounded_once_on_8_ranks(cluster):
+    cluster.run((4, 4), "mistakes")
+    assert [own["float16 sum over 8 ranks"][0] for own in cluster.read("mistakes").values()] == [
+        True
+    ] * 8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("launcher", ENGINES)
+def test_suspended_ranks_and_a_slow_link_raise_no_false_alarm(cluster):
+    cluster.start((2, 2), "soak")
+    jobs.wait_until(lambda: len(cluster.read("pid")) == 4, "the ranks to start")
+    pids, rng = list(cluster.read("pid").values()), random.Random(0)
+    for turn in range(8):
+        cluster.hosts.limit("2mbit" if turn % 4 == 1 else "10gbit")
+        time.sleep(rng.uniform(0.5, 2))
+        for pid in (suspended := rng.sample(pids, rng.choice([1, 1, 2, 4]))):
+            cluster.hosts.send_signal("STOP", pid)
+        time.sleep(rng.uniform(0.5, 5))  # A deadlock is found in under 3 s.
+        for pid in suspended:
+            cluster.hosts.send_signal("CONT", pid)
+            time.sleep(rng.uniform(0, 0.5))
+    (cluster.directory / "enough").touch()
+    assert not any(cluster.finish().codes)
+    assert len(cluster.read("soak")) == 4 and cluster.read("soak")[0] > 500

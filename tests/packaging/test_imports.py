@@ -41,7 +41,7 @@ def test_ranks_of_the_command_load_nothing_optional(tmp_path):
 HEAVY = {
     *("numpy", "ml_dtypes", "cloudpickle", "click", "rich", "importlib.metadata", "logging"),
     *("dataclasses", "inspect", "pathlib", "shutil", "socket", "hashlib", "ctypes"),
-    *("multiprocessing", "rankmesh.bootstrap.joining", "rankmesh.engines.network.engine"),
+    *("multiprocessing", "rankmesh.bootstrap.joining", "rankmesh.engines.network.network"),
 }
 # The ranks wait for whatever the launcher imports.
 LATE_IN_THE_LAUNCHER = {"traceback", "pickle", "rankmesh.comm", "typing", "re", "json"}

@@ -57,10 +57,10 @@ def test_what_is_dropped_is_given_back(tmp_path):
         def used():
             gc.collect()
             return threading.active_count(), len(os.listdir("/proc/self/fd"))
-        world = rm.world()
+        world, large = rm.world(), __import__("numpy").ones(40_000)
         for _ in range(2100):
             with world.dup() as comm:
-                assert comm.all_reduce(1) == comm.all_reduce(comm.rank + 0.5) == 2
+                assert comm.all_reduce(1) == comm.all_reduce(large)[0] == 2
                 assert comm._engine.context.library
         before = used()
         for _ in range(10):
@@ -80,7 +80,8 @@ def test_more_communicators_than_mpi_has_room_for(tmp_path):
             while True:
                 hoard.append(MPI.COMM_WORLD.Dup())
         except MPI.Exception:
-            say([world.all_reduce(world.rank + step) for step in range(3)])
+            large = [[world.rank + step] * 40_000 for step in range(3)]
+            say([int(world.all_reduce(each)[-1]) for each in large])
     """
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["[1, 3, 5]"] * 2
 
@@ -136,6 +137,7 @@ def test_an_exception_ends_ranks_that_never_communicate(tmp_path, engine):
     ("ending", "cause"),
     [
         ("sys.exit(3)", "exited with code 3"),
+        ("raise SystemExit(3)", "exited with code 3"),
         ("sys.excepthook = lambda *_: None; 1 / 0", "raised ZeroDivisionError: division by zero"),
     ],
 )
@@ -228,12 +230,13 @@ def test_a_forked_child_is_refused_and_harms_nothing(tmp_path):
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["2", "2", "True", "True"]
 
 
-def test_each_host_has_its_own_trace_and_status_with_ranks_of_the_world(tmp_path):
+def test_each_host_has_its_own_trace_and_status_shows_the_whole_job(tmp_path):
     source = """
         comm = rm.init(trace="trace.json")
         if comm.rank == 3:
             command = [sys.executable, "-m", "rankmesh", "status", "--json", str(os.getpid())]
-            while b"barrier" not in (status := subprocess.check_output(command)):
+            time.sleep(0.3)
+            while (status := subprocess.check_output(command)).count(b"barrier") < 3:
                 pass
             open("status.json", "wb").write(status)
         comm.barrier()
@@ -244,7 +247,7 @@ def test_each_host_has_its_own_trace_and_status_with_ranks_of_the_world(tmp_path
         assert {event["pid"] for event in events if event["name"] == "barrier"} == ranks
     [job] = json.loads((tmp_path / "status.json").read_text())
     seen = [(each["rank"], each["doing"], each["waits_for"]) for each in job["ranks"]]
-    assert seen == [(1, "barrier()", [3]), (3, "computing", [])]
+    assert seen == [*((rank, "barrier()", [3]) for rank in range(3)), (3, "computing", [])]
 
 
 @pytest.mark.needs("torch")
@@ -298,3 +301,48 @@ def test_inside_a_program_that_has_initialised_torch(tmp_path, python_with_torch
         "2 part shm [1, 2]",
         "2 world gloo [0, 1, 2]",
     ]
+
+
+def test_mpi_may_call_a_python_operation_while_it_is_polled(tmp_path):
+    source = """
+        import numpy as np
+        from mpi4py import MPI
+        comm = rm.world()
+        def add(a, b, _):
+            np.frombuffer(b)[:] += np.frombuffer(a)
+        op, total = MPI.Op.Create(add, commute=True), np.empty(4)
+        for _ in range(3):
+            comm.barrier()
+            time.sleep(0.05 * comm.rank)
+            request, until = MPI.COMM_WORLD.Iallreduce(np.ones(4), total, op), time.time() + 0.2
+            while comm.rank == 0 and time.time() < until:
+                comm.send(sum(range(200_000)), 1)
+            request.Wait()
+        comm.barrier()
+        say(total[0])
+    """
+    assert mpiexec(tmp_path, 2, source, TWO_HOSTS).lines == ["2.0"] * 2
+
+
+@pytest.mark.needs("torch")
+def test_a_relay_that_is_killed_after_arriving_is_reported(tmp_path):
+    source = """
+        import socket, torch.distributed as dist
+        socket.gethostname = lambda: f"host{rank // 2}"
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=3)
+        comm = rm.from_torch()
+        comm.barrier()
+        if rank == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        time.sleep(rank // 2)
+        try:
+            comm.all_reduce(1)
+        except rm.PeerError as error:
+            print(rank, "lost", error.rank, flush=True)
+        os._exit(0)
+    """
+    script = write(tmp_path, source, "rank = int(sys.argv[1])")
+    starts = "; ".join(f'"$0" "$1" {rank} & true' for rank in range(3)) + "; wait"
+    command = "sh", "-c", starts, sys.executable, script
+    result = jobs.on_loopback(tmp_path, "torch", *command, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert "1 lost 0" in result.out, result

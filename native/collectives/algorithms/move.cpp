@@ -24,7 +24,7 @@ struct Overlap {
 // Where a single rank sends, smaller chunks let the receivers start while it still copies.
 i64 Move::chunk_for(i64 stream_bytes) const {
   if (!is_from_root(call.kind)) return staging_.common_chunk();
-  if (team().tuning().oversubscribed) return staging_.chunk();
+  if (team().tuning().oversubscribed || team().span()) return staging_.chunk();
   return std::min(staging_.chunk(), std::max(16 * kKiB, round_up(stream_bytes / 8, kLine)));
 }
 
@@ -44,7 +44,7 @@ i64 Move::prepare() {
   if (!publishes_) return 0;
   stream_bytes_ = call.x.bytes();
   const View x(call.x);
-  if (stream_bytes_ > 0 && x.contiguous() && call.x.is_outermost(call.axis) &&
+  if (stream_bytes_ > 0 && !team().span() && x.contiguous() && call.x.is_outermost(call.axis) &&
       (!may_overlap(call.x, out) || (call.kind == Kind::broadcast && safe_in_place()))) {
     source_ = team().process().pool().offer(x, stream_bytes_);
     if (!source_ && may_offer_address()) source_ = Source::at_address(x.data());
@@ -61,7 +61,8 @@ void Move::publish(i64 step, char* to) {
     const Overlap part(step, chunk, 0, stream_bytes_);
     if (part.bytes <= 0) return;
     // A rank that also receives writes where it has just read, which is quickest as it is.
-    if (call.kind == Kind::all_gather) return View(call.x).read(part.in_piece, part.bytes, to);
+    if (call.kind == Kind::all_gather || team().span())
+      return View(call.x).read(part.in_piece, part.bytes, to);
     const bool from_memory = choose_store(stream_bytes_ / 2) == Store::streamed;
     team().process().adaptive_copy().copy(View(call.x), part.in_piece, part.bytes, to, from_memory);
     return;

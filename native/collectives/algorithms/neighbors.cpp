@@ -84,6 +84,8 @@ i64 NeighborExchange::prepare() {
   for (const Received& each : receives) *next++ = digest_of(each.out);
   write_stream(0, 8 * stream_words, reinterpret_cast<char*>(next));
   incoming_.reserve(receives.size());
+  const bool is_deferred = team().span() && stream_bytes_ > team().span()->most_bytes(call);
+  if (stream_words == 0 && !is_deferred) first_bytes_ = stream_bytes_;
   return 0;
 }
 
@@ -177,7 +179,7 @@ i64 NeighborExchange::count_steps() {
 
 void NeighborExchange::publish(i64 step, char* to) {
   const i64 chunk = staging_.common_chunk();
-  if (stream_bytes_ > kMostStreamInExtension) write_stream(step * chunk, (step + 1) * chunk, to);
+  if (first_bytes_ > 0) write_stream(step * chunk, (step + 1) * chunk, to);
 }
 
 void NeighborExchange::consume(i64 step) {

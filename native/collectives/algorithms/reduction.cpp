@@ -18,7 +18,7 @@ void Reduction::set_up(const View& own) {
 }
 
 void Reduction::offer_input(bool is_needed, bool may_stay) {
-  if (is_needed && may_stay && call.x.is_outermost(call.axis)) {
+  if (is_needed && may_stay && !team().span() && call.x.is_outermost(call.axis)) {
     source_ = team().process().pool().offer(View(call.x), count_ * in_size_);
   }
   publishes_ = is_needed && !source_;

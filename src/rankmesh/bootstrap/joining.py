@@ -27,7 +27,7 @@ from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_ranks, table
 from rankmesh.engines.contract import Engine
 from rankmesh.engines.hierarchical.engine import SpanningEngine
-from rankmesh.engines.network.engine import NetworkEngine
+from rankmesh.engines.network.collectives.engine import NetworkEngine
 from rankmesh.engines.network.network import Network
 from rankmesh.engines.network.transports.base import Transport
 from rankmesh.engines.shm.job import Job

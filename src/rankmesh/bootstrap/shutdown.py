@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
+from rankmesh import _native
 from rankmesh._native import SlotState
 from rankmesh.bootstrap import exit_hooks
 from rankmesh.bootstrap.ending import ending_for, is_interactive, is_success
@@ -85,24 +86,26 @@ def _leave_as_child() -> None:
         _leave_at_exit()
 
 
-class _NoticedExit(SystemExit):
+_EXIT_CODE: Any = SystemExit.code
+
+
+def _read_exit_code(error: SystemExit) -> Any:
     """Exit handlers are not told the exit code, but the interpreter reads it just before them."""
-
-    @property
-    def code(self) -> Any:  # type: ignore[override]
-        plain = SystemExit(*self.args)
-        if not sys._getframe().f_back and not is_success(plain):
-            _fail(ending_for(plain))
-        return plain.code
+    code = _EXIT_CODE.__get__(error)
+    if not sys._getframe().f_back and code not in (None, 0):
+        _fail(ending_for(error))
+    return code
 
 
+@functools.cache
 def notice_exit_codes() -> None:
     """A rank waits for the others at exit, so another project's launcher would not see it fail."""
 
-    def exit(status: Any = None, /) -> NoReturn:
-        raise _NoticedExit(*[] if status is None else [status])
+    def exit(status: Any = None, /) -> NoReturn:  # The built-in one may make no exception object.
+        raise SystemExit(*[] if status is None else [status])
 
     sys.exit = exit
+    _native.set_builtin_attribute(SystemExit, "code", property(_read_exit_code, _EXIT_CODE.__set__))
 
 
 def leave_when_exiting() -> None:

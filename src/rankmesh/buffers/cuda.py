@@ -42,6 +42,15 @@ def pinned(shape: Sequence[int], dtype: Any) -> Any:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def current_stream(device: Any) -> Any:
+    return torch.cuda.current_stream(device)
+
+
+def is_capturing(device: Any) -> bool:
+    with torch.cuda.device(device):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
 def mark(device: Any) -> Any:
     """An event that follows what the current stream has been given so far."""
     return torch.cuda.current_stream(device).record_event()
@@ -49,6 +58,11 @@ def mark(device: Any) -> Any:
 
 def follow(event: Any, device: Any) -> None:
     torch.cuda.current_stream(device).wait_event(event)
+
+
+def has_passed(event: Any) -> bool:
+    with torch.cuda.device(event.device):
+        return bool(event.query())
 
 
 def drain(device: Any) -> None:
@@ -66,9 +80,27 @@ def make_stream(device: Any) -> Any:
 
 @contextlib.contextmanager
 def using(stream: Any) -> Iterator[None]:
-    torch.cuda.set_device(stream.device)  # For good: going back would make a context on device 0.
-    with torch.cuda.stream(stream):
+    # The outer one goes back without making a context on a new thread's device 0.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
+
+
+class Alarm:
+    """Lets the host fail work that a stream has been given already."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._is_quiet = torch.ones(1, dtype=torch.bool, device="cpu", pin_memory=True)
+        self._view = self._is_quiet.numpy()
+
+    def sound(self) -> None:
+        """Makes no call of CUDA's, which could block."""
+        self._view[0] = False
+
+    def check(self) -> None:
+        """If it has sounded when the current stream gets here, all later use of the GPU raises."""
+        is_quiet = self._is_quiet.to(self._device, non_blocking=True)
+        torch._assert_async(is_quiet, "rankmesh: a rank failed, and a collective was cut short")
 
 
 def connect_nccl(store: Any, rank: int, size: int, device: Any, limit: datetime.timedelta) -> Any:

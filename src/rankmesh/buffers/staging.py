@@ -8,6 +8,7 @@ import torch
 from rankmesh.buffers import cuda
 from rankmesh.buffers.dtypes import Array
 from rankmesh.buffers.tensors import array_of, dtype_of, tensor_of
+from rankmesh.errors import UnsupportedError
 
 # Torch's current device is per thread, and so would be device 0 in the program's other threads.
 joined_device: Any = None
@@ -48,6 +49,8 @@ class HostCopy:
     """A call's CUDA tensor, and the pinned memory, if any, that the engine uses in its place."""
 
     def __init__(self, tensor: Any) -> None:
+        if cuda.is_capturing(tensor.device):  # A replay would skip all that the host does.
+            raise UnsupportedError("a call cannot be captured in a CUDA graph")
         self.tensor = tensor
         self.ready = cuda.mark(tensor.device)  # Other threads and streams may do the rest.
         self._host: Any = None

@@ -2,17 +2,17 @@
 
 Each rank has a list of "ports" to send from and one to receive into. The ranks first exchange a
 digest of every port's dtype and shape, so that all find a mismatch before any `out` is written. On
-shared memory, native/collectives/neighbors.hpp does the same in one collective.
+a native team, native/collectives/neighbors.hpp does the same in one collective.
 """
 
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankmesh._native import Kind, Topology, find_site
+from rankmesh._native import Kind, Operation, Outcome, Topology, find_site
 from rankmesh.buffers.buffer import Buffer, buffer_of
 from rankmesh.core.plans import Operands, Plan
 from rankmesh.diagnostics.calls import Call, Purpose, neighbors_disagree
@@ -73,7 +73,7 @@ class Neighborhood:
         outs: Sequence[Buffer | None],
     ) -> Steps[list[Arrival | None]]:
         """Gives what arrives in each receiving port."""
-        rank, ports, site = engine.rank, [*sends, *outs], name_site(*find_site())
+        ports, site = [*sends, *outs], name_site(*find_site())
         digests = buffer_of(np.array([_digest(each) for each in ports], np.int64))
         agreed: Arrival = yield engine.collective(Call(Kind.all_gather, purpose, digests))
         assert agreed.array is not None
@@ -81,14 +81,24 @@ class Neighborhood:
         if (mismatches := np.flatnonzero((wanted != _ANYTHING) & (wanted != sent))).size:
             specs = [str(each.spec) if each else "" for each in ports]
             yield from self._report(engine, agreed.tag, mismatches.tolist(), (site, specs))
+        return (yield from self.move(engine, agreed.tag, sends, outs))
 
+    def move(
+        self,
+        engine: Engine,
+        tag: int,
+        sends: Sequence[Buffer | None],
+        outs: Sequence[Buffer | None],
+    ) -> Steps[list[Arrival | None]]:
+        """The ranks have agreed."""
+        rank = engine.rank
         if rank not in self._own:
             self._own[rank] = (
                 [edge for edge in self.edges if edge.receiver == rank],
                 [edge for edge in self.edges if edge.sender == rank],
             )
         incoming, outgoing = self._own[rank]
-        subcontext, tag = Subcontext.COLLECTIVE, agreed.tag
+        subcontext = Subcontext.COLLECTIVE
         parts = [engine.receive(outs[e.receive_port], e.sender, tag, subcontext) for e in incoming]
         parts += [
             engine.send(x, e.receiver, tag, subcontext)
@@ -128,12 +138,26 @@ class NeighborPlan(Plan):
         if engine.team and most_ports <= Topology.MAX_PORTS:
             self.team, self.topology = engine.team, Topology(neighborhood.edges)
 
-    def _start(self, operands: Operands) -> Transfer[list[Arrival | None]]:
+    def _ports(self, operands: Operands) -> tuple[list[Buffer | None], list[Buffer | None]]:
         sends, outs = operands
         if self.sends_one:
             sends = [sends[0] if has_peer else None for has_peer in self.has_destination]
-        steps = self._neighborhood.exchange(self.engine, self.purpose, sends, outs)
+        return sends, outs
+
+    def _start(self, operands: Operands) -> Transfer[list[Arrival | None]]:
+        steps = self._neighborhood.exchange(self.engine, self.purpose, *self._ports(operands))
         return Task(self.engine, steps, lambda: self._describe(()))
+
+    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[Any]:
+        engine, ports = self.engine, self._ports(operands)
+
+        def steps() -> Steps[Any]:
+            agreed = yield engine.resume(operation)
+            if operation.outcome is not Outcome.deferred:
+                return agreed
+            return (yield from self._neighborhood.move(engine, agreed.tag, *ports))
+
+        return Task(engine, steps(), lambda: self._describe(()))
 
     def _describe(self, operands: Operands) -> str:
         return f"{self.purpose.name}()"

@@ -1,8 +1,8 @@
 """What follows from a call's signature, and how to run it where native code cannot.
 
-Native code copies a plan's attributes once. On shared memory it then needs the methods only for a
-call that is traced, takes long or fails. On other engines they carry every call. `operands` are
-what native code has read and checked for one call.
+Native code copies a plan's attributes once. It then needs the methods only for a call that is
+traced, takes long or fails, or moves large arrays between hosts. On an engine with no native team
+they carry every call. `operands` are what native code has read and checked for one call.
 """
 
 from __future__ import annotations
@@ -59,8 +59,7 @@ class Plan(ABC):
     def _resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
         return self.engine.resume(operations[0])
 
-    def start(self, operands: Operands, blocking: bool = False) -> Any:
-        """The transfer or, for a blocking call that is done already, maybe the Arrival."""
+    def start(self, operands: Operands) -> Transfer[Any]:
         transfer = self._start(operands)
         transfer.stall_timeout = self.stall_timeout
         return transfer
@@ -68,6 +67,15 @@ class Plan(ABC):
     def resume(self, operations: Sequence[Operation]) -> Transfer[Any]:
         """The transfer for what native code has started."""
         transfer = self._resume(operations)
+        transfer.stall_timeout = self.stall_timeout
+        return transfer
+
+    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[Any]:
+        raise NotImplementedError
+
+    def carry_on(self, operands: Operands, operation: Operation) -> Transfer[Any]:
+        """Likewise, for a collective across hosts that may be too large for native code."""
+        transfer = self._carry_on(operands, operation)
         transfer.stall_timeout = self.stall_timeout
         return transfer
 
@@ -122,12 +130,8 @@ class CollectivePlan(Plan):
     def _start(self, operands: Operands) -> Transfer[Arrival]:
         return self.engine.collective(self._call_for(operands))
 
-    def start(self, operands: Operands, blocking: bool = False) -> Arrival | Transfer[Arrival]:
-        call = self._call_for(operands)
-        outcome = (blocking and self.engine.run_collective(call)) or self.engine.collective(call)
-        if not isinstance(outcome, Arrival):
-            outcome.stall_timeout = self.stall_timeout
-        return outcome
+    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[Arrival]:
+        return self.engine.carry_on(self._call_for(operands), operation)
 
     def fail_to_start(self, error: BaseException) -> None:
         if isinstance(error, MemoryError):  # The collective has not been issued.
@@ -164,8 +168,7 @@ class MessagePlan(Plan):
     Attributes:
         dest, source: The engine's ranks, WILDCARD or NOBODY.
         any_tag: It receives and nothing else, so its tag may be ANY.
-        team_dest, team_source: The two peers as ranks of the team.
-        source_shift: From the team's rank of a sender to the caller's number for it.
+        source_shift: From the engine's rank of a sender to the caller's number for it.
     """
 
     def __init__(
@@ -186,12 +189,8 @@ class MessagePlan(Plan):
         self.subcontext, self.dest, self.source = subcontext, dest, source
         self.any_tag, self.wants_status = any_tag, wants_status
         self.pickles, self.peeks, self.polls = pickles, peeks, polls
-        routes = {peer: engine.route_to(peer) for peer in (dest, source) if peer != NOBODY}
-        in_team = {peer: route[1] for peer, route in routes.items() if route}
-        if len(in_team) == len(routes):
-            self.team = next((route[0] for route in routes.values() if route), None)
-        self.team_dest, self.team_source = in_team.get(dest, dest), in_team.get(source, source)
-        self.source_shift = source - self.team_source - engine.first_peer
+        self.team = engine.message_team
+        self.source_shift = -engine.first_peer
 
     def _start(self, operands: Operands) -> Transfer[Any]:
         engine, (x, out, tag) = self.engine, operands

@@ -32,6 +32,9 @@ class WaitState(TypedDict, total=False):
     awaited: list[int]
     sampled_at: float  # When the rank answered `rankmesh status`, and where it then was.
     running_at: str
+    pid: int  # These three are those of a rank on another host, for `rankmesh status`.
+    last_call: float
+    ended: str
 
 
 def find_deadlock(
@@ -39,6 +42,20 @@ def find_deadlock(
 ) -> dict[int, WaitState]:
     """The wait states of all deadlocked ranks if `rank` is one of them, and otherwise nothing."""
     moment = now - _SETTLING_SECONDS
+
+    def read_if_still(each: int) -> WaitState | None:
+        state = read(each)
+        return (
+            state if state.get("quiet_since", now) < moment < state.get("looked_after", 0) else None
+        )
+
+    return find_stuck(rank, ranks, read_if_still)
+
+
+def find_stuck(
+    rank: int, ranks: Iterable[int], read_if_still: Callable[[int], WaitState | None]
+) -> dict[int, WaitState]:
+    """The same, given those that were quiet at one moment, and have looked since."""
     stuck: dict[int, WaitState] = {}
 
     def add_if_stuck(start: int) -> bool:
@@ -46,9 +63,9 @@ def find_deadlock(
         frontier = {start}
         while frontier:
             each = frontier.pop()
-            wait_state = found[each] = read(each)
-            if not wait_state.get("quiet_since", now) < moment < wait_state.get("looked_after", 0):
+            if not (wait_state := read_if_still(each)):
                 return False
+            found[each] = wait_state
             frontier |= set(wait_state["awaited"]) - found.keys() - stuck.keys()
         stuck.update(found)
         return True

@@ -84,11 +84,11 @@ class _Background:
         """Finishes what peers may be counting on, before the process ends."""
         for request in requests_with_no_transfer():
             _ = request._transfer  # Making it brings it here.
-        pending = [each for each in list(self._kept) if not each.cancel()]
-        for transfer in pending:
-            with contextlib.suppress(errors.Error):  # Of the wait, and not the call's own.
-                wait_for_any([transfer])
-            self.forget(transfer)
+        for _ in range(2):  # A collective that ends here may leave its kernels behind.
+            for transfer in [each for each in list(self._kept) if not each.cancel()]:
+                with contextlib.suppress(errors.Error):  # Of the wait, and not the call's own.
+                    wait_for_any([transfer])
+                self.forget(transfer)
 
 
 background = _Background()

@@ -78,6 +78,10 @@ class Together(_Composite[list[Any]]):
         for part in self._pending:
             part.detach()
 
+    def finish_soon(self) -> bool:
+        all(part.finish_soon() and part.error() is None for part in self._pending)
+        return self.done()
+
     def progress(self) -> object:
         return [part.progress() for part in self._pending]
 
@@ -169,6 +173,13 @@ class Task(_Composite[T]):
             self._detached = True
             if self._current:
                 self._current.detach()
+
+    def finish_soon(self) -> bool:
+        while not self.done():
+            current = self._current
+            if self.running or (current and not current.finish_soon()):
+                return False
+        return True
 
     def progress(self) -> object:
         current = self._current

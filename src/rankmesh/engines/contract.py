@@ -1,7 +1,7 @@
 """What an engine must provide. Everything else is written once, on top of this.
 
 An engine object serves one communicator on one rank. Its methods may be called from any thread.
-Only `wait` and `run_collective` block; the others start something and return.
+Only `wait` blocks; the others start something and return.
 """
 
 from __future__ import annotations
@@ -67,6 +67,7 @@ class Transfer(ABC, Generic[T]):
     last_progress: tuple[float, object] | None = None
     # Seconds that it may wait, as under `timeout`, but while counting as blocked for good.
     stall_timeout = math.inf
+    moves_unseen = False  # Its traffic is a library's, so stillness proves no deadlock.
 
     @abstractmethod
     def done(self) -> bool: ...
@@ -106,6 +107,10 @@ class Transfer(ABC, Generic[T]):
     @abstractmethod
     def progress(self) -> object:
         """A value that changes whenever it gets further."""
+
+    def relays(self) -> list[int]:
+        """Ranks of the world that must pass on what it is waiting for."""
+        return []
 
     def name_failure(self) -> str:
         call, site = self.describe()
@@ -151,7 +156,9 @@ class Wait(NamedTuple):
 
 class Engine(ABC):
     name: str
-    team: Team | None = None  # On which native code may run its collectives.
+    # Those on which native code may run its collectives, and its messages.
+    team: Team | None = None
+    message_team: Team | None = None
     tracer: Tracer | None = None
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
     stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors uncopied.
@@ -243,17 +250,16 @@ class Engine(ABC):
     def unwatch(self) -> None:  # noqa: B027
         """Called when a wait that was watched ends."""
 
-    def run_collective(self, call: Call) -> Arrival | Transfer[Arrival] | None:
-        """A blocking collective, if the engine has a quicker way than `collective` for this one.
-
-        It may wait briefly. It gives the result, the transfer that will, or None to decline.
-        """
-        return None
-
-    def route_to(self, peer: int) -> tuple[Team, int] | None:
-        """The team on which native code may run messages with that peer, and its rank there."""
-        return None if self.team is None else (self.team, peer)
-
     def resume(self, operation: Operation) -> Transfer[Arrival]:
         """The transfer for what native code has started on one of those teams."""
         raise NotImplementedError
+
+    def carry_on(
+        self, call: Call, operation: Operation, allocates: bool = False
+    ) -> Transfer[Arrival]:
+        """Likewise, for a collective whose data native code may leave to the engine."""
+        raise NotImplementedError
+
+    def departure_of(self, rank: int) -> tuple[str, bool] | None:
+        """Why a member that the shared file does not show has gone, and whether in good order."""
+        return None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankmesh._native import Segment, SlotState
+from rankmesh.diagnostics.deadlock import WaitState
 from rankmesh.engines.shm import notes
 
 _WAIT_FOR_ANSWERS = 1.0
@@ -42,19 +43,42 @@ def _is_stopped(pid: int) -> bool:
 def _describe(segment: Segment, rank: int) -> list[RankStatus]:
     slot, now = segment.slot(rank), time.monotonic()
     if slot.state is SlotState.elsewhere:
-        return []
+        return _describe_remote(rank, _posted_by(segment, rank))
     if slot.state is SlotState.empty:
         return [RankStatus(rank, 0, "has not joined yet")]
     if slot.state is not SlotState.running:
         ending = notes.read_ending(segment, rank)
         since = now - ending["time"] if ending else None
         return [RankStatus(rank, slot.pid, ending.get("cause", notes.VANISHED), since)]
-    wait_state = notes.read_wait_state(segment, rank)
-    suspended = _is_stopped(slot.pid)
+    wait_state = _posted_by(segment, rank)
+    return _doings(rank, slot.pid, wait_state, slot.last_call / 1e9, _is_stopped(slot.pid))
+
+
+def _describe_remote(rank: int, wait_state: WaitState) -> list[RankStatus]:
+    if not _is_fresh(wait_state):
+        return [RankStatus(rank, 0, "is on another host, and does not answer")]
+    if "ended" in wait_state:
+        return [RankStatus(rank, 0, wait_state["ended"])]
+    return _doings(rank, wait_state["pid"], wait_state, wait_state["last_call"], suspended=False)
+
+
+def _posted_by(segment: Segment, rank: int) -> WaitState:
+    wait_state: WaitState = notes.read_note(segment, segment.slot(rank).wait_state)
+    return wait_state
+
+
+def _is_fresh(wait_state: WaitState) -> bool:
+    return time.monotonic() - wait_state.get("sampled_at", 0) < 2 * _WAIT_FOR_ANSWERS
+
+
+def _doings(
+    rank: int, pid: int, wait_state: WaitState, last_call: float, suspended: bool
+) -> list[RankStatus]:
+    now = time.monotonic()
     waits = [
         RankStatus(
             rank,
-            slot.pid,
+            pid,
             "suspended in " * suspended + wait["call"],
             now - wait["since"],
             wait["site"],
@@ -63,10 +87,9 @@ def _describe(segment: Segment, rank: int) -> list[RankStatus]:
         )
         for wait in wait_state.get("waits", [])
     ]
-    answered = now - wait_state.get("sampled_at", 0) < 2 * _WAIT_FOR_ANSWERS
-    line = wait_state["running_at"] if answered else ""
+    line = wait_state["running_at"] if _is_fresh(wait_state) else ""
     doing = "suspended" if suspended else "computing"
-    return waits or [RankStatus(rank, slot.pid, doing, now - slot.last_call / 1e9, line)]
+    return waits or [RankStatus(rank, pid, doing, now - last_call, line)]
 
 
 def _inspect(path: str) -> list[RankStatus]:
@@ -76,11 +99,11 @@ def _inspect(path: str) -> list[RankStatus]:
     silent = [rank for rank in ranks if segment.slot(rank).state is SlotState.running]
     for rank in silent:
         segment.slot(rank).request_status()
+    if silent:  # Those ask the ranks of other hosts.
+        silent += [rank for rank in ranks if segment.slot(rank).state is SlotState.elsewhere]
     while silent and time.monotonic() < asked_at + _WAIT_FOR_ANSWERS:
         time.sleep(0.01)
-        silent = [
-            r for r in silent if notes.read_wait_state(segment, r).get("sampled_at", 0) < asked_at
-        ]
+        silent = [r for r in silent if _posted_by(segment, r).get("sampled_at", 0) < asked_at]
     return [status for rank in ranks for status in _describe(segment, rank)]
 
 

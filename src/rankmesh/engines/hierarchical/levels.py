@@ -3,29 +3,30 @@
 What is bound for just one rank crosses once anyway, and goes by plain messages.
 """
 
-from collections import deque
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
 from rankmesh._native import Dtype, Kind, Op
-from rankmesh.buffers.buffer import ArraySpec, Buffer, allocate, buffer_of, is_same_view
+from rankmesh.buffers.buffer import ArraySpec, Buffer, allocate, buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.calls import Call
 from rankmesh.engines.composite import Steps
-from rankmesh.engines.contract import Arrival, Subcontext
+from rankmesh.engines.contract import Arrival, Engine, Subcontext
 from rankmesh.engines.generic.route import cut_at, pieces_of
+from rankmesh.engines.hierarchical.pipelines import Pipeline
 from rankmesh.engines.network.collectives.delegation import Extent, join_flat, split_flat
-from rankmesh.engines.network.collectives.engine import CollectiveEngine
 from rankmesh.engines.network.collectives.hosts import Hosts
+from rankmesh.engines.network.collectives.library import Leaders
 
-# Smaller windows overlap more, but each makes a host's ranks wait for each other twice.
-_WINDOW_BYTES = 2**24
-_WINDOWS_UNDER_WAY = 8
+# Of each rank's array. Below it, one message between two hosts is quicker than one for each rank.
+_LEAST_GATHERED_DIRECTLY = 2**16
 
 
 class Levels:
-    def __init__(self, hosts: Hosts, outer: CollectiveEngine | None) -> None:
+    def __init__(self, engine: Engine, hosts: Hosts, outer: Leaders | None) -> None:
+        self._pipeline = partial(Pipeline, engine, hosts)
         self.inner, self.outer = hosts.inner, outer
         self._hosts, self._host = hosts.ranks, hosts.own
         self._locate, self._within = hosts.locate, hosts.within
@@ -36,7 +37,7 @@ class Levels:
     def steps_for(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival] | None:
         """None where plain messages do as well, or are needed for the fold in rank order."""
         if call.kind is Kind.broadcast:
-            return self._broadcast(call, agreed, extent)
+            return self._broadcast(call, agreed)
         if call.kind is Kind.all_gather:
             return self._all_gather(call, agreed)
         if call.op in (Op.none, Op.custom) or call.kind in (Kind.scan, Kind.exclusive_scan):
@@ -46,17 +47,10 @@ class Levels:
             return None
         return self._reduce(call, agreed)
 
-    def _broadcast(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
+    def _broadcast(self, call: Call, agreed: Arrival) -> Steps[Arrival]:
         out, agreed = _out_of(call, agreed)
-        host, place = self._locate(call.root)
-        is_source = host == self._host
-        if is_source:
-            yield from self._within(Call(Kind.broadcast, x=call.x, out=out, root=place))
-        if self.outer:
-            across = Call(Kind.broadcast, x=out if is_source else None, out=out, root=host)
-            yield from self.outer.perform(across, Arrival(tag=agreed.tag), extent)
-        if not is_source:
-            yield from self._spread_within(out)
+        if out.array.nbytes:
+            yield from self._pipeline(agreed.tag).broadcast(call.x, out, call.root)
         return agreed
 
     def _all_gather(self, call: Call, agreed: Arrival) -> Steps[Arrival]:
@@ -64,6 +58,10 @@ class Levels:
         out, agreed = _out_of(call, agreed)
         axis, counts = call.join_axis, agreed.counts
         [filled] = cut_at(out.array, axis, [0, sum(counts)])
+        if filled.nbytes >= _LEAST_GATHERED_DIRECTLY * len(counts):
+            places = cut_at(filled, axis, [0, *accumulate(counts)])
+            yield from self._pipeline(agreed.tag).all_gather(call.x, places)
+            return agreed
         lengths = [sum(counts[rank] for rank in ranks) for ranks in self._hosts]
         if not self.outer:
             yield from self._within(Call(Kind.gather, x=call.x, join_axis=axis))
@@ -90,7 +88,10 @@ class Levels:
         """Folds in the carrying dtype, which is rounded, or divided for a mean, only at the end."""
         assert call.x
         x, out, op = call.x.array, call.out, Op.sum if call.op is Op.mean else call.op
-        is_short = call.x.code in (Dtype.float16, Dtype.bfloat16)
+        if out and call.kind is Kind.all_reduce:
+            yield from self._pipeline(agreed.tag).all_reduce(call.x, out, call.op)
+            return agreed
+        is_short = call.x.code in (Dtype.float16, Dtype.bfloat16) and op not in (Op.min, Op.max)
         carry = np.dtype(np.float32) if is_short else x.dtype
         total = out
         if out and out.array.dtype != carry:
@@ -101,11 +102,7 @@ class Levels:
             yield from self._reduce_scatter(pieces, total, op, agreed.tag)
         else:
             carried = buffer_of(x.astype(carry, copy=False))
-            if call.kind is Kind.reduce:
-                yield from self._reduce_to(call.root, carried, total, op, agreed.tag)
-            else:
-                assert total
-                yield from self._all_reduce(carried, total, op, agreed.tag)
+            yield from self._reduce_to(call.root, carried, total, op, agreed.tag)
         if out and total:
             with np.errstate(all="ignore"):
                 if call.op is Op.mean:
@@ -114,44 +111,15 @@ class Levels:
                     out.array[...] = total.array
         return agreed
 
-    def _all_reduce(self, x: Buffer, out: Buffer, op: Op, sequence: int) -> Steps[None]:
-        """Window by window, so that the network is busy both ways while hosts fold and spread."""
-        if not is_same_view(x.array, out.array):
-            x = x.apart_from(out)
-        whole = out.array if out.array.flags.c_contiguous else np.empty_like(x.array, order="C")
-        source, target = x.array.reshape(-1), whole.reshape(-1)
-        step = max((self.inner.settings.chunk_bytes or _WINDOW_BYTES) // target.itemsize, 1)
-        under_way: deque[tuple[Buffer, Steps[Arrival] | None]] = deque()
-        for start in range(0, target.size, step):
-            own, total = (out.over(each[start : start + step]) for each in (source, target))
-            across = None
-            yield from self._within(
-                Call(Kind.reduce, x=own, out=total if self.outer else None, op=op)
-            )
-            if self.outer:
-                call = Call(Kind.all_reduce, x=total, out=total, op=op)
-                across = yield from self.outer.launch(
-                    call, Arrival(tag=sequence), Extent(total.spec, True)
-                )
-            under_way.append((total, across))
-            is_last = start + step >= target.size
-            while len(under_way) >= (1 if is_last else _WINDOWS_UNDER_WAY):
-                total, across = under_way.popleft()
-                if across:
-                    yield from across
-                yield from self._spread_within(total)
-        if whole is not out.array:
-            out.array[...] = whole
-
     def _reduce_to(
         self, root: int, x: Buffer, out: Buffer | None, op: Op, sequence: int
     ) -> Steps[None]:
         host, place = self._locate(root)
-        partial, total = allocate(x.spec) if self.outer else None, None
-        yield from self._within(Call(Kind.reduce, x=x, out=partial, op=op))
+        subtotal, total = allocate(x.spec) if self.outer else None, None
+        yield from self._within(Call(Kind.reduce, x=x, out=subtotal, op=op))
         if self.outer:
             total = (out or allocate(x.spec)) if host == self._host else None
-            across = Call(Kind.reduce, x=partial, out=total, op=op, root=host)
+            across = Call(Kind.reduce, x=subtotal, out=total, op=op, root=host)
             yield from self.outer.perform(across, Arrival(tag=sequence), Extent(x.spec, True))
         if out and place:
             yield self.inner.receive(out, 0, sequence, Subcontext.COLLECTIVE)
@@ -165,8 +133,8 @@ class Levels:
         by_host = out.over(np.empty(sum(map(sum, sizes)), out.array.dtype))
         join_flat([pieces[rank] for rank in self._order], by_host.array)
         own = sizes[self._host]
-        partial, share = by_host if self.outer else None, None
-        yield from self._within(Call(Kind.reduce, x=by_host, out=partial, op=op))
+        subtotal, share = by_host if self.outer else None, None
+        yield from self._within(Call(Kind.reduce, x=by_host, out=subtotal, op=op))
         if self.outer:
             share = allocate(ArraySpec(out.code, out.text, out.array_kind, (sum(own),)))
             bounds = [0, *accumulate(map(sum, sizes))]

@@ -49,6 +49,10 @@ def carry_by_nccl(
 
     A `private` call does not show NCCL the program's `x` either.
     """
+    for each in (call.x, call.out):
+        if each and each.host_copy:
+            cuda.follow(each.host_copy.ready, group.device)
+            cuda.adopt(each.host_copy.tensor)  # The program may drop it before the kernels run.
     x = None
     if call.x:
         assert call.x.host_copy

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rankmesh._native import Span
 from rankmesh.diagnostics.failures import Breakage
 from rankmesh.engines.network.frames import Departure
-from rankmesh.engines.network.matching import MatchQueue
 from rankmesh.engines.network.transports.base import Library
 
 
@@ -15,11 +15,11 @@ class Context:
     def __init__(self, identity: bytes, endings: Mapping[int, Departure]) -> None:
         self.identity = identity
         self.others: Sequence[int] | None = None  # Known once this rank has made the communicator.
-        self.queue: MatchQueue[Any] = MatchQueue(of_receives=False)  # Unexpected messages.
-        self.receives: MatchQueue[Any] = MatchQueue(of_receives=True)
+        self.key = int.from_bytes(identity[:8]) | 2**63  # Its name in native code.
+        self.span: Span | None = None
+        self.rank_of: dict[int, int] = {}  # By the members' ranks in the world.
         self.pending: set[Any] = set()  # Its unfinished `NetworkTransfer`s.
-        self.messages_taken = 0
-        self.issued = 0  # How many collectives.
+        self.issued = 0  # How many collectives, where native code does not count them.
         self.library: Library | None = None
         self.has_sought_library = False
         self.departures: dict[int, Departure] = {}
@@ -38,6 +38,13 @@ class Context:
         if ending and not ending.is_orderly:
             return ending
         return self.departures.get(peer, ending)
+
+    def note_departure(self, peer: int) -> None:
+        """After `departure_of` has changed for it."""
+        if self.span and peer in self.rank_of and (departure := self.departure_of(peer)):
+            issued = departure.issued if departure.is_orderly else None
+            self.span.note_departure(self.rank_of[peer], issued)
+            self.review()
 
     def review(self) -> None:
         for transfer in list(self.pending):

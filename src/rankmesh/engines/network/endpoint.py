@@ -1,7 +1,6 @@
-"""This process's end of a transport: frames in and out, and waking the threads that wait on it."""
+"""This process's end of a transport: control frames in and out, and waking those who wait on it."""
 
 import pickle
-import queue
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ class Endpoint:
 
     def __init__(self, transport: Transport, job: Job) -> None:
         self.transport = transport
+        self.link = transport.link
         self.rank = transport.rank
         self.lock = transport.lock
         self.job = job
@@ -27,21 +27,15 @@ class Endpoint:
         self.flowing: set[Transfer[Any]] = set()
         self.waiters = 0
         self.wake_waiters = job.process.nudge
-        # Wakes the progress thread, maybe with a context to close. Unlike a lock or an event, it
-        # may be used by a finalizer that interrupts its own thread.
-        self.progress_queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        job.process.connect(self.link)
 
     def post(self, peer: int, kind: int, *arguments: object) -> None:
-        """A frame to this rank itself is handled at once."""
+        """It follows all that was sent to the peer before. One to this rank is handled at once."""
         if peer == self.rank:
             self.handlers[kind](peer, *arguments)
         else:
-            self.transport.post(peer, pickle.dumps((kind, self.rank, arguments)))
+            self.link.post(peer, pickle.dumps((kind, arguments)))
 
-    def on_frame(self, data: Any) -> None:
-        kind, peer, arguments = pickle.loads(data)
+    def on_frame(self, peer: int, data: bytes) -> None:
+        kind, arguments = pickle.loads(data)
         self.handlers[kind](peer, *arguments)
-
-    def wake_progress_thread(self) -> None:
-        if self.transport.is_polled and self.progress_queue.empty():
-            self.progress_queue.put(None)

@@ -1,4 +1,4 @@
-"""What ranks tell each other beside their payloads. A frame is a pickled tuple of plain values."""
+"""What ranks tell each other in control frames, each a pickled tuple of plain values."""
 
 from typing import Final, NamedTuple
 
@@ -7,21 +7,18 @@ import numpy as np
 from rankmesh.buffers.dtypes import Array
 from rankmesh.diagnostics.failures import Breakage
 
-# Each starts with its kind and its sender. What follows is the arguments of its handler.
-MESSAGE: Final = 0  # A small message whole, or the offer of a large one under a message id.
-ACCEPTED: Final = 1  # The receiver is pulling, which the sender has asked to be told.
-DECLINED: Final = 2  # The receiver has left.
-WITHDRAWN: Final = 3  # The sender has given up, or answers DECLINED.
-SEALED: Final = 4  # The sender did not give up, so what was pulled is what it meant.
-CREDIT: Final = 5  # The receiver no longer holds that many bytes of small messages.
-LEFT: Final = 6  # The sender has let go of a communicator, after so many collectives.
-BROKEN: Final = 7
-GOODBYE: Final = 8  # The sender has finished or failed.
-NOTED: Final = 9  # Answers GOODBYE, which shows that the transport still works.
-ABORT: Final = 10
-MATCHED: Final = 11  # A receive has taken a synchronous message.
+# Each has its kind, and the arguments of its handler.
+LEFT: Final = 0  # The sender has let go of a communicator, after so many collectives.
+BROKEN: Final = 1
+GOODBYE: Final = 2  # The sender has finished or failed.
+NOTED: Final = 3  # Answers GOODBYE, which shows that the transport still works.
+ABORT: Final = 4
+ASK_WAIT_STATE: Final = 5  # These three are deadlocks.py's.
+WAIT_STATE: Final = 6
+DEADLOCK: Final = 7
+ASK_STATUS: Final = 8  # These two are status.py's.
+STATUS: Final = 9
 
-SHORT_BYTES = 2**15
 MOST_TEXT = 2000
 
 

@@ -1,18 +1,21 @@
 """The half of the engine on a transport that sends, receives and waits."""
 
+import hashlib
+import time
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from rankmesh.buffers.buffer import Buffer
-from rankmesh.buffers.dtypes import Array
+from rankmesh._native import Span, Team
 from rankmesh.diagnostics import failures
-from rankmesh.engines.contract import Arrival, Subcontext, Transfer, Wait
+from rankmesh.engines.contract import Transfer
 from rankmesh.engines.network.context import Context
 from rankmesh.engines.network.network import Network
-from rankmesh.engines.network.p2p.messages import Receive, Send
 from rankmesh.engines.network.transfer import NetworkTransfer, TransportEngine
 
 T = TypeVar("T", bound=NetworkTransfer)
+
+# A rank of this host may hear of a departure, and break the communicator, before this one has.
+_WAIT_FOR_DEPARTURE = 0.5
 
 
 class MessageEngine(TransportEngine):
@@ -21,53 +24,31 @@ class MessageEngine(TransportEngine):
     def __init__(self, network: Network, members: Sequence[int], context: Context) -> None:
         super().__init__(network.endpoint, members, context)
         self.name = network.name
-        self.origin = self.job = network.job
-        self.tracer = network.job.tracer
         self.network = network
 
-    def send(self, x: Buffer, dest: int, tag: int, subcontext: Subcontext) -> Transfer[Arrival]:
-        self.job.check_process()
-        send = Send(self, x, dest, tag)
-        with self.network.lock:
-            if self.context.is_troubled:
-                send.review()
-            if send.outcome is None:
-                self.context.pending.add(send)
-                try:
-                    self.network.outbox.send(send, x, tag, subcontext)
-                except MemoryError as error:  # In packing, before anything has left.
-                    send.abandon(error)
-                    raise
-                except BaseException as error:
-                    self.revoke(error)
-                    raise
-        return send
-
-    def receive(
-        self,
-        out: Buffer | None,
-        source: int,
-        tag: int,
-        subcontext: Subcontext,
-        *,
-        pickle: bool = False,
-        peek: bool = False,
-    ) -> Transfer[Arrival]:
-        self.job.check_process()
-        return self._post(Receive(self, out, source, tag, subcontext, pickle, peek))
-
-    def _post(self, receive: Receive) -> Receive:
-        with self.network.lock:
-            self.context.pending.add(receive)
-            if not self.context.breakage:
-                try:
-                    self.network.inbox.post(receive)
-                except BaseException as error:
-                    self.revoke(error)
-                    raise
-            if self.context.is_troubled:
-                receive.review()
-        return receive
+    def _make_team(self) -> None:
+        """With an engine named, each rank counts as a host, so that the library carries all."""
+        network, context, members = self.network, self.context, self.members
+        numbers: dict[int, int] = {}
+        places = (
+            [network.hosts[member] for member in members] if network.is_hierarchical else members
+        )
+        hosts = [numbers.setdefault(place, len(numbers)) for place in places]
+        has_collectives = not self.stages_for_itself and (
+            self.size <= Span.MOST_MEMBERS and len(numbers) <= Span.MOST_HOSTS
+        )
+        here = f"span of {places[self.rank]}".encode()
+        self.message_team = Team(
+            self.job.process,
+            hashlib.blake2b(context.identity + here, digest_size=32).digest(),
+            members,
+            context.key,
+            hosts,
+            has_collectives,
+            self.settings.reproducible,
+        )
+        self.team = self.message_team if has_collectives else None
+        network.contexts.attach(context, self.message_team.span, members)
 
     def wait(self, leaves: Sequence[Transfer[Any]], seconds: float, eager: bool) -> None:
         self.job.check_process()
@@ -77,31 +58,22 @@ class MessageEngine(TransportEngine):
         self.network.contexts.revoke(self.context, failures.breakage_for(reason, self.job.slot))
 
     def free(self) -> None:
+        self.message_team.release()
         self.network.progress_thread.let_go(self.context)
 
-    def face(self, peers: range) -> None:
-        super().face(peers)
-        facing = {self.members[rank] for rank in peers}
-        self.wildcard_senders = [peer for peer in self.wildcard_senders if peer in facing]
-
-    def abort(self, code: int) -> NoReturn:
-        self.job.check_process()
-        self.job.abort(code)
+    def departure_of(self, rank: int) -> tuple[str, bool] | None:
+        network, member = self.network, self.members[rank]
+        is_near = network.is_hierarchical and network.hosts[member] == network.hosts[self.job.slot]
+        if is_near or rank == self.rank:
+            return None
+        deadline = time.monotonic() + _WAIT_FOR_DEPARTURE
+        while not (found := self.context.departure_of(member)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return (found.cause, found.is_orderly) if found else ("has left the communicator", False)
 
     def ranks_on_host(self) -> Sequence[int]:
-        hosts = self.network.hosts
-        return [
-            rank for member, rank in self.rank_of.items() if hosts[member] == hosts[self.job.slot]
-        ]
-
-    def empty(self, nbytes: int) -> Array:
-        return self.job.allocate_in_pool(nbytes)
-
-    def watch(self, wait: Wait) -> None:
-        self.job.report_wait(wait)
-
-    def unwatch(self) -> None:
-        self.job.watch.leave()
+        hosts, own = self.network.hosts, self.job.slot
+        return [rank for rank, member in enumerate(self.members) if hosts[member] == hosts[own]]
 
     def _enter(self, transfer: T) -> T:
         with self.network.lock:

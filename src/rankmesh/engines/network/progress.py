@@ -7,12 +7,15 @@ it has sent may still be on its way. After a failure it stays only for a grace p
 import contextlib
 import math
 import os
-import queue
 import signal
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator
 from typing import NoReturn
 
+from rankmesh import errors
+from rankmesh._native import Link
 from rankmesh.diagnostics.threads import ServiceThread
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.network import frames, progress_threads
@@ -20,8 +23,6 @@ from rankmesh.engines.network.context import Context
 from rankmesh.engines.network.context_table import ContextTable
 from rankmesh.engines.network.endpoint import Endpoint
 from rankmesh.engines.network.frames import Departure
-from rankmesh.engines.network.p2p.inbox import Inbox
-from rankmesh.engines.network.p2p.outbox import Outbox
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.job import flush_output
 from rankmesh.settings import GRACE_SECONDS
@@ -33,21 +34,16 @@ _LEAST_TIME_TO_ANSWER = 300.0  # A healthy peer cannot answer while its program 
 
 
 class ProgressThread:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        contexts: ContextTable,
-        inbox: Inbox,
-        outbox: Outbox,
-        ends_job: bool,
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, contexts: ContextTable, ends_job: bool) -> None:
         self._thread = ServiceThread(target=self._run, name="rankmesh-progress", daemon=True)
         self._endpoint, self._contexts = endpoint, contexts
-        self._inbox, self._outbox = inbox, outbox
         self.transport = endpoint.transport
         self.job = endpoint.job
         self._ends_job = ends_job
-        self._calls = endpoint.progress_queue
+        self._link = endpoint.link
+        # Unlike a set under a lock, a finalizer that interrupts its own thread may add to this.
+        self._released: deque[Context] = deque()
+        self._losses: deque[int] = deque()
         self._closing: set[Context] = set()
         self._unanswered: set[int] = set()
         self._answers_due = self._give_up_at = self._stop_at = math.inf
@@ -62,11 +58,12 @@ class ProgressThread:
 
     def let_go(self, context: Context) -> None:
         """Closes it once nothing is pending."""
-        self._calls.put(context)
+        self._released.append(context)
+        self._link.wake()
 
     def start(self) -> None:
         """Called once the first communicator exists. The thread ends when the last has gone."""
-        self.transport.listen(self._endpoint.on_frame, self._on_loss, self._contexts.revoke_all)
+        self.transport.listen(self.job.process, self._losses.append)
         self.job.abort_elsewhere = self.abort
         progress_threads.append(self)
         self._thread.start()
@@ -75,48 +72,59 @@ class ProgressThread:
         # A signal that came to this thread would not wake the main one.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         endpoint, contexts = self._endpoint, self._contexts
+        nap = 0.0
         while not (contexts.has_closed_all and len(contexts.endings) == len(self.transport.peers)):
-            is_busy = False
+            losses = [self._losses.popleft() for _ in range(len(self._losses))]
+            news = self._link.serve(self.job.process, 0 if losses else nap)
             with endpoint.lock:
-                try:
-                    is_busy = self._do_chores()
-                except Exception as error:
-                    contexts.revoke_all(error)
+                for sender, text in news:
+                    with self._guarded():
+                        self._hear(sender, text)
+                for peer in losses:  # After what they sent before.
+                    self._on_loss(peer)
+                with self._guarded():
+                    nap = _BUSY_NAP if self._do_chores() and not endpoint.waiters else _IDLE_NAP
             if time.monotonic() >= self._stop_at:
                 self._stop()
-            self._sleep(_BUSY_NAP if is_busy and not endpoint.waiters else _IDLE_NAP)
         with endpoint.lock:
             self._is_closed = True
             self._expect_answers()
-        self.transport.close()
+        self.job.watch.disconnect()
+        self.transport.close(self.job.process)
         self.transport.helpers.dismiss()
         contexts.clear()
         progress_threads.remove(self)
 
-    def _sleep(self, seconds: float) -> None:
-        with contextlib.suppress(queue.Empty):
-            context = self._calls.get(timeout=seconds)
-            while True:
-                if context:
-                    self._closing.add(context)
-                context = self._calls.get_nowait()
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._contexts.revoke_all(error)
+
+    def _hear(self, sender: int, text: bytes) -> None:
+        if sender == Link.OWN_SPAN:
+            self._contexts.on_span_change(int(text))
+        elif sender == Link.LIBRARY:
+            raise errors.Error(text.decode(errors="replace"))
+        else:
+            self._endpoint.on_frame(sender, text)
 
     def _do_chores(self) -> bool:
         is_busy = self.transport.poll()
-        if self._inbox.unasked and self.job.watch.is_waiting:
-            self._inbox.take_in()
-        for context in [each for each in self._closing if not each.pending]:
+        self._contexts.pass_on_breakages()
+        while self._released:
+            self._closing.add(self._released.popleft())
+        for context in list(self._closing):
+            if context.pending or (context.span and not context.span.is_closed):
+                continue
             self._closing.remove(context)
             if not context.is_closed:
-                self._close(context)
+                self._contexts.close(context)
                 self._contexts.open_count -= 1
         if not self._contexts.open_count and not self._ends_job:
             self.say_goodbye("has left the job", 0)
         return is_busy
-
-    def _close(self, context: Context) -> None:
-        self._contexts.close(context)
-        self._inbox.drop_all(context)
 
     def say_goodbye(self, cause: str, code: int) -> None:
         """A `code` other than 0 is a failure."""
@@ -127,10 +135,9 @@ class ProgressThread:
             endpoint.cause_of_leaving = cause = cause[: frames.MOST_TEXT]
             for peer in self.transport.peers if code else ():
                 endpoint.post(peer, frames.GOODBYE, cause, False)
-            self._outbox.withdraw_all()
             for context in self._contexts.all():
                 if not context.is_closed:
-                    self._close(context)
+                    self._contexts.close(context)
             for peer in () if code else self.transport.peers:
                 endpoint.post(peer, frames.GOODBYE, cause, True)
             self._contexts.has_closed_all = True
@@ -140,7 +147,7 @@ class ProgressThread:
                 self._code = code
                 # The peers stop first, so that nothing arrives while this process comes apart.
                 self._give_up_at = min(self._give_up_at, now + GRACE_SECONDS + 0.5)
-        self._calls.put(None)
+        self._link.wake()
 
     def _expect_answers(self) -> None:
         self._unanswered = set(self.transport.peers)
@@ -180,10 +187,9 @@ class ProgressThread:
             self._give_up_at = min(self._give_up_at, time.monotonic() + GRACE_SECONDS + 0.5)
             if self._ends_job:
                 self._stop_at = time.monotonic() + GRACE_SECONDS
-        self._calls.put(None)
+        self._link.wake()
         for context in self._contexts.all():
-            if not context.is_closed:
-                context.review()
+            context.note_departure(peer)
 
     def _deadline(self) -> float:
         return min(self._give_up_at, self._answers_due if self._unanswered else math.inf)

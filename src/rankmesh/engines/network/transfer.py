@@ -7,30 +7,28 @@ from rankmesh import _native, errors
 from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.engines.contract import Arrival, Transfer, to_raise
-from rankmesh.engines.generic import GenericCollectives
 from rankmesh.engines.network.context import Context
 from rankmesh.engines.network.endpoint import Endpoint
 from rankmesh.engines.network.frames import Departure
+from rankmesh.engines.shm.team_engine import TeamEngine
 
 Loss = tuple[int, Departure]
 
 
-class TransportEngine(GenericCollectives):
+class TransportEngine(TeamEngine):
     """As much of a network engine as its transfers need."""
 
     def __init__(self, endpoint: Endpoint, members: Sequence[int], context: Context) -> None:
-        super().__init__(members.index(endpoint.rank), members, endpoint.settings)
+        super().__init__(endpoint.job, tuple(members))
         self.endpoint = endpoint
         self.context = context
         self.others = [member for member in members if member != endpoint.rank]
-        self.wildcard_senders: Sequence[int] = self.others
-        self.rank_of = {member: rank for rank, member in enumerate(members)}
 
 
 class NetworkTransfer(Transfer[Arrival]):
     engine: TransportEngine
     outcome: Arrival | BaseException | None = None
-    parts_done = 0
+    moves_unseen = True
 
     def __init__(self, engine: TransportEngine) -> None:
         self.engine = engine
@@ -64,9 +62,7 @@ class NetworkTransfer(Transfer[Arrival]):
 
     def abandon(self, reason: BaseException) -> None:
         with self.engine.endpoint.lock:
-            if self.outcome is None:
-                self.finish(reason)
-                self._give_up(reason)
+            self.finish(reason)
 
     def review(self) -> None:
         """Fails it if what it waits for can no longer happen."""
@@ -82,10 +78,10 @@ class NetworkTransfer(Transfer[Arrival]):
         self.abandon(failures.lost(self.name_failure(), peer, cause, is_orderly, self.hint()))
 
     def detach(self) -> None:
-        self.engine.endpoint.wake_progress_thread()
+        self.engine.endpoint.link.wake()
 
     def progress(self) -> object:
-        return self.parts_done, self.done()
+        return self.done()
 
     def describe(self) -> tuple[str, str]:
         return self._describe(), name_site(*self._site)
@@ -100,6 +96,3 @@ class NetworkTransfer(Transfer[Arrival]):
 
     @abstractmethod
     def _find_loss(self) -> Loss | None: ...
-
-    def _give_up(self, reason: BaseException) -> None:
-        pass

@@ -193,6 +193,7 @@ class _StatusThread(ServiceThread):
                 return
             _follow_abort(self._segment)
             self._watch.post_sample()
+            self._watch.ask_elsewhere()
 
     def dismiss(self) -> None:
         self._dismissed = True

@@ -43,6 +43,8 @@ class ShmTransfer(Transfer[Arrival]):
                 if self.operation is not None:
                     if operation.has_succeeded:
                         self._outcome = self._arrival(operation)
+                    elif operation.outcome is Outcome.deferred:
+                        self._outcome = Arrival(tag=operation.sequence)
                     elif self._may_be_taken_back and operation.outcome is Outcome.abandoned:
                         self._is_taken_back = True
                     else:
@@ -97,6 +99,11 @@ class ShmTransfer(Transfer[Arrival]):
     def awaited(self) -> list[int]:
         operation = self.operation
         return [self.engine.members[rank] for rank in operation.awaited()] if operation else []
+
+    def relays(self) -> list[int]:
+        operation = self.operation
+        relay = operation.relay if operation else None
+        return [] if relay in (None, self.engine.rank) else [self.engine.members[relay or 0]]
 
     def progress(self) -> object:
         operation = self.operation
@@ -165,6 +172,10 @@ class ShmTransfer(Transfer[Arrival]):
             return failures.broken(failed, notes.read_note(self._job.segment, operation.broken))
         rank = operation.culprit if outcome is Outcome.lost else -1 - operation.broken
         slot = engine.members[rank]
+        if departure := engine.departure_of(rank):
+            cause, orderly = departure
+            orderly = orderly and outcome is Outcome.lost
+            return failures.lost(failed, slot, cause, orderly, self.hint())
         cause = self._job.fate_of(slot) or (
             failures.FREED if operation.has_freed(rank) else "gave up a collective"
         )

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable
 
 from rankmesh import errors
 from rankmesh._native import Process
@@ -22,23 +23,27 @@ class Watch:
         self._process = process
         self._segment = process.segment
         self._slot = slot
-        self.detects_deadlock = detect_deadlock
+        self._detects_deadlock = detect_deadlock
+        self.disconnect()
+        self.posted: tuple[WaitState, dict[int, tuple[int, int]]] = WaitState(), {}
         self._lock = threading.RLock()
         self._waits: dict[int, Wait] = {}
         self._wait_state = WaitState()
         # The state of affairs at the last posting, with its time and its count of calm passes.
         self._last: tuple[object, float, int] = (None, 0.0, 0)
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waits)
+    def disconnect(self) -> None:
+        """A network sets these: its counts of frames, its search for deadlocks, and its status."""
+        self.count_frames: Callable[[], dict[int, tuple[int, int]]] = dict
+        self.search_all_hosts: Callable[[WaitState], None] | None = None
+        self.ask_elsewhere: Callable[[], None] = lambda: None
 
     def update(self, wait: Wait) -> None:
         with self._lock:
             self._waits[threading.get_ident()] = wait
             self._post()
             if "looked_after" in self._wait_state and not self.verdict_since(wait.since):
-                self._look_for_deadlock()
+                (self.search_all_hosts or self._search_this_host)(self._wait_state)
         if error := self.verdict_since(wait.since):
             raise error
 
@@ -79,16 +84,21 @@ class Watch:
         # Tasks count as part of every wait: their next step may be what a peer is waiting for.
         tasks = background.tasks
         transfers = [transfer for wait in waits for transfer in wait.transfers] + tasks
+        leaves = [leaf for transfer in transfers for leaf in transfer.leaves()]
         blocked = (
-            self.detects_deadlock
+            self._detects_deadlock
             and all(wait.endless for wait in waits)
             and not any(task.running for task in tasks)
+            and not any(leaf.moves_unseen for leaf in leaves)
             and all_blocked(self._waits)
         )
-        awaited = sorted({rank for transfer in transfers for rank in transfer.awaited()})
+        relays = {rank for leaf in leaves for rank in leaf.relays()}
+        awaited = sorted(relays.union(*(transfer.awaited() for transfer in transfers)))
+        counts = self.count_frames() if waits else {}
         calm_passes = self._process.calm_passes
         affairs = (
             self._process.busy_passes,
+            counts,
             awaited,  # A peer that arrives just now shows here before any pass has seen it.
             [wait.since for wait in waits],
             [transfer.progress() for transfer in transfers],
@@ -106,22 +116,24 @@ class Watch:
             elif unchanged:
                 self._last = last_affairs, last_time, last_calm_passes
                 wait_state["looked_after"] = before.get("looked_after", 0.0)
+        self.posted = wait_state, counts
         notes.post_wait_state(self._segment, self._slot, wait_state)
 
-    def _look_for_deadlock(self) -> None:
-        segment, now = self._segment, time.monotonic()
+    def _search_this_host(self, _: WaitState) -> None:
+        segment = self._segment
         wait_states = find_deadlock(
             self._slot,
             range(segment.slot_count),
             lambda slot: notes.read_wait_state(segment, slot),
-            now,
+            time.monotonic(),
         )
         if wait_states:
-            verdict = notes.write_note(
-                segment, {"time": now, "report": report_deadlock(wait_states)}
-            )
-            for slot in wait_states:
-                segment.slot(slot).verdict = verdict
+            self.give_verdict(wait_states, report_deadlock(wait_states))
+
+    def give_verdict(self, slots: Iterable[int], report: str) -> None:
+        verdict = notes.write_note(self._segment, {"time": time.monotonic(), "report": report})
+        for slot in slots:
+            self._segment.slot(slot).verdict = verdict
 
 
 def _rows(wait: Wait) -> list[Waiting]:

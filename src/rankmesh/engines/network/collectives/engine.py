@@ -1,70 +1,63 @@
 """The engine on a transport: its collectives, on top of its messages.
 
-A collective waits for the communicator's earlier ones, and the ranks compare their calls. It then
+Native code compares the ranks' calls, and carries small arrays along. Where it has no team for
+that, the ranks compare here. The rest waits for the communicator's earlier collectives, and then
 goes to MPI or Gloo, the *library*, if that gives the promised result, and otherwise by messages.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from rankmesh import errors
-from rankmesh._native import Kind, Op
+from rankmesh._native import Kind, Op, Operation, Outcome
 from rankmesh.buffers.buffer import buffer_of
 from rankmesh.buffers.dtypes import Array
-from rankmesh.diagnostics.calls import REDUCTIONS, Call, CallReport, describe_call
-from rankmesh.engines.composite import Steps, Task
+from rankmesh.diagnostics.calls import REDUCTIONS, Call, CallReport
+from rankmesh.engines.composite import Steps
 from rankmesh.engines.contract import Arrival, Engine, Transfer
-from rankmesh.engines.generic import carry_out
 from rankmesh.engines.generic.agreement import (
     FAN,
     check_reports,
     gather_reports,
     report_call,
-    share,
 )
 from rankmesh.engines.generic.route import Route
 from rankmesh.engines.network.collectives.delegation import (
-    Extent,
     extent_of,
-    flatten,
-    suits_library,
 )
 from rankmesh.engines.network.collectives.hashes import hash_of, is_sound
 from rankmesh.engines.network.collectives.hosts import Hosts
+from rankmesh.engines.network.collectives.library import Leaders, LibraryEngine
 from rankmesh.engines.network.collectives.operation import BackendOperation
 from rankmesh.engines.network.collectives.queue import QueuePosition
+from rankmesh.engines.network.collectives.turns import Tickets, TicketTurn
 from rankmesh.engines.network.context import Context
-from rankmesh.engines.network.frames import SHORT_BYTES
-from rankmesh.engines.network.message_engine import MessageEngine
 from rankmesh.engines.network.network import Network
-from rankmesh.engines.network.transports.base import Handle, Library, keep_for_good
+
+_FAN_OF_MAXIMUM = 4
 
 
-class CollectiveEngine(MessageEngine):
+class NetworkEngine(LibraryEngine):
     def __init__(self, network: Network, members: Sequence[int], context: Context) -> None:
         super().__init__(network, members, context)
+        self._make_team()
         self.queue: deque[QueuePosition] = deque()
+        self._tickets = Tickets()
         self.hosts = self._find_hosts()
         is_one_host = self.hosts is not None and len(self.hosts.ranks) == 1
-        self.outer: CollectiveEngine | None = None  # Among the leaders, if this rank is one.
+        self.outer: Leaders | None = None  # If this rank is one of them.
         if self.hosts and not is_one_host and self.hosts.inner.rank == 0:
-            self.outer = CollectiveEngine(network, self.hosts.leaders, context)
+            self.outer = Leaders(self, [ranks[0] for ranks in self.hosts.ranks])
         # Hashes reduced across hosts do not show who is late, which a timeout has to say.
         self.checks_by_hash = is_one_host or not (network.any_timeout and self.size <= FAN)
-        # The check that `DirectCollectives` has begun for the next collective: this rank's hash,
-        # the transfer, and the ranks' maximum.
-        self.begun_check: tuple[Array, Transfer[Arrival] | None, Array] | None = None
 
     def _find_hosts(self) -> Hosts | None:
         """None if shared memory is of no use. Even with `engine` set, it may carry the checks."""
         network = self.network
         count = len({network.hosts[member] for member in self.members})
-        if count == self.size or (
-            count > 1 and network.transport.has_fast_collectives and not network.is_hierarchical
-        ):
+        if count == self.size or (self.team and not network.is_hierarchical):
             return None
         return Hosts(network, self.members, self.context)
 
@@ -77,25 +70,57 @@ class CollectiveEngine(MessageEngine):
         return cls(network, members, network.contexts.open(identity, members))
 
     def free(self) -> None:
+        if self.context.span and self.context.span.blocking_calls:
+            # Another thread's call may need it yet. Its task frees it, or else its last reference.
+            self.network.progress_thread.let_go(self.context)
+            return
         if self.hosts:
             self.hosts.inner.free()
         super().free()
 
     def collective(self, call: Call) -> Transfer[Arrival]:
+        if self.team:
+            return super().collective(call)
         self.job.check_process()
-        report, context = report_call(call), self.context
-        with self.network.lock:
-            self.network.transport.poll()  # It may have broken since the last poll.
+        own, context = report_call(call), self.context
         position = QueuePosition(self, context, self.queue)
         try:
             self.queue.append(position)
             route = Route(self, context.issued)
             context.issued += 1
-            task = position.task = self._task_for(call, self._steps(position, route, call, report))
+            task = position.task = self._task_for(call, self._steps(position, route, call, own))
             task.done()
         except BaseException as error:
             self.revoke(error)
             position.leave()
+            raise
+        return task
+
+    def carry_on(
+        self, call: Call, operation: Operation, allocates: bool = False
+    ) -> Transfer[Arrival]:
+        tickets, wake = self._tickets, self.endpoint.wake_waiters
+
+        def steps() -> Steps[Arrival]:
+            arrival: Arrival = yield self.resume(operation, allocates)
+            if operation.outcome is not Outcome.deferred:
+                return arrival
+            tickets.holders[ticket := operation.ticket] = task
+            try:
+                wake()
+                yield TicketTurn(self, self.context, tickets, ticket)
+                reports = [CallReport(*each) for each in operation.reports]
+                return (yield from self._perform_as(reports, Route(self, arrival.tag), call))
+            finally:
+                del tickets.holders[ticket]
+                tickets.served += 1
+                wake()
+
+        try:
+            task = self._task_for(call, steps())
+            task.done()
+        except BaseException as error:
+            self.revoke(error)
             raise
         return task
 
@@ -105,16 +130,18 @@ class CollectiveEngine(MessageEngine):
         try:
             yield position
             reports = yield from self._agree(route, call, own)
-            agreed = check_reports(route, reports)
-            if call.kind is Kind.barrier:
-                return agreed
-            extent = extent_of([each.record for each in reports], self.size)
-            return (yield from self.perform(call, agreed, extent))
+            return (yield from self._perform_as(reports, route, call))
         finally:
             position.leave()
 
+    def _perform_as(self, reports: list[CallReport], route: Route, call: Call) -> Steps[Arrival]:
+        agreed = check_reports(route, reports)
+        if call.kind is Kind.barrier:
+            return agreed
+        extent = extent_of([each.record for each in reports], self.size)
+        return (yield from self.perform(call, agreed, extent))
+
     def _agree(self, route: Route, call: Call, own: CallReport) -> Steps[list[CallReport]]:
-        begun_check, self.begun_check = self.begun_check, None
         if self.context.breakage:
             yield self._enter(BackendOperation(self, route.sequence))  # Which fails at once.
         if not self.settings.check and call.kind in REDUCTIONS:
@@ -123,141 +150,39 @@ class CollectiveEngine(MessageEngine):
                 raise errors.PeerError(cause, self.job.slot, cause)
             if call.op is not Op.custom:
                 return [own] * self.size
-        if self.checks_by_hash and (self.hosts or self.has_fast_reduce(route.sequence)):
+        if self.checks_by_hash and (self.hosts or self.size > FAN):
             record_hash = hash_of(own.record)
-            if begun_check and begun_check[0].tobytes() != record_hash.tobytes():
-                raise errors.Error("an earlier collective was interrupted after it had begun")
-            _, pending, maximum = begun_check or (
-                None,
-                None,
-                (yield from self.reduce_max(route.sequence, record_hash)),
-            )
-            if pending:
-                yield pending
+            maximum = yield from self.reduce_max(route.sequence, record_hash)
             # Ranks that all make the same mistake still tell each other their lines.
             if maximum.tobytes() == record_hash.tobytes() and is_sound(own.record, self.size):
                 return [own] * self.size
         return (yield from gather_reports(route, own))
 
-    def has_fast_reduce(self, sequence: int) -> bool:
-        # Many communicators serve just one collective, which does not repay the library's own.
-        return self.network.transport.has_fast_collectives and sequence > 0 and self.size > 1
-
-    def reduce_max(self, sequence: int, record_hash: Array) -> Steps[Array]:
-        """The maximum of the members' record hashes."""
-        if self.hosts:
-            return (yield from self._reduce_max_by_host(self.hosts, sequence, record_hash))
-        library = (yield from self._library(sequence)) if self.has_fast_reduce(sequence) else None
-        if not library:
-            record_hashes = yield from share(Route(self, sequence), record_hash.tobytes())
-            maximum: Array = (
-                np.frombuffer(b"".join(record_hashes), np.int64).reshape(self.size, -1).max(0)
-            )
-            return maximum
-        maximum = np.empty_like(record_hash)
-        start = partial(
-            library.bind(Kind.all_reduce, Op.max, 0, record_hash.dtype), record_hash, maximum
-        )
-        yield self.follow(start, (record_hash, maximum), sequence, is_flowing=False)
-        return maximum
-
-    def _reduce_max_by_host(self, hosts: Hosts, sequence: int, values: Array) -> Steps[Array]:
+    def reduce_max(self, sequence: int, values: Array) -> Steps[Array]:
+        """Of a few integers. It goes by messages, whose waits the search for deadlocks can see."""
+        if not self.hosts:
+            return (yield from _reduce_max(Route(self, sequence), values))
         maximum = buffer_of(values.copy())
-        yield from hosts.within(Call(Kind.all_reduce, x=maximum, out=maximum, op=Op.max))
+        yield from self.hosts.within(Call(Kind.all_reduce, x=maximum, out=maximum, op=Op.max))
         if self.outer:
-            maximum.array[...] = yield from self.outer.reduce_max(sequence, maximum.array)
-        if len(hosts.ranks) > 1:
-            yield from hosts.spread_within(maximum)
+            maximum.array[...] = yield from _reduce_max(Route(self.outer, sequence), maximum.array)
+        if len(self.hosts.ranks) > 1:
+            yield from self.hosts.spread_within(maximum)
         return maximum.array
 
-    def follow(
-        self, start: Callable[[], Handle], arrays: object, sequence: int, is_flowing: bool
-    ) -> BackendOperation:
-        """The library goes on using `arrays` even if the operation is given up."""
-        with self.network.lock:
-            operation = self._enter(BackendOperation(self, sequence))
-            operation.value = arrays
-            if is_flowing and not operation.done():
-                self.endpoint.flowing.add(operation)
-            try:
-                self.network.transport.follow(start(), operation.complete)
-            except BaseException as error:
-                keep_for_good(arrays)
-                operation.abandon(error)
-                raise
-        return operation
 
-    def follow_as(
-        self,
-        record: bytes,
-        handle: Handle,
-        arrays: object,
-        sequence: int,
-        finish: Callable[[], Arrival],
-    ) -> Transfer[Arrival]:
-        """The collective whose last step `DirectCollectives` has started."""
-
-        def steps() -> Steps[Arrival]:
-            yield self.follow(lambda: handle, arrays, sequence, is_flowing=True)
-            return finish()
-
-        return Task(self, steps(), partial(describe_call, record, self.size))
-
-    def _library(self, sequence: int) -> Steps[Library | None]:
-        """Making one takes a thread on every member, so it is put off until each has one free."""
-        context, network = self.context, self.network
-        if context.has_sought_library:
-            return context.library
-        has_thread = network.makers.acquire(blocking=False)
-        try:
-            if not all((yield from share(Route(self, sequence), has_thread))):
-                return None
-            context.has_sought_library = True
-            operation = self._enter(BackendOperation(self, sequence))
-
-            def make() -> None:
-                failure = None
-                try:
-                    context.library = network.transport.make_library(self.members, context.identity)
-                except Exception as error:
-                    failure = error
-                with network.lock:
-                    operation.complete(failure)
-
-            network.transport.helpers.run(make)
-            yield operation
-        finally:
-            if has_thread:
-                network.makers.release()
-        return context.library
-
-    def delegates(self, call: Call, extent: Extent, sequence: int) -> bool:
-        if extent.nbytes <= SHORT_BYTES and not self.has_fast_reduce(sequence):
-            return False
-        return suits_library(self.network.transport, call, extent, self.size, self.settings)
-
-    def perform(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Arrival]:
-        """A collective on which the ranks agree."""
-        rest = yield from self.launch(call, agreed, extent)
-        return (yield from rest)
-
-    def launch(self, call: Call, agreed: Arrival, extent: Extent) -> Steps[Steps[Arrival]]:
-        """Gives the steps that remain. Others may be launched before those are taken, in order."""
-        sequence = agreed.tag
-        if not (
-            self.delegates(call, extent, sequence)
-            and (library := (yield from self._library(sequence)))
-        ):
-            return carry_out(self, call, agreed)
-        # After a timeout the program has its arrays back, and the library would go on using them.
-        private = self.network.any_timeout
-        backend_call, finish = flatten(call, agreed, extent, self.rank, self.size, private)
-        operation = self.follow(
-            partial(library.start, backend_call), backend_call, sequence, is_flowing=True
+def _reduce_max(route: Route, values: Array) -> Steps[Array]:
+    """Each round multiplies the ranks that have been heard from. Hearing twice does no harm."""
+    rank, size, heard = route.rank, route.size, 1
+    while heard < size:
+        reaches = range(heard, min(_FAN_OF_MAXIMUM * heard, size), heard)
+        theirs = np.empty((len(reaches), len(values)), values.dtype)
+        yield from route.exchange(
+            [((rank - reach) % size, buffer_of(values)) for reach in reaches],
+            [
+                ((rank + reach) % size, buffer_of(row))
+                for reach, row in zip(reaches, theirs, strict=True)
+            ],
         )
-
-        def complete() -> Steps[Arrival]:
-            yield operation
-            return finish()
-
-        return complete()
+        values, heard = np.maximum(values, theirs.max(0)), _FAN_OF_MAXIMUM * heard
+    return values

@@ -31,7 +31,6 @@ class Hosts:
         identity = hashlib.blake2b(context.identity + repr(here).encode(), digest_size=32).digest()
         self.inner = ShmEngine(network.job, [members[rank] for rank in here], identity)
         self.inner.places = here
-        self.leaders = [members[ranks[0]] for ranks in self.ranks]
         with network.lock:
             context.on_breakage.append(self.inner.break_with)
             if context.breakage:

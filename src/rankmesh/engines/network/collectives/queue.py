@@ -1,6 +1,7 @@
 """A communicator's collectives run one after another, as MPI, Gloo and shared memory need."""
 
 import contextlib
+from abc import abstractmethod
 from collections import deque
 from typing import Any
 
@@ -8,12 +9,48 @@ from rankmesh.engines.contract import Engine, Transfer
 from rankmesh.engines.network.context import Context
 
 
-class QueuePosition(Transfer[None]):
+class Turn(Transfer[None]):
     """Done when the collectives before it are, which it advances meanwhile."""
 
-    def __init__(self, engine: Engine, context: Context, queue: deque["QueuePosition"]) -> None:
-        self._context = context
+    def __init__(self, engine: Engine, context: Context) -> None:
         self.engine = engine
+        self._context = context
+
+    @abstractmethod
+    def _task_ahead(self) -> Transfer[Any] | None: ...
+
+    def leaves(self) -> list[Transfer[Any]]:
+        task = self._task_ahead()
+        return task.leaves() if task else [self]
+
+    def awaited(self) -> list[int]:
+        return []
+
+    def progress(self) -> object:
+        task = self._task_ahead()
+        return id(task), task and task.progress()
+
+    def describe(self) -> tuple[str, str]:
+        return "an earlier collective", ""
+
+    def error(self) -> None:
+        pass
+
+    def result_value(self) -> None:
+        pass
+
+    def abandon(self, reason: BaseException) -> None:
+        pass
+
+    def detach(self) -> None:
+        pass
+
+
+class QueuePosition(Turn):
+    """For collectives that are issued in Python."""
+
+    def __init__(self, engine: Engine, context: Context, queue: deque["QueuePosition"]) -> None:
+        super().__init__(engine, context)
         self.task: Transfer[Any] | None = None
         self._queue = queue
         self._has_left = False
@@ -38,30 +75,6 @@ class QueuePosition(Transfer[None]):
             ahead.leave()
         return True
 
-    def leaves(self) -> list[Transfer[Any]]:
+    def _task_ahead(self) -> Transfer[Any] | None:
         ahead = self._ahead()
-        task = ahead and ahead.task
-        return task.leaves() if task else [self]
-
-    def awaited(self) -> list[int]:
-        return []
-
-    def progress(self) -> object:
-        ahead = self._ahead()
-        task = ahead and ahead.task
-        return id(ahead), task and task.progress()
-
-    def describe(self) -> tuple[str, str]:
-        return "an earlier collective", ""
-
-    def error(self) -> None:
-        pass
-
-    def result_value(self) -> None:
-        pass
-
-    def abandon(self, reason: BaseException) -> None:
-        pass
-
-    def detach(self) -> None:
-        pass
+        return ahead.task if ahead else None

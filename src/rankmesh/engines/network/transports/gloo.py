@@ -5,6 +5,7 @@ import datetime
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -14,20 +15,14 @@ import torch
 import torch.distributed as distributed
 
 from rankmesh import errors
-from rankmesh._native import Kind, Op
+from rankmesh._native import Kind, Link, Op, Process
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.diagnostics.threads import ServiceThread
-from rankmesh.engines.network.frames import bytes_of
 from rankmesh.engines.network.transports.base import (
-    FRAME_BYTES,
-    LAST_FRAME,
     BackendCall,
     Handle,
     Library,
-    OnError,
-    OnFrame,
     OnLoss,
-    Start,
     Then,
     Transport,
     keep_for_good,
@@ -37,8 +32,9 @@ from rankmesh.engines.network.transports.base import (
 NEVER = datetime.timedelta(days=3650)
 _SLICE = datetime.timedelta(milliseconds=100)
 _FRAME_TAG = 0
-_TAGS = 2**31 - 2
-_FRAMES_PER_SWEEP = 64
+_PACKETS_PER_SWEEP = 16
+# Gloo sends only to a receive that it has heard of, so one more is posted ahead.
+_RECEIVES_POSTED = 2
 _TIME_TO_HEAR_OF_LOSS = 1.0
 _OPS = {
     Op.sum: distributed.ReduceOp.SUM,
@@ -53,8 +49,8 @@ _INTEGERS = ("int8", "uint8", "int32", "int64")
 
 
 class _Work(NamedTuple):
-    work: Any  # Or the error with which Gloo refused to start it.
-    group: Any = None  # Of a collective, which can be waited for a little at a time.
+    work: Any
+    group: Any  # Which must outlive it.
 
 
 def _tensor(array: Array) -> Any:
@@ -88,23 +84,13 @@ class GlooLibrary(Library):
         options.reduceOp = _OPS[op]
         return _Work(group.allreduce([target], options), group)
 
-    def bind(self, kind: Kind, op: Op, root: int, dtype: DType) -> Start:
-        def start(x: Array, out: Array) -> Handle:
-            if op is Op.none:
-                x, out = bytes_of(x), bytes_of(out)
-            return self.start(BackendCall(kind, op, root, x, out, (), (), True))
-
-        return start
-
     def close(self) -> None:
         del self._group
 
 
 class GlooTransport(Transport):
     name = "gloo"
-    is_polled = False
     aborts_all = False
-    has_fast_collectives = False
 
     def __init__(self, store: Any, rank: int, size: int, is_one_host: bool) -> None:
         super().__init__(rank, size)
@@ -120,11 +106,14 @@ class GlooTransport(Transport):
                 "not lead to an address that they can reach, set GLOO_SOCKET_IFNAME"
             ) from None
         self._devices = self._group.options._devices
-        self._listeners: list[ServiceThread] = []
-        self._posted: list[Any] = []  # A send that is dropped before it has ended is lost.
+        self._threads: list[ServiceThread] = []
+        # By peer. A send that is dropped before it has ended is lost.
+        self._posted: list[list[Any]] = [[] for _ in range(size)]
+        self._sweeping: set[int] = set()
+        self.link = Link.on_torch(rank, size, torch.from_numpy, self._group.send, self._posted)
         self._busy = 0
         self._calm = threading.Condition(self.lock)
-        self._is_sweeping = self._is_closing = False
+        self._is_closing = False
 
     def _make_group(self, name: str, rank: int, size: int) -> Any:
         # A store serves one blocking call at a time, so each group gets a connection of its own.
@@ -135,73 +124,58 @@ class GlooTransport(Transport):
         options._devices, options._timeout, options._threads = self._devices, NEVER, 1
         return distributed.ProcessGroupGloo(store, rank, size, options)
 
-    def listen(self, on_frame: OnFrame, on_loss: OnLoss, on_error: OnError) -> None:
+    def listen(self, process: Process, on_loss: OnLoss) -> None:
         def hear(peer: int) -> None:
-            frame = np.empty(FRAME_BYTES, np.uint8)
-            tensors, view = [torch.from_numpy(frame)], frame.data
-            while True:
-                try:
-                    self._group.recv(tensors, peer, _FRAME_TAG).wait()
-                except RuntimeError:
-                    with self.lock:
-                        return on_loss(peer)
-                if view[0] == LAST_FRAME[0]:
-                    return
-                with self.lock:
-                    try:
-                        on_frame(view)
-                    except Exception as error:
-                        on_error(error)
+            try:
+                self._hear(process, peer)
+            except RuntimeError:
+                on_loss(peer)
+                self.link.wake()
 
         for peer in self.peers:
-            listener = ServiceThread(target=hear, args=(peer,), name="rankmesh-gloo", daemon=True)
-            self._listeners.append(listener)
-            listener.start()
+            self._start_thread(hear, peer)
+        self._start_thread(self.link.send_until_closed)
 
-    def post(self, peer: int, frame: bytes) -> None:
-        if not self._is_closing:
-            self._post(peer, frame)
+    def _start_thread(self, target: Callable[..., None], *args: object) -> None:
+        self._threads.append(
+            ServiceThread(target=target, args=args, name="rankmesh-gloo", daemon=True)
+        )
+        self._threads[-1].start()
 
-    def _post(self, peer: int, frame: bytes) -> None:
-        tensor = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
-        with contextlib.suppress(RuntimeError):  # The peer is lost, as its listener will say.
-            self._posted.append(self._group.send([tensor], peer, _FRAME_TAG))
-        if len(self._posted) >= _FRAMES_PER_SWEEP and not self._is_sweeping:
-            self._sweep()
+    def _hear(self, process: Process, peer: int) -> None:
+        def post(tensor: Any) -> tuple[Any, Any]:
+            return tensor, self._group.recv([tensor], peer, _FRAME_TAG)
 
-    def _sweep(self) -> None:
-        works, self._posted, self._is_sweeping = self._posted, [], True
+        room = Link.MOST_PACKET_BYTES
+        posted = deque(
+            post(torch.empty(room, dtype=torch.uint8, device="cpu"))
+            for _ in range(_RECEIVES_POSTED)
+        )
+        while posted:
+            tensor, work = posted.popleft()
+            work.wait()
+            if not self.link.put(process, tensor.data_ptr()):
+                posted.append(post(tensor))
+
+    def _sweep(self, peer: int) -> None:
+        posted = self._posted[peer]
+        works = posted[:]
+        del posted[: len(works)]
 
         def wait_for_all() -> None:
             while works:
                 with contextlib.suppress(RuntimeError):
                     works.pop().wait()
 
-        def end(_: object) -> None:
-            self._is_sweeping = False
-
-        self._in_helper(wait_for_all, end)
-
-    def push(self, peer: int, message_id: int, part: Array) -> Handle:
-        return self._start(self._group.send, peer, message_id, part)
-
-    def pull(self, peer: int, message_id: int, part: Array) -> Handle:
-        return self._start(self._group.recv, peer, message_id, part)
-
-    def _start(self, method: Any, peer: int, message_id: int, part: Array) -> Handle:
-        try:
-            return _Work(method([_tensor(part)], peer, 1 + message_id % _TAGS))
-        except RuntimeError as error:
-            return _Work(error)
+        self._sweeping.add(peer)
+        self._in_helper(wait_for_all, lambda _: self._sweeping.discard(peer))
 
     def follow(self, handle: Handle, then: Then) -> None:
         self._in_helper(lambda: self._wait(handle), then)
 
     def _wait(self, handle: _Work) -> None:
         work = handle.work
-        if isinstance(work, Exception):
-            raise work
-        while handle.group and not work.is_completed():
+        while not work.is_completed():
             if self._is_closing:  # Some member never came, and Gloo cannot take it back.
                 return keep_for_good(handle)
             with contextlib.suppress(RuntimeError):
@@ -226,16 +200,10 @@ class GlooTransport(Transport):
         self._busy += 1
         self.helpers.run(job)
 
-    def ends_soon(self, handle: Handle) -> bool:
-        try:
-            return bool(handle.work.wait(_SLICE))
-        except RuntimeError:  # If it has failed, following it will say so.
-            return False
-        except BaseException:
-            keep_for_good(handle)
-            raise
-
     def poll(self) -> bool:
+        for peer, posted in enumerate(self._posted):
+            if len(posted) >= _PACKETS_PER_SWEEP and peer not in self._sweeping:
+                self._sweep(peer)
         return False
 
     def performs(self, kind: Kind, op: Op, dtype: DType, is_even: bool) -> bool:
@@ -250,14 +218,19 @@ class GlooTransport(Transport):
     def make_library(self, members: Sequence[int], identity: bytes) -> Library | None:
         return GlooLibrary(self._make_group(identity.hex(), members.index(self.rank), len(members)))
 
-    def close(self) -> None:
+    def close(self, process: Process) -> None:
+        *listeners, sender = self._threads
+        self.link.finish(_RECEIVES_POSTED)
+        while self.link.is_busy:
+            time.sleep(0.001)
+        self.link.close()
+        sender.join()
         with self.lock:
             self._is_closing = True
             for peer in self.peers:
-                self._post(peer, LAST_FRAME)
-            self._sweep()
+                self._sweep(peer)
             self._calm.wait_for(lambda: not self._busy)
-        for listener in self._listeners:
+        for listener in listeners:
             listener.join()
 
     def abort(self, code: int) -> NoReturn:
@@ -266,3 +239,4 @@ class GlooTransport(Transport):
     def desert(self, code: int) -> None:
         self._is_closing = True
         keep_for_good(self)
+        self.link.close()

@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from rankmesh._native import Kind, Op
 from rankmesh.buffers.dtypes import DType
-from rankmesh.engines.network.transports.base import BackendCall, Handle, Library, Start
+from rankmesh.engines.network.transports.base import BackendCall, Handle, Library
 
 OPS = {
     Op.sum: MPI.SUM,
@@ -35,7 +35,6 @@ _SAFE = {
     **dict.fromkeys((Op.min, Op.max), ("int32", "int64")),
     **dict.fromkeys((Op.and_, Op.or_, Op.xor), tuple(_INTEGERS)),
 }
-_BOUND = (Kind.all_reduce, Kind.broadcast, Kind.all_gather, Kind.all_to_all)
 
 
 def gives_numpys_result(op: Op, dtype: DType) -> bool:
@@ -49,11 +48,17 @@ class MpiLibrary(Library):
     def start(self, backend_call: BackendCall) -> Handle:
         comm: Any = self.comm
         kind, op, root, x, out, sent, received, is_even = backend_call
-        if is_even and kind in _BOUND and out is not None:
-            return self.bind(kind, op, root, out.dtype)(out if x is None else x, out)
         datatype = MPI.BYTE if op is Op.none or x is None else DATATYPES[x.dtype]
         source, target = (None if each is None else (each, datatype) for each in (x, out))
         match kind:
+            case Kind.broadcast:
+                return comm.Ibcast(target, root)
+            case Kind.all_reduce:
+                return comm.Iallreduce(MPI.IN_PLACE if x is out else source, target, OPS[op])
+            case Kind.all_gather if is_even:
+                return comm.Iallgather(source, target)
+            case Kind.all_to_all if is_even:
+                return comm.Ialltoall(source, target)
             case Kind.reduce:
                 return comm.Ireduce(source, target, OPS[op], root)
             case Kind.scan:
@@ -65,18 +70,6 @@ class MpiLibrary(Library):
             case Kind.scatter:
                 return comm.Iscatterv(source and (x, sent, datatype), target, root)
         return comm.Ialltoallv((x, sent, datatype), (out, received, datatype))
-
-    def bind(self, kind: Kind, op: Op, root: int, dtype: DType) -> Start:
-        comm, byte = self.comm, MPI.BYTE
-        if kind is Kind.broadcast:
-            return lambda x, out: comm.Ibcast((out, byte), root)
-        if op is Op.none:
-            move = comm.Iallgather if kind is Kind.all_gather else comm.Ialltoall
-            return lambda x, out: move((x, byte), (out, byte))
-        fold, datatype, how = comm.Iallreduce, DATATYPES[dtype], OPS[op]
-        return lambda x, out: fold(
-            MPI.IN_PLACE if x is out else (x, datatype), (out, datatype), how
-        )
 
     def close(self) -> None:
         self.comm.Free()
