@@ -117,7 +117,7 @@ asan: $(VENV)/tools
 	$(BIN)/python -m venv $(ASAN)
 	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(ASAN)/lib/python*/site-packages)/dev.pth
 	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
-		-Cbuild-dir=build/asan/cmake -Ccmake.define.RANKMESH_SANITIZE=address,undefined
+		--config-settings=build-dir=build/asan/cmake --config-settings=cmake.define.RANKMESH_SANITIZE=address,undefined
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		LD_LIBRARY_PATH=$(abspath $(VENV))/lib \
 		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1:quarantine_size_mb=32 \
@@ -137,8 +137,8 @@ $(VENV)/builder:
 
 SOURCES := pyproject.toml CMakeLists.txt $(filter native/%,$(CPP))
 # Warnings are errors only in CI, so that a newer compiler's cannot stop a newcomer.
-BUILD_FLAGS := --no-build-isolation -Cbuild-dir=build/dev \
-	-Ccmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
+BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=build/dev \
+	--config-settings=cmake.define.RANKMESH_WERROR=$(if $(CI),ON,OFF)
 BUILD := $(PIP) $(BUILD_FLAGS)
 
 $(VENV)/demo: $(VENV)/builder $(SOURCES)
