@@ -35,7 +35,7 @@ struct FrameHead {
 
 class Packet {
  public:
-  static constexpr i64 kMostBytes = kMiB + 4 * kKiB;
+  static constexpr i64 kMostBytes = kMiB + 64 * kKiB;  // A part, and a row's header.
   static constexpr i64 kMostBody = kMostBytes - sizeof(FrameHead);
 
   Packet() = default;
@@ -82,6 +82,9 @@ class Link {
   const bool is_polled;  // Nothing arrives unless a thread asks, so nobody may sleep for long.
   const i64 window;      // The credit of each writer.
   static i64 cost_of(i64 body_bytes) { return body_bytes + 256; }
+  // Of long data in one packet. MPI sends up to 64 KiB unasked, and the go-ahead for more would
+  // queue behind the peer's own data. Each of Gloo's packets passes through several threads.
+  i64 part_bytes() const { return is_polled ? 60 * kKiB : kMiB; }
   Peer& peer(int slot) { return peers_[slot]; }
 
   void send(int slot, FrameType type, Packet packet, i64 body_bytes);
@@ -160,8 +163,7 @@ class RemoteWriter final : public FrameWriter {
     return peer_.debt + bytes + frames * Link::cost_of(0) <= capacity();
   }
   bool is_reader_full() const override { return peer_.is_full; }
-  // MPI sends up to 64 KiB unasked. The go-ahead for more would queue behind the peer's own data.
-  i64 part_bytes(i64) const override { return link_.is_polled ? 60 * kKiB : kMiB; }
+  i64 part_bytes(i64) const override { return link_.part_bytes(); }
 
  private:
   Link& link_;

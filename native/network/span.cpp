@@ -6,7 +6,7 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kLargestChunk = 256 * kKiB;
+constexpr i64 kLargestChunk = kMiB;
 // Of an array that goes to hosts that do not need all of it.
 constexpr i64 kMostWastedBytes = 64 * kKiB;
 constexpr i64 kLeastFoldedBytes = 512;
@@ -16,16 +16,6 @@ constexpr i64 kTimeToAnnounce = 20 * kMillisecond;
 struct RowsHead {
   u64 key, step;
 };
-struct RowHead {
-  i64 rank;
-  Staging::Extent extent;  // With no header, the row only says that its rank has arrived.
-
-  i64 bytes() const {
-    return sizeof(RowHead) + round_up(extent.header_bytes, 8) + round_up(extent.input_bytes, 8);
-  }
-};
-static_assert(sizeof(RowsHead) + sizeof(RowHead) + Staging::kHeaderBytes + kLargestChunk <=
-              Packet::kMostBody);
 
 }  // namespace
 
@@ -110,33 +100,35 @@ bool Span::may_defer(const Call& call, const Array& out) const {
 // A folded input travels in the first row.
 void Span::send_rows(Team& team, std::span<const int> ranks, bool is_folded) {
   Staging& staging = team.collectives().staging;
-  const auto head_of = [&](int rank) {
-    RowHead head{rank, staging.row(rank, staging.step()).notes.extent};
-    if (is_folded) {
-      const Staging::Extent own = staging.row(team.rank(), staging.step()).notes.extent;
-      head.extent.input_bytes = rank == relay() ? own.input_bytes : 0;
-    }
-    return head;
-  };
-  while (!ranks.empty()) {
-    i64 bytes = sizeof(RowsHead);
-    size_t count = 0;
-    while (count < ranks.size() && bytes + head_of(ranks[count]).bytes() <= Packet::kMostBody) {
-      bytes += head_of(ranks[count++]).bytes();
+  const auto extent_of = [&](int rank) { return staging.row(rank, staging.step()).notes.extent; };
+  const i32 part = i32(link_->part_bytes());
+  heads_.clear();
+  for (const int rank : ranks) {
+    i32 left = !is_folded        ? extent_of(rank).input_bytes
+               : rank == relay() ? extent_of(team.rank()).input_bytes
+                                 : 0;
+    i64 offset = 0;
+    for (; left > part; left -= part, offset += part) heads_.push_back({rank, {0, part}, offset});
+    heads_.push_back({rank, {extent_of(rank).header_bytes, left}, offset});
+  }
+  for (std::span<const RowHead> heads = heads_; !heads.empty();) {
+    i64 bytes = sizeof(RowsHead) + heads[0].bytes();
+    size_t count = 1;
+    while (count < heads.size() && bytes + heads[count].bytes() <= part + kKiB) {
+      bytes += heads[count++].bytes();
     }
     Packet packet = Packet::for_body(bytes);
     char* to = reinterpret_cast<char*>(new (packet.body()) RowsHead{key, staging.step()} + 1);
-    for (const int rank : ranks.first(count)) {
-      const RowHead& head = *new (to) RowHead(head_of(rank));
+    for (const RowHead& head : heads.first(count)) {
       const auto [header_bytes, input_bytes] = head.extent;
-      char* const header = to + sizeof head;
-      std::memcpy(header, staging.header(rank), header_bytes);
-      copy_bytes(header + round_up(header_bytes, 8),
-                 is_folded ? staging.results() : staging.input(rank), input_bytes);
+      const char* const input = is_folded ? staging.results() : staging.input(int(head.rank));
+      char* const header = reinterpret_cast<char*>(new (to) RowHead(head) + 1);
+      std::memcpy(header, staging.header(int(head.rank)), header_bytes);
+      copy_bytes(header + round_up(header_bytes, 8), input + head.input_offset, input_bytes);
       to += head.bytes();
     }
     send_to_relays(team, std::move(packet), bytes);
-    ranks = ranks.subspan(count);
+    heads = heads.subspan(count);
   }
 }
 
@@ -167,9 +159,10 @@ void Span::deposit(std::string_view rows) {
       const Staging::Row row = staging.row(int(head.rank), step);
       const char* const header = rows.data() + sizeof head;
       std::memcpy(row.header, header, header_bytes);
-      copy_bytes(row.input, header + round_up(header_bytes, 8), input_bytes);
+      copy_bytes(row.input + head.input_offset, header + round_up(header_bytes, 8), input_bytes);
       // An announcement may come late, but only ever for a step that is over.
-      (header_bytes > 0 ? row.flag : row.notes.announced).store(step, std::memory_order_release);
+      if (header_bytes == 0 && input_bytes == 0) row.notes.announced = step;
+      if (header_bytes > 0) row.flag.store(step, std::memory_order_release);
       rows.remove_prefix(head.bytes());
     }
     staging.wake_sleepers();

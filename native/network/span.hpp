@@ -69,6 +69,18 @@ class Span : public std::enable_shared_from_this<Span> {
  private:
   static constexpr i64 kPresent = INT64_MAX, kFailed = -1;
 
+  struct RowHead {
+    i64 rank;
+    // With no header, it is an early part of a long input. With no input either, it only says that
+    // its rank has arrived.
+    Staging::Extent extent;
+    i64 input_offset = 0;
+
+    i64 bytes() const {
+      return sizeof(RowHead) + round_up(extent.header_bytes, 8) + round_up(extent.input_bytes, 8);
+    }
+  };
+
   template <class Visit>
   bool visit_team(Visit visit);
   void send_rows(Team& team, std::span<const int> ranks, bool is_folded);
@@ -83,6 +95,7 @@ class Span : public std::enable_shared_from_this<Span> {
   std::vector<std::atomic<i64>> issued_by_;
   std::weak_ptr<Team> team_;
   std::vector<const char*> sources_;
+  std::vector<RowHead> heads_;
   u64 lingering_step_ = 0;
   i64 announce_at_ = 0;
   std::atomic<i64> last_broken_ = 0, last_issued_ = 0;

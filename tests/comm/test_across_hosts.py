@@ -53,7 +53,7 @@ def test_a_collective_that_one_rank_skips_names_only_that_one(comm, length):
 @pytest.mark.ranks(3, 4)
 def test_arrays_around_the_size_that_is_deferred(comm):
     rank, size = comm.rank, comm.size
-    for nbytes in (2**power + more for power in (9, 13, 16, 17, 18) for more in (0, 8)):
+    for nbytes in (2**power + more for power in (9, 13, 16, 19, 20) for more in (0, 8)):
         xs = [np.arange(nbytes // 8) + each for each in range(size)]
         uneven = [x if each == 1 else x[:each] for each, x in enumerate(xs)]
         requests = [

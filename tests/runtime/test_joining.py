@@ -57,7 +57,7 @@ def test_what_is_dropped_is_given_back(tmp_path):
         def used():
             gc.collect()
             return threading.active_count(), len(os.listdir("/proc/self/fd"))
-        world, large = rm.world(), __import__("numpy").ones(40_000)
+        world, large = rm.world(), __import__("numpy").ones(140_000)
         for _ in range(2100):
             with world.dup() as comm:
                 assert comm.all_reduce(1) == comm.all_reduce(large)[0] == 2
@@ -80,7 +80,7 @@ def test_more_communicators_than_mpi_has_room_for(tmp_path):
             while True:
                 hoard.append(MPI.COMM_WORLD.Dup())
         except MPI.Exception:
-            large = [[world.rank + step] * 40_000 for step in range(3)]
+            large = [[world.rank + step] * 140_000 for step in range(3)]
             say([int(world.all_reduce(each)[-1]) for each in large])
     """
     assert mpiexec(tmp_path, 2, source, env=MPI).lines == ["[1, 3, 5]"] * 2
