@@ -116,6 +116,7 @@ ASAN := build/asan/venv
 asan: $(VENV)/tools
 	$(BIN)/python -m venv $(ASAN)
 	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(ASAN)/lib/python*/site-packages)/dev.pth
+	ln -sf $(BIN)/mpiexec $(BIN)/hydra_pmi_proxy $(ASAN)/bin
 	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
 		--config-settings=build-dir=build/asan/cmake --config-settings=cmake.define.RANKMESH_SANITIZE=address,undefined
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
