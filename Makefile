@@ -112,6 +112,7 @@ tsan: $(VENV)/builder
 # A second environment holds the instrumented build and borrows everything else from the first.
 # Python itself is not instrumented, so the sanitizer has to be loaded ahead of it.
 # The quarantine is small because the suite keeps dozens of processes alive.
+# The sanitizer aborts inside UCX's cma transport, while MPI starts.
 ASAN := build/asan/venv
 asan: $(VENV)/tools
 	$(BIN)/python -m venv $(ASAN)
@@ -120,7 +121,7 @@ asan: $(VENV)/tools
 	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
 		--config-settings=build-dir=build/asan/cmake --config-settings=cmake.define.RANKMESH_SANITIZE=address,undefined
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		LD_LIBRARY_PATH=$(abspath $(VENV))/lib \
+		LD_LIBRARY_PATH=$(abspath $(VENV))/lib UCX_TLS=^cma \
 		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(ASAN)/bin/python -m pytest -m "not measures_memory" --timeout 600 $(ARGS)
 
