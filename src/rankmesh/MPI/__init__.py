@@ -14,6 +14,7 @@ from rankmesh.MPI.datatypes import *  # noqa: F403
 from rankmesh.MPI.environment import *  # noqa: F403
 from rankmesh.MPI.errhandlers import *  # noqa: F403
 from rankmesh.MPI.exceptions import *  # noqa: F403
+from rankmesh.MPI.files import *  # noqa: F403
 from rankmesh.MPI.groups import *  # noqa: F403
 from rankmesh.MPI.info import *  # noqa: F403
 from rankmesh.MPI.messages.matched import *  # noqa: F403
@@ -21,6 +22,7 @@ from rankmesh.MPI.objects.pickling import *  # noqa: F403
 from rankmesh.MPI.ops import *  # noqa: F403
 from rankmesh.MPI.status import *  # noqa: F403
 from rankmesh.MPI.unsupported import *  # noqa: F403
+from rankmesh.MPI.windows import *  # noqa: F403
 
 if _typing.TYPE_CHECKING:
     from rankmesh.MPI.buffers.byte_buffer import buffer as buffer

@@ -9,25 +9,18 @@ from rankmesh.bootstrap.stray_mpi import WAY_OUT
 from rankmesh.MPI.handles import Handle
 
 __all__ = [
-    "FILE_NULL",
     "SESSION_NULL",
-    "WIN_NULL",
     "Close_port",
-    "File",
     "Lookup_name",
     "Open_port",
     "Publish_name",
-    "Register_datarep",
     "Session",
     "Unpublish_name",
-    "Win",
     "_addressof",
     "_handleof",
     "_sizeof",
 ]
 
-WINDOWS = "one-sided windows"
-FILES = "file I/O"
 SESSIONS = "sessions"
 PORTS = "ports or published names"
 C_HANDLES = (
@@ -66,20 +59,10 @@ class _AlwaysNull(metaclass=_Absent):
         refuse(type(self).__name__, type(self)._feature)
 
 
-class Win(_AlwaysNull, Handle[object]):
-    _feature = WINDOWS
-
-
-class File(_AlwaysNull, Handle[object]):
-    _feature = FILES
-
-
 class Session(_AlwaysNull, Handle[object]):
     _feature = SESSIONS
 
 
-WIN_NULL = Win._predefined("WIN_NULL", None)
-FILE_NULL = File._predefined("FILE_NULL", None)
 SESSION_NULL = Session._predefined("SESSION_NULL", None)
 
 Open_port = refusing("Open_port", PORTS)
@@ -87,7 +70,6 @@ Close_port = refusing("Close_port", PORTS)
 Publish_name = refusing("Publish_name", PORTS)
 Unpublish_name = refusing("Unpublish_name", PORTS)
 Lookup_name = refusing("Lookup_name", PORTS)
-Register_datarep = refusing("Register_datarep", FILES)
 
 _addressof = refusing("_addressof", C_HANDLES)
 _handleof = refusing("_handleof", C_HANDLES)
