@@ -39,7 +39,7 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
     @classmethod
     def _accepts(cls, state: Context) -> bool:
         """A program's own subclass takes what its base does."""
-        own = next(each for each in cls.__mro__ if each.__module__.startswith("rankmesh.MPI"))
+        own = next(each for each in cls.__mro__ if each.__module__.startswith(__package__))
         return issubclass(cls._class_for(state), own)
 
     def _derived(self, core: Communicator | None) -> Any:

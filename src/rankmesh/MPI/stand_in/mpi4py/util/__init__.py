@@ -1,1 +1,1 @@
-"""The utilities of mpi4py that have a counterpart."""
+"""The utilities of mpi4py."""

@@ -1,0 +1,100 @@
+"""Makes the pools of mpi4py.futures raise where, on an MPI library, they would wait for ever.
+
+Both ends of a pool poll with `iprobe`, which a lost peer never answers, and its futures depend on
+a manager thread whose errors reach nobody.
+"""
+
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from typing import Any
+
+from rankmesh.diagnostics.wording import name_error
+from rankmesh.engines.shm.team_engine import TeamEngine
+from rankmesh.errors import PeerError
+from rankmesh.MPI.comm.base import Comm
+
+_SECONDS_BETWEEN_CHECKS = 0.05
+
+
+def _check_peers(comm: Comm, role: str) -> None:
+    """Neither end of a pool finishes before both have disconnected."""
+    context = comm._live()
+    engine = context.core._engine
+    assert isinstance(engine, TeamEngine)
+    for slot in (engine.members[peer] for peer in context.peers):
+        if fate := engine.job.fate_of(slot):
+            error = PeerError(f"the pool's {role}, rank {slot}, {fate}", slot, fate)
+            engine.revoke(error)  # The other workers would go on polling.
+            raise error
+
+
+def _watched(comm: Comm, role: str) -> Comm:
+    plain: Any = type(comm)
+    iprobe, due = plain.iprobe, 0.0
+
+    class Watched(plain):  # type: ignore[misc]
+        def iprobe(self, *args: Any) -> bool:
+            nonlocal due
+            if iprobe(self, *args):
+                return True
+            if (now := time.monotonic()) >= due:
+                due = now + _SECONDS_BETWEEN_CHECKS
+                _check_peers(self, role)
+            return False
+
+    return Watched(comm)
+
+
+def _watching(loop: Callable[..., None], role: str) -> Callable[..., None]:
+    @functools.wraps(loop)
+    def watching(comm: Comm, *args: Any) -> None:
+        loop(_watched(comm, role), *args)
+
+    return watching
+
+
+def _break(pool: Any, error: BaseException) -> bool:
+    """Fails all of the pool's futures. False if none was left to tell of the error."""
+    message = f"the pool has broken: {name_error(error)}"
+    is_told = any(not future.done() for future in pool.list_futures())
+    pool.broken(message)  # It fails only those that are still queued.
+    for future in pool.list_futures():
+        with contextlib.suppress(InvalidStateError):
+            future.set_exception(BrokenExecutor(message))
+    return is_told
+
+
+def _breakable(plain: Any) -> type:
+    class Pool(plain):  # type: ignore[misc]
+        def __init__(self, executor: Any, manager: Callable[..., None], *args: Any) -> None:
+            def manage(*args: Any) -> None:
+                try:
+                    manager(*args)
+                except BaseException as error:
+                    if not _break(self, error):
+                        raise
+
+            self._futures: weakref.WeakKeyDictionary[Future[Any], None]
+            self._futures = weakref.WeakKeyDictionary()
+            super().__init__(executor, manage, *args)
+
+        def push(self, item: tuple[Future[Any], Any]) -> None:
+            self._futures[item[0]] = None
+            super().push(item)
+
+        def list_futures(self) -> list[Future[Any]]:
+            """Unlike iterating, `keyrefs` is safe while another thread submits."""
+            return [future for ref in self._futures.keyrefs() if (future := ref())]
+
+    return Pool
+
+
+def watch_pools(core: Any) -> None:
+    """`core` is the module mpi4py.futures._core."""
+    core.client_exec = _watching(core.client_exec, "worker")
+    core.server_exec = _watching(core.server_exec, "owner")
+    core.Pool = _breakable(core.Pool)

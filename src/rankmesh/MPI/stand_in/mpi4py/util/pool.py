@@ -1,0 +1,5 @@
+"""Replaces itself with the installed module."""
+
+from .. import _installed
+
+_installed.replace(__name__)
