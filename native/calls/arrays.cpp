@@ -153,7 +153,27 @@ nb::object filled_prefix(const Operand& out, int axis, i64 length) {
   return own(PyObject_GetItem(out.given.ptr(), index.ptr()));
 }
 
+const std::shared_ptr<Team>* begin_collective(Invocation& invocation, const Call& call,
+                                              InlineResult& result, nb::handle op,
+                                              bool needs_python) {
+  const Span* const span = invocation.plan->span();
+  invocation.may_defer = span && span->may_defer(call, result.out);
+  return invocation.begin(
+      [&] {
+        if (result.block)
+          invocation.made = wrap_block(result.out, result.block, dtype_of(result.out));
+        return invocation.array_operands(call, result.out, op);
+      },
+      needs_python);
+}
+
 }  // namespace
+
+void start_on_arrays(Invocation& invocation, Call& call, InlineResult& result) {
+  if (const auto* team = begin_collective(invocation, call, result, Py_None, false)) {
+    invocation.start(*team, call, result);
+  }
+}
 
 nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Call call;
@@ -166,15 +186,7 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
     if (has_function && !invocation.is_async) name_function(op, call);
     // A request has nobody here to call the function, so Python's task thread does.
     const bool needs_python = has_function && invocation.is_async;
-    const Span* const span = invocation.plan->span();
-    invocation.may_defer = span && span->may_defer(call, result.out);
-    const std::shared_ptr<Team>* team = invocation.begin(
-        [&] {
-          if (result.block)
-            invocation.made = wrap_block(result.out, result.block, dtype_of(result.out));
-          return invocation.array_operands(call, result.out, op);
-        },
-        needs_python);
+    const auto* team = begin_collective(invocation, call, result, op, needs_python);
     if (team && has_function) {
       folding_team = *team;
     } else if (team) {

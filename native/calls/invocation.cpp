@@ -116,9 +116,12 @@ nb::object Invocation::make_transfer() {
 // its place among the others, and a blocking call only when it knows.
 nb::object Invocation::carry_on() {
   auto& collective = static_cast<Collective&>(*operations_[0]);
-  const auto* exchange = dynamic_cast<NeighborExchange*>(&collective);
-  if (!python_operands_.is_valid() && exchange) {
-    python_operands_ = neighbor_operands(*this, exchange->sends, exchange->receives);
+  const auto* neighbors = dynamic_cast<NeighborExchange*>(&collective);
+  const auto* exchange = dynamic_cast<Exchange*>(&collective);
+  if (!python_operands_.is_valid() && neighbors) {
+    python_operands_ = neighbor_operands(*this, neighbors->sends, neighbors->receives);
+  } else if (!python_operands_.is_valid() && exchange) {
+    python_operands_ = exchange_operands(*this, exchange->ends);
   } else if (!python_operands_.is_valid()) {
     if (collective.block)
       made = wrap_block(collective.out, collective.block, dtype_of(collective.out));
@@ -129,16 +132,16 @@ nb::object Invocation::carry_on() {
 }
 
 nb::object Invocation::deliver(nb::handle arrival) {
-  switch (plan->family) {
-    case Family::arrays:
-      return deliver_arrays(*this, arrival);
-    case Family::objects:
-      return deliver_objects(*this, arrival);
-    case Family::messages:
-      return deliver_message(*this, arrival);
-    default:
-      return deliver_from_neighbors(*this, arrival);
-  }
+  const Family family = plan->family;
+  nb::object result = family == Family::arrays      ? deliver_arrays(*this, arrival)
+                      : family == Family::objects   ? deliver_objects(*this, arrival)
+                      : family == Family::messages  ? deliver_message(*this, arrival)
+                      : family == Family::neighbors ? deliver_from_neighbors(*this, arrival)
+                                                    : nb::none();
+  if (unpackers.empty()) return result;
+  const i64 most = family != Family::messages ? INT64_MAX : match ? match.found().bytes : 0;
+  for (const auto& unpack : std::exchange(unpackers, {})) unpack(most);
+  return result;
 }
 
 nb::object Invocation::refuse(const Arguments& arguments) {

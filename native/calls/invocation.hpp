@@ -5,16 +5,27 @@
 // engine gets the operands through the plan's Python side, and answers with an Arrival.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "calls/method.hpp"
+#include "collectives/algorithms/exchange.hpp"
 #include "python/callbacks.hpp"
 
 namespace rankmesh {
 
+enum class Poll { pending, done, unknown };
+
+struct Found {
+  int source;
+  i64 tag, bytes;
+};
+
 // What a receive has matched, from which its Status is made if somebody asks.
 struct Match {
+  explicit operator bool() const { return arrival.is_valid() || !description.empty(); }
   nb::object status() const;  // None if there was no message.
+  Found found() const;        // There was one.
 
   int source = kAnyRank;
   i64 tag = kAnyTag;
@@ -45,7 +56,7 @@ class Invocation {
   }
   // Whether it needs no `finish`.
   bool is_immediate() const { return has_finished_ && !is_async && !span_.is_valid(); }
-  void skip() { has_finished_ = true; }  // It has no peer.
+  void skip() { has_finished_ = true; }  // It has no peer, or is done already.
   nb::tuple array_operands(const Call& call, const Array& result, nb::handle op) const;
   void outlive_call();
   // For an error that is being handled, before the call has started. A collective takes its turn
@@ -57,6 +68,7 @@ class Invocation {
 
   // The rest is for `finish` and for requests.
   std::span<Operation* const> operations() const { return {operations_, size_t(count_)}; }
+  bool has_started() const { return count_ > 0 || has_finished_; }  // If not, Python is to.
   bool has_succeeded() const;
   bool has_failed() const;
   bool is_deferred() const {  // Its result then comes from Python.
@@ -81,7 +93,7 @@ class Invocation {
 
   Shared<Plan> plan;
   Operand x, out;
-  std::vector<Operand> ports;  // Of a neighbourhood collective: those received, then those sent.
+  std::vector<Operand> ports;  // Of a collective that has an array for each peer.
   nb::object pickler;
   nb::object made;    // An array that the call has made for its result.
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.
@@ -89,6 +101,9 @@ class Invocation {
   const bool is_async;
   bool may_defer = false;  // Set before `begin`; see network/span.hpp.
   Match match;
+  bool keeps_match = false;  // Whatever its plan says.
+  // For a front end whose `out` stands in for other memory. Each gets the most bytes that came.
+  std::vector<std::function<void(i64)>> unpackers;
   // Where native code has put the result.
   Array* result_spec = nullptr;
   Block* result_block = nullptr;
@@ -123,6 +138,19 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
 nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+nb::object call_exchange(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+
+// For a front end, which has found the plan and read the operands itself. `finish` comes next.
+void start_on_arrays(Invocation& invocation, Call& call, InlineResult& result);
+// It sends nothing without an `x`. False if a probe that must not wait has found nothing.
+bool start_message(Invocation& invocation, const Array& x, i64 send_tag, const Array& out,
+                   i64 receive_tag);
+bool has_room_for(const Plan& plan, const std::vector<Exchange::End>& ends);
+void start_exchange(Invocation& invocation, std::vector<Exchange::End> ends);
+// These two need no invocation. They give false and `unknown` where one is needed after all.
+bool send_at_once(const Plan& plan, const Array& x, i64 tag);
+Poll peek_at_once(const Plan& plan, i64 tag, Found& found);
+
 void fold_by_function(Invocation& invocation, const std::shared_ptr<Team>& team, const Call& call,
                       const Array& out, nb::handle function);
 
@@ -132,7 +160,8 @@ nb::object deliver_objects(Invocation& invocation, nb::handle arrival);
 nb::object deliver_message(Invocation& invocation, nb::handle arrival);
 nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrival);
 
-// Of a neighbourhood collective, for its plan's Python side.
+// For the Python side of these collectives' plans.
+nb::tuple exchange_operands(const Invocation& invocation, const std::vector<Exchange::End>& ends);
 nb::tuple neighbor_operands(const Invocation& invocation, const std::vector<Array>& sends,
                             const std::vector<NeighborExchange::Received>& receives);
 

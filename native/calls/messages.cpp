@@ -32,7 +32,6 @@ std::optional<i64> read_operands(PlanCache& plans, const Arguments& arguments,
   if (receives && !given_out.is_none()) invocation.out.read_out(given_out, plans.limits, out);
   if (may_overlap(x, out)) invocation.x.copy(x);
   if (invocation.is_async) invocation.outlive_call();
-  invocation.bytes = std::max(x.bytes(), out.bytes());
   return tag;
 }
 
@@ -55,12 +54,12 @@ bool note_match(Invocation& invocation, nb::handle arrival) {
     match.arrival = nb::make_tuple(plan.python, arrival);
     return true;
   }
-  const auto& receive = static_cast<const Receive&>(*invocation.operations()[0]);
+  auto& receive = static_cast<Receive&>(*invocation.operations()[0]);
   if (receive.failure()) return false;
-  if (!plan.wants_status && !invocation.is_async) return true;
+  if (match || !(plan.wants_status || invocation.is_async || invocation.keeps_match)) return true;
   match.source = receive.found_source + plan.source_shift;
   match.tag = receive.found_tag;
-  match.description = receive.found_description;
+  match.description = std::move(receive.found_description);
   if (match.description.empty()) {
     match.description.resize(receive.out.description_words());
     receive.out.describe(match.description.data());
@@ -78,31 +77,69 @@ nb::object received_value(Invocation& invocation, nb::handle arrival) {
 
 }  // namespace
 
+bool send_at_once(const Plan& plan, const Array& x, i64 tag) {
+  if (!plan.native_team() || plan.is_traced) return false;
+  Team& team = **plan.native_team();
+  if (!team.process().mailbox().send_short(team, plan.dest, tag, plan.subcontext, x)) return false;
+  team.process().streams().count_call();
+  note_call_ended(team.process());
+  team.flush();
+  return true;
+}
+
+Poll peek_at_once(const Plan& plan, i64 tag, Found& found) {
+  if (!plan.native_team() || plan.is_traced) return Poll::unknown;
+  Team& team = **plan.native_team();
+  Process& process = team.process();
+  if (team.broken() || process.active_teams() > 0) return Poll::unknown;
+  const auto seen =
+      process.mailbox().peek({tag, team.context_id(), plan.source, plan.subcontext}, team.span());
+  team.flush();
+  if (seen) {
+    found = {seen->source + plan.source_shift, seen->tag, seen->bytes};
+    return Poll::done;
+  }
+  // Once in each tick of the clock, a whole probe looks for lost ranks and takes messages in.
+  static i64 last_tick = 0;
+  const i64 tick = sys::coarse_now();
+  return plan.polls && std::exchange(last_tick, tick) == tick ? Poll::pending : Poll::unknown;
+}
+
+bool start_message(Invocation& invocation, const Array& x, i64 send_tag, const Array& out,
+                   i64 receive_tag) {
+  const Plan& plan = *invocation.plan;
+  const bool receives = plan.source != kNobody;
+  invocation.bytes = std::max(x.bytes(), out.bytes());
+  const std::shared_ptr<Team>* team = invocation.begin([&] {
+    return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out),
+                          receives ? receive_tag : send_tag);
+  });
+  if (team && receives) {
+    auto receive = addressed<Receive>(*team, plan.source, receive_tag, plan.subcontext);
+    receive->out = out;
+    receive->pickle = plan.pickles;
+    receive->peek = plan.peeks;
+    Receive& started = *receive;
+    invocation.start(std::move(receive));
+    if (plan.polls && finds_nothing(started)) return false;
+  }
+  if (!team || !x) return true;
+  if (send_at_once(plan, x, send_tag)) {
+    if (!receives) invocation.skip();
+    return true;
+  }
+  auto send = addressed<Send>(*team, plan.dest, send_tag, plan.subcontext);
+  send->x = x;
+  invocation.start(std::move(send));
+  return true;
+}
+
 nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   Array x, out;
   try {
     const std::optional<i64> tag = read_operands(plans, arguments, invocation, x, out);
-    const Plan& plan = *invocation.plan;
-    if (!tag) {
-      invocation.skip();
-      return invocation.finish();
-    }
-    const std::shared_ptr<Team>* team = invocation.begin(
-        [&] { return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out), *tag); });
-    if (team && plan.source != kNobody) {
-      auto receive = addressed<Receive>(*team, plan.source, *tag, plan.subcontext);
-      receive->out = out;
-      receive->pickle = plan.pickles;
-      receive->peek = plan.peeks;
-      Receive& started = *receive;
-      invocation.start(std::move(receive));
-      if (plan.polls && finds_nothing(started)) return nb::none();
-    }
-    if (team && plan.dest != kNobody) {
-      auto send = addressed<Send>(*team, plan.dest, *tag, plan.subcontext);
-      send->x = x;
-      invocation.start(std::move(send));
-    }
+    if (!tag) invocation.skip();
+    if (tag && !start_message(invocation, x, *tag, out, *tag)) return nb::none();
   } catch (const std::exception&) {
     return invocation.refuse(arguments);
   }
@@ -119,10 +156,19 @@ nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
   const bool is_list = outcome && PyList_Check(outcome.ptr());
   const nb::handle arrival = is_list ? PyList_GET_ITEM(outcome.ptr(), 0) : outcome;
   if (!note_match(invocation, arrival)) return nb::none();
-  if (plan.peeks) return invocation.match.status();
+  if (plan.peeks) return invocation.keeps_match ? nb::none() : invocation.match.status();
   nb::object value = received_value(invocation, arrival);
-  if (!plan.any_tag) invocation.match = {};  // Only the request of an `irecv` has a status.
+  // Only the request of an `irecv` has a status.
+  if (!plan.any_tag && !invocation.keeps_match) invocation.match = {};
   return plan.wants_status ? nb::make_tuple(value, invocation.match.status()) : value;
+}
+
+Found Match::found() const {
+  if (!arrival.is_valid()) return {source, tag, Description(description.data()).bytes()};
+  const nb::object known = status();
+  i64 bytes = nb::cast<i64>(attribute<"itemsize">(known[3]));
+  for (nb::handle length : known[2]) bytes *= nb::cast<i64>(length);
+  return {nb::cast<int>(known[0]), nb::cast<i64>(known[1]), bytes};
 }
 
 nb::object Match::status() const {

@@ -22,25 +22,6 @@ int find_parameter(const Method& method, PyObject* name) {
   return -1;
 }
 
-// False if Python would refuse the call too.
-bool bind_arguments(Arguments& arguments) {
-  const Method& method = arguments.method;
-  const Py_ssize_t count = PyVectorcall_NARGS(arguments.flagged_count) - 1;
-  if (count < 0 || count > method.positional) return false;
-  PyObject* const* given = arguments.raw + 1;
-  for (int index = 0; index < count; ++index) arguments.values[index] = given[index];
-  u32 passed = (1u << count) - 1;
-  PyObject* const keywords = arguments.keywords;
-  for (Py_ssize_t at = 0; keywords && at < PyTuple_GET_SIZE(keywords); ++at) {
-    const int index = find_parameter(method, PyTuple_GET_ITEM(keywords, at));
-    if (index < 0 || passed >> index & 1) return false;
-    arguments.values[index] = given[count + at];
-    passed |= 1u << index;
-  }
-  arguments.passed = passed;
-  return (method.required & ~passed) == 0;
-}
-
 // Straight from the communicator's slot, which is quicker than looking the attribute up.
 nb::object plans_of(PyObject* communicator) {
   static PyObject *cache_type = nullptr, *checked_type = nullptr;  // The last that had the slot.
@@ -69,6 +50,8 @@ nb::object invoke(PlanCache& plans, const Arguments& arguments, Invocation& invo
       return call_on_objects(plans, arguments, invocation);
     case Family::messages:
       return call_message(plans, arguments, invocation);
+    case Family::exchange:
+      return call_exchange(plans, arguments, invocation);
     default:
       return call_on_neighbors(plans, arguments, invocation);
   }
@@ -116,6 +99,14 @@ PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject*) {
   return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
+// `method[a, b]` is `method(a, b)`, but Python runs no signal handler when it returns.
+PyObject* call_by_subscript(PyObject* self, PyObject* arguments) {
+  const bool are_several = PyTuple_CheckExact(arguments);
+  return reinterpret_cast<Method*>(self)->entry(
+      self, are_several ? PySequence_Fast_ITEMS(arguments) : &arguments,
+      are_several ? PyTuple_GET_SIZE(arguments) : 1, nullptr);
+}
+
 PyTypeObject* method_type() {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, entry), READONLY, nullptr},
@@ -132,6 +123,7 @@ PyTypeObject* method_type() {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                                 {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                                {Py_mp_subscript, reinterpret_cast<void*>(call_by_subscript)},
                                 {Py_tp_members, members},
                                 {Py_tp_methods, methods},
                                 {Py_tp_getset, properties},
@@ -151,15 +143,26 @@ constexpr std::string_view kRoleNames[] = {"x",    "out",      "counts",  "recv_
                                            "root", "dest",     "kind",    "purpose"};
 constexpr Role kFirstByValue = Role::op;
 
-// Methods belong to classes, and like them last as long as the process.
 nb::object make_method(nb::callable validator, Family family, nb::tuple names, int positional,
                        nb::dict defaults, nb::dict constants, bool declines) {
-  const nb::object made = own(PyType_GenericAlloc(method_type(), 0));
+  const nb::object made = new_method(validator, enter, names, positional, defaults, constants);
   Method& method = *reinterpret_cast<Method*>(made.ptr());
-  method.entry = enter;
-  method.body = validator.release().ptr();
   method.family = family;
   method.declines = declines;
+  if (std::popcount(method.by_value) > kMostByValue) throw nb::value_error("the key is too long");
+  if (family == Family::arrays)
+    method.is_from_root = is_from_root(nb::cast<Kind>(constants["kind"]));
+  return made;
+}
+
+}  // namespace
+
+nb::object new_method(nb::callable body, vectorcallfunc entry, nb::tuple names, int positional,
+                      nb::dict defaults, nb::dict constants) {
+  const nb::object made = own(PyType_GenericAlloc(method_type(), 0));
+  Method& method = *reinterpret_cast<Method*>(made.ptr());
+  method.entry = entry;
+  method.body = body.release().ptr();
   method.positional = positional;
   method.declared = int(names.size());
   method.defaults[kMostParameters] = Py_None;
@@ -178,13 +181,28 @@ nb::object make_method(nb::callable validator, Family family, nb::tuple names, i
   };
   for (nb::handle name : names) add(name, PyDict_GetItem(defaults.ptr(), name.ptr()));
   for (const auto [name, value] : constants) add(name, value.ptr());
-  if (std::popcount(method.by_value) > kMostByValue) throw nb::value_error("the key is too long");
-  if (family == Family::arrays)
-    method.is_from_root = is_from_root(nb::cast<Kind>(constants["kind"]));
   return made;
 }
 
-}  // namespace
+bool is_method(nb::handle object) { return Py_IS_TYPE(object.ptr(), method_type()); }
+
+bool bind_arguments(Arguments& arguments) {
+  const Method& method = arguments.method;
+  const Py_ssize_t count = PyVectorcall_NARGS(arguments.flagged_count) - 1;
+  if (count < 0 || count > method.positional) return false;
+  PyObject* const* given = arguments.raw + 1;
+  for (int index = 0; index < count; ++index) arguments.values[index] = given[index];
+  u32 passed = (1u << count) - 1;
+  PyObject* const keywords = arguments.keywords;
+  for (Py_ssize_t at = 0; keywords && at < PyTuple_GET_SIZE(keywords); ++at) {
+    const int index = find_parameter(method, PyTuple_GET_ITEM(keywords, at));
+    if (index < 0 || passed >> index & 1) return false;
+    arguments.values[index] = given[count + at];
+    passed |= 1u << index;
+  }
+  arguments.passed = passed;
+  return (method.required & ~passed) == 0;
+}
 
 bool Arguments::is_async() const {
   PyObject* const flag = (*this)[Role::async_op];
@@ -222,7 +240,8 @@ void bind_methods(nb::module_& module) {
       .value("arrays", Family::arrays)
       .value("objects", Family::objects)
       .value("messages", Family::messages)
-      .value("neighbors", Family::neighbors);
+      .value("neighbors", Family::neighbors)
+      .value("exchange", Family::exchange);
   module.def("make_method", &make_method);
   module.def("set_python_getter", [](nb::callable getter) {
     // Past setattr, which would replace the slot too.

@@ -39,17 +39,18 @@ struct Method {
   u32 required, by_value;  // A bit for each parameter.
   PyObject *names[kMostParameters], *defaults[kMostParameters + 1];
   u8 place_of[int(Role::count)];  // kMostParameters if it has no such argument.
+  // Of a front end's method: what it runs, and which of that handler's calls it is.
+  nb::object (*handler)(const Arguments&);
+  int variant;
 };
 
 struct Arguments {
   Arguments(const Method& method, PyObject* const* raw, size_t flagged_count, PyObject* keywords)
       : method(method), raw(raw), flagged_count(flagged_count), keywords(keywords) {}
 
+  PyObject* at(int place) const { return (passed >> place & 1 ? values : method.defaults)[place]; }
   // None if the method has no such argument.
-  PyObject* operator[](Role role) const {
-    const int place = method.place_of[int(role)];
-    return (passed >> place & 1 ? values : method.defaults)[place];
-  }
+  PyObject* operator[](Role role) const { return at(method.place_of[int(role)]); }
   bool is_async() const;
   nb::object call_body() const;
 
@@ -61,6 +62,12 @@ struct Arguments {
   u32 passed = 0;  // A bit for each parameter.
   PyObject* values[kMostParameters];
 };
+
+// Methods belong to classes, and like them last as long as the process.
+nb::object new_method(nb::callable body, vectorcallfunc entry, nb::tuple names, int positional,
+                      nb::dict defaults, nb::dict constants);
+bool is_method(nb::handle object);
+bool bind_arguments(Arguments& arguments);  // False if Python would refuse the call too.
 
 // The exception that is being handled, as Python's.
 nb::python_error current_error();

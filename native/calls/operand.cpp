@@ -20,7 +20,8 @@ bool is_exact_number(PyObject* object) {
          PyComplex_CheckExact(object);
 }
 
-// False unless they are all there, and plainly lengths.
+}  // namespace
+
 bool read_plain_counts(nb::handle object, int size, std::vector<i64>& counts) {
   counts.resize(size);
   if (is_list_or_tuple(object, size)) {
@@ -42,8 +43,6 @@ bool read_plain_counts(nb::handle object, int size, std::vector<i64>& counts) {
   }
   return std::ranges::all_of(counts, [&](i64 n) { return 0 <= n && n <= INT64_MAX / size; });
 }
-
-}  // namespace
 
 // Floats are read where they are, since they never change.
 bool Operand::read_number(nb::handle object, Array& array) {
@@ -148,7 +147,7 @@ bool Operand::decides_kind() const {
 nb::object Operand::ndarray(const Array& array) const {
   if (holds_buffer_) return holder[0];
   const nb::object& owner = holder.is_valid() ? holder : given;
-  return is_ndarray(owner) ? owner : wrap_view(array, owner);
+  return is_ndarray(owner) && !is_part_ ? owner : wrap_view(array, owner);
 }
 
 nb::object Operand::buffer(const Array& array) const {

@@ -38,6 +38,12 @@ class Operand {
   // Of an `x` that is not sent, and may only say what kind of array the result is to be.
   void classify(nb::handle object);
   void take_pickle(nb::object bytes, Array& array);
+  // The caller has laid an array over a part of that object's memory, or of the holder's if any.
+  void take_part(nb::object object, nb::object its_holder) {
+    given = std::move(object);
+    holder = std::move(its_holder);
+    is_part_ = true;
+  }
   // From now on it stands for a copy in that dtype, or in its own.
   void copy(Array& array, nb::handle dtype = {});
   // For a call that goes on while the program does.
@@ -60,12 +66,13 @@ class Operand {
   bool read_number(nb::handle object, Array& array);
   void take_buffer(nb::object buffer, Array& array);
 
-  bool holds_buffer_ = false, is_read_ = false;
+  bool holds_buffer_ = false, is_read_ = false, is_part_ = false;
 };
 
 // Of anything with `__index__` but a bool. False if it is not that, or does not fit.
 bool read_integer(PyObject* object, i64& value);
-// One length for each rank.
+// One length for each rank. The first is false unless they are all there, and plainly lengths.
+bool read_plain_counts(nb::handle object, int size, std::vector<i64>& counts);
 void read_counts(nb::handle object, int size, const char* argument, std::vector<i64>& counts);
 // A tuple of `length` items.
 nb::object read_items(nb::handle object, const char* argument, size_t length, const char* per);

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -75,6 +76,12 @@ Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(fam
     read_field<"wants_status">(python, wants_status);
     return;
   }
+  if (family == Family::exchange) {
+    read_field<"purpose">(python, purpose);
+    read_field<"note">(python, note);
+    read_field<"op_name">(python, op_name);
+    return;
+  }
   if (family == Family::neighbors) {
     read_field<"purpose">(python, purpose);
     read_field<"has_destination">(python, destinations);
@@ -126,10 +133,20 @@ Shared<Plan> PlanCache::find(const Arguments& arguments, const Operand& x, const
     singletons |= u32(value->sort == Value::singleton) << index;
   }
   if (!has_key) return validate(arguments, nullptr, 0);
+  const Shared<Plan>* const known = look_up(key);
+  return known ? *known : validate(arguments, &key, singletons);
+}
+
+const Shared<Plan>* PlanCache::look_up(const Key& key) {
   const Table::value_type*& recent = recent_[Hash{}(key) % std::size(recent_)];
-  if (recent && recent->first == key) return recent->second;
+  if (recent && recent->first == key) return &recent->second;
   const auto found = plans_.find(key);
-  return found == plans_.end() ? validate(arguments, &key, singletons) : (recent = &*found)->second;
+  return found == plans_.end() ? nullptr : &(recent = &*found)->second;
+}
+
+[[gnu::noinline]] void PlanCache::keep(const Key& key, const Shared<Plan>& plan) {
+  if (plans_.size() >= kMostPlans) clear();
+  plans_.try_emplace(key, plan);
 }
 
 [[gnu::noinline]] Shared<Plan> PlanCache::validate(const Arguments& arguments, const Key* key,
@@ -141,8 +158,7 @@ Shared<Plan> PlanCache::find(const Arguments& arguments, const Operand& x, const
   for (; singletons != 0; singletons &= singletons - 1) {
     plan->singletons.push_back(nb::borrow(arguments.values[std::countr_zero(singletons)]));
   }
-  if (plans_.size() >= kMostPlans) clear();
-  plans_.try_emplace(*key, plan);
+  keep(*key, plan);
   return plan;
 }
 

@@ -18,7 +18,7 @@ namespace rankmesh {
 struct Arguments;
 
 // The sorts of call, each of which has its own way from arguments to a result.
-enum class Family : u8 { arrays, objects, messages, neighbors };
+enum class Family : u8 { arrays, objects, messages, neighbors, exchange };
 
 constexpr int kNobody = -2;  // A peer of None.
 
@@ -67,6 +67,10 @@ struct Plan {
   std::vector<bool> destinations, sources;
   bool sends_one = false;
 
+  // An exchange that serves a reduction: its operation, for the ranks to compare and report.
+  std::string note;
+  i64 op_name = 0;
+
   std::vector<nb::object> singletons;  // Their addresses are in its key.
 };
 
@@ -82,6 +86,19 @@ class PlanCache {
 
   // `array` is what the plan may depend on: `x` if that is read, and otherwise `out` or nothing.
   Shared<Plan> find(const Arguments& arguments, const Operand& x, const Array& array);
+  // For a front end, which has keys of its own. `make` gives what a validator would, or None.
+  template <class Make>
+  Shared<Plan> find(Family family, std::initializer_list<u64> words, Make make) {
+    Key key;
+    key.add(u64(family));
+    for (const u64 word : words) key.add(word);
+    if (const Shared<Plan>* const known = look_up(key)) return *known;
+    const u64 clearings = clearings_;
+    nb::object made = make();
+    const auto plan = made.is_none() ? Shared<Plan>() : Shared<Plan>::make(std::move(made), family);
+    if (clearings == clearings_) keep(key, plan);
+    return plan;
+  }
   void clear();
   size_t count() const { return plans_.size(); }
 
@@ -107,6 +124,8 @@ class PlanCache {
 
   using Table = std::unordered_map<Key, Shared<Plan>, Hash>;
 
+  const Shared<Plan>* look_up(const Key& key);
+  void keep(const Key& key, const Shared<Plan>& plan);
   Shared<Plan> validate(const Arguments& arguments, const Key* key, u32 singletons);
 
   Table plans_;

@@ -1,68 +1,9 @@
-// The state of a rankmesh.Request. It changes only here, where no signal handler can come between.
-//
-// A request whose operations are native has no Python transfer until something needs one: a long
-// wait, a failure, a cancellation, or being dropped unfinished.
+#include "calls/request.hpp"
+
 #include <ranges>
 #include <thread>
 
-#include "calls/invocation.hpp"
-
 namespace rankmesh {
-namespace {
-
-class RequestState {
- public:
-  RequestState() = default;
-  // For a call that Python has started itself. `finish` makes the result from the transfer's.
-  RequestState(nb::object transfer, nb::object finish, nb::object end_span)
-      : transfer_(std::move(transfer)), finish_(std::move(finish)), end_span_(std::move(end_span)) {
-    callback<"keep_transfer">(transfer_);
-  }
-  RequestState(const RequestState&) = delete;
-  ~RequestState() { unlist(); }
-
-  void begin(Shared<Invocation> invocation, nb::object transfer);
-  void end_with(nb::object value, nb::object error = {});
-
-  // Whether it is done, after a wait that is short enough to need none of Python's services.
-  bool finish_soon();
-  // Advances everything once. None if only the transfer can tell whether it is done.
-  nb::object poll();
-  nb::object transfer();  // None once it has ended, or if it was done at once.
-  void settle();          // Its transfer, or all of its operations, must be done.
-  // Settles it, unless that only unpickles, which may raise.
-  void fill_out() {
-    if (!invocation_ || invocation_->plan->family != Family::objects) settle();
-  }
-  bool has_failed();
-  nb::object result();
-  nb::object status() const { return match_.status(); }
-  bool is_unfinished() const { return transfer_.is_valid() || !(has_ended_ || has_succeeded()); }
-
-  static int first_done(nb::list requests, bool may_wait);
-  static nb::list with_no_transfer();
-  static int traverse(PyObject* self, visitproc visit, void* arg);
-  static int clear(PyObject* self);
-
- private:
-  bool is_native() const { return invocation_ && !transfer_.is_valid() && !is_inherited(); }
-  bool is_inherited() const { return fork_depth_ != sys::fork_depth; }
-  bool has_succeeded() const { return is_native() && invocation_->has_succeeded(); }
-  void end_with_outcome();
-  void unlist();
-
-  // Shared with the threads that wait for it, since another may end the request meanwhile.
-  Shared<Invocation> invocation_;
-  nb::object transfer_, finish_, end_span_, value_, error_;
-  Match match_;
-  bool has_ended_ = false;
-  const int fork_depth_ = sys::fork_depth;
-  unsigned long settler_ = 0;  // The thread that is making the result.
-
-  // Those with operations and no transfer, which the process must see through before it ends.
-  static inline RequestState* first_ = nullptr;
-  RequestState *next_ = nullptr, **link_ = nullptr;
-};
 
 void RequestState::begin(Shared<Invocation> invocation, nb::object transfer) {
   invocation_ = std::move(invocation);
@@ -105,17 +46,22 @@ bool RequestState::finish_soon() {
   return invocation->finish_soon();
 }
 
-nb::object RequestState::poll() {
-  if (has_ended_ || has_succeeded()) return nb::bool_(true);
-  if (!is_native() || invocation_->plan->has_timeout) return nb::none();
+Poll RequestState::look() const {
+  if (has_ended_) return error_.is_valid() ? Poll::unknown : Poll::done;
+  if (has_succeeded()) return Poll::done;
+  return is_native() && !invocation_->has_failed() ? Poll::pending : Poll::unknown;
+}
+
+Poll RequestState::poll() {
+  if (const Poll outcome = look(); outcome != Poll::pending) return outcome;
+  if (invocation_->plan->has_timeout) return Poll::unknown;
   const Shared<Invocation> invocation = invocation_;
   note_thread();
   for (Operation* const& operation : invocation->operations()) {
     const ReleasedGil released;
     operation->team().process().wait_any({&operation, 1}, 0, false);
   }
-  if (invocation->has_failed()) return nb::none();
-  return nb::bool_(invocation->has_succeeded());
+  return look();
 }
 
 nb::object RequestState::transfer() {
@@ -185,12 +131,11 @@ nb::object RequestState::result() {
 }
 
 // Negative if none has succeeded yet, or if only their transfers can tell.
-int RequestState::first_done(nb::list requests, bool may_wait) {
-  const auto state_of = [](nb::handle each) { return nb::inst_ptr<RequestState>(each); };
+int RequestState::first_done(std::span<RequestState* const> requests, bool may_wait) {
   const auto find = [&] {
-    for (int index = 0; nb::handle each : requests) {
-      if (state_of(each)->has_ended_ || state_of(each)->has_succeeded()) return index;
-      if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
+    for (int index = 0; const RequestState* each : requests) {
+      if (each->has_ended_ || each->has_succeeded()) return index;
+      if (each->look() == Poll::unknown) return -1;
       ++index;
     }
     return -1;
@@ -200,10 +145,9 @@ int RequestState::first_done(nb::list requests, bool may_wait) {
   std::vector<Operation*> operations;
   invocations.reserve(requests.size());
   operations.reserve(requests.size());
-  for (nb::handle each : requests) {
-    if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
-    for (Operation* operation :
-         invocations.emplace_back(state_of(each)->invocation_)->operations()) {
+  for (const RequestState* each : requests) {
+    if (each->look() == Poll::unknown) return -1;
+    for (Operation* operation : invocations.emplace_back(each->invocation_)->operations()) {
       if (!operation->has_succeeded()) operations.push_back(operation);
     }
   }
@@ -248,6 +192,8 @@ int RequestState::clear(PyObject* self) {
   }
   return 0;
 }
+
+namespace {
 
 void finalize_request(PyObject* self) {
   if (!nb::inst_ready(self) || !nb::inst_ptr<RequestState>(self)->is_unfinished()) return;
@@ -320,7 +266,12 @@ void bind_request(nb::module_& module) {
       .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(),
            nb::arg() = nb::none())
       .def("_finish_soon", &RequestState::finish_soon)
-      .def("_poll", &RequestState::poll)
+      .def("_poll",
+           [](RequestState& self) {
+             const Poll outcome = self.poll();
+             return outcome == Poll::unknown ? nb::none()
+                                             : nb::object(nb::bool_(outcome == Poll::done));
+           })
       .def("_fill_out", &RequestState::fill_out)
       .def("_has_failed", &RequestState::has_failed)
       .def("_result", &RequestState::result)
@@ -331,7 +282,10 @@ void bind_request(nb::module_& module) {
   module.def("read_requests", &read_requests);
   module.def("wait_for_each", &wait_for_each);
   module.def("first_done", [](nb::handle requests, bool may_wait) {
-    return RequestState::first_done(read_requests(requests), may_wait);
+    const nb::list listed = read_requests(requests);
+    std::vector<RequestState*> states;
+    for (nb::handle each : listed) states.push_back(nb::inst_ptr<RequestState>(each));
+    return RequestState::first_done(states, may_wait);
   });
   module.def("requests_with_no_transfer", &RequestState::with_no_transfer);
 }

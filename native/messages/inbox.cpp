@@ -82,6 +82,12 @@ std::optional<Address> Inbox::find_other_tag(const Receive& receive) {
   return message->address();
 }
 
+std::optional<Inbox::Seen> Inbox::peek(const Address& address) {
+  const Message* message = unclaimed_.empty() ? nullptr : unclaimed_.find(address);
+  if (!message) return std::nullopt;
+  return Seen{message->envelope.source, message->envelope.tag, message->bytes};
+}
+
 // Completes a probe, or a strict receive that the message does not fit, and leaves it queued.
 bool Inbox::settle_without_payload(Receive& receive, const Envelope& envelope,
                                    Description description) {

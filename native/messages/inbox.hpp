@@ -28,6 +28,11 @@ class Inbox {
   void drop(Receive& receive, Failure failure);  // What it had received so far is kept.
   std::vector<Receive*> pending() const;
   std::optional<Address> find_other_tag(const Receive& receive);
+  struct Seen {
+    int source;
+    i64 tag, bytes;
+  };
+  std::optional<Seen> peek(const Address& address);
 
  private:
   struct Message;

@@ -25,6 +25,20 @@ void Mailbox::post(Receive& receive) {
   inbox_.post(receive);
 }
 
+bool Mailbox::send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x) {
+  const i64 bytes = x.bytes();
+  if (bytes > kLargestShort || subcontext & kSynchronous) return false;
+  const Envelope envelope{team.context_id(), tag, u16(team.rank()), u16(peer), subcontext, false};
+  std::lock_guard lock(lock_);
+  return outbox_.send_short(team, envelope, x, bytes);
+}
+
+std::optional<Inbox::Seen> Mailbox::peek(const Address& address, bool polls_link) {
+  std::lock_guard lock(lock_);
+  pump(polls_link);
+  return inbox_.peek(address);
+}
+
 bool Mailbox::abandon(Send& send, bool even_if_accepted) {
   std::lock_guard lock(lock_);
   if (send.done() || (outbox_.is_accepted(send) && !even_if_accepted)) return false;

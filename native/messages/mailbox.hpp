@@ -14,6 +14,9 @@ class Mailbox {
 
   void post(Send& send);
   void post(Receive& receive);
+  // Both need no operation. The first is false unless the message has gone, whole and at once.
+  bool send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x);
+  std::optional<Inbox::Seen> peek(const Address& address, bool polls_link);
   bool abandon(Send& send, bool even_if_accepted);
   bool abandon(Receive& receive, bool even_if_matched);
 

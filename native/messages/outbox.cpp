@@ -60,23 +60,56 @@ bool Outbox::fits_now(Destination& destination, i64 head, i64 payload) {
                                    std::max(offer, data_head + part));
 }
 
-Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
-  const View view(send.x);
-  const i64 payload = send.bytes;
-  const i64 head = sizeof(Envelope) + 8 * send.x.description_words();
-  Source source = destination.channel ? process_.pool().find(view, payload) : Source();
-  const bool synchronous = send.subcontext & kSynchronous;
-  const bool eager = !synchronous && head + payload <= destination.writer->capacity() / 2 &&
-                     !source && !destination.writer->is_reader_full() &&
-                     (payload <= kLargestShort || fits_now(destination, head, payload));
-  const bool short_message = eager && payload <= kLargestShort;
-  const i64 bytes = head + (short_message ? payload : i64(sizeof(Offer)));
+// Writes a short message, or an offer in place of its payload. False if there is no room.
+bool Outbox::write_frame(Destination& destination, const Envelope& envelope, const Array& x,
+                         i64 payload, const Offer* offer) {
+  const i64 head = sizeof(Envelope) + 8 * x.description_words();
+  const i64 bytes = head + (offer ? i64(sizeof(Offer)) : payload);
   char* const body = destination.writer->reserve(bytes);
-  if (!body) return Announced::no_room;
-
+  if (!body) return false;
   // A body within the cell is written in one burst, since the receiver is polling that line.
   alignas(8) char draft[120];
   char* const to = bytes <= i64(sizeof draft) ? draft : body;
+  std::memcpy(to, &envelope, sizeof envelope);
+  x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
+  if (offer) {
+    std::memcpy(to + head, offer, sizeof *offer);
+  } else {
+    copy_in(destination, View(x), 0, payload, to + head, false);
+  }
+  if (to == draft) std::memcpy(body, draft, bytes);
+  destination.writer->commit(offer ? FrameType::offer : FrameType::short_message, bytes);
+  if ((!offer || offer->eager) && head + payload > i64(sizeof draft)) {
+    latest_ = destination.channel;
+    latest_bytes_ = head + payload;
+  }
+  return true;
+}
+
+bool Outbox::may_be_eager(Destination& destination, const Array& x, i64 payload) {
+  const i64 head = sizeof(Envelope) + 8 * x.description_words();
+  return head + payload <= destination.writer->capacity() / 2 &&
+         !destination.writer->is_reader_full() &&
+         (payload <= kLargestShort || fits_now(destination, head, payload));
+}
+
+bool Outbox::send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes) {
+  if (team.broken() || team.has_said_goodbye(envelope.dest)) return false;
+  Destination& to = destination(team.route(envelope.dest));
+  if (!to.unannounced.empty() || !may_be_eager(to, x, bytes) ||
+      !write_frame(to, envelope, x, bytes, nullptr)) {
+    return false;
+  }
+  to.writer->wake_reader();
+  return true;
+}
+
+Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
+  const View view(send.x);
+  const i64 payload = send.bytes;
+  Source source = destination.channel ? process_.pool().find(view, payload) : Source();
+  const bool synchronous = send.subcontext & kSynchronous;
+  const bool eager = !synchronous && !source && may_be_eager(destination, send.x, payload);
   const Team& team = send.team();
   const Envelope envelope{team.context_id(),
                           send.tag,
@@ -84,32 +117,25 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
                           u16(send.peer),
                           u8(send.subcontext & ~kSynchronous),
                           synchronous};
-  std::memcpy(to, &envelope, sizeof envelope);
-  send.x.describe(reinterpret_cast<i64*>(to + sizeof envelope));
-  if (short_message) {
-    copy_in(destination, view, 0, payload, to + head, false);
-  } else {
-    if (!eager && !source && destination.channel && payload > 0 && view.contiguous() &&
-        process_.peer_memory().is_enabled() &&
-        Selector::choose_for_message(payload, team.tuning().forced) == Algorithm::single_copy) {
-      source = Source::at_address(view.data());
-    }
-    const Offer offer{++offers_made_, source, eager};
-    if (!eager) destination.offered[offer.id] = &send;
-    send.id = offer.id;
-    std::memcpy(to + head, &offer, sizeof offer);
+  if (eager && payload <= kLargestShort) {
+    return write_frame(destination, envelope, send.x, payload, nullptr) ? Announced::sent
+                                                                        : Announced::no_room;
   }
-  if (to == draft) std::memcpy(body, draft, bytes);
-  destination.writer->commit(short_message ? FrameType::short_message : FrameType::offer, bytes);
-  if (eager && head + payload > i64(sizeof draft)) {
-    latest_ = destination.channel;
-    latest_bytes_ = head + payload;
+  if (!eager && !source && destination.channel && payload > 0 && view.contiguous() &&
+      process_.peer_memory().is_enabled() &&
+      Selector::choose_for_message(payload, team.tuning().forced) == Algorithm::single_copy) {
+    source = Source::at_address(view.data());
   }
-  if (eager && !short_message) {
-    destination.writer->wake_reader();
-    while (send.sent < payload) pour(destination, send);
+  const Offer offer{++offers_made_, source, eager};
+  if (!write_frame(destination, envelope, send.x, payload, &offer)) return Announced::no_room;
+  send.id = offer.id;
+  if (!eager) {
+    destination.offered[offer.id] = &send;
+    return Announced::offered;
   }
-  return eager ? Announced::sent : Announced::offered;
+  destination.writer->wake_reader();
+  while (send.sent < payload) pour(destination, send);
+  return Announced::sent;
 }
 
 void Outbox::notify(Route route, FrameType type, Notice notice) {

@@ -17,6 +17,7 @@ class Outbox {
   explicit Outbox(Process& process) : process_(process) {}
 
   void post(Send& send);
+  bool send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes);
   void open(Route route) { destination(route); }  // After this, `notify` needs no new mapping.
   void notify(Route route, FrameType type, Notice notice);
   void on_accept(Route route, Notice notice);
@@ -51,6 +52,9 @@ class Outbox {
   void copy_in(Destination& destination, const View& from, i64 offset, i64 bytes, char* to,
                bool from_memory);
   void mark_busy(Destination& destination);
+  bool write_frame(Destination& destination, const Envelope& envelope, const Array& x, i64 payload,
+                   const Offer* offer);
+  bool may_be_eager(Destination& destination, const Array& x, i64 payload);
   Announced announce(Destination& destination, Send& send);
   i64 part_bytes(const Destination& destination, i64 payload) const;
   bool fits_now(Destination& destination, i64 head, i64 payload);

@@ -1,5 +1,6 @@
 #include <nanobind/stl/vector.h>
 
+#include "collectives/algorithms/exchange.hpp"
 #include "collectives/algorithms/neighbors.hpp"
 #include "python/handles.hpp"
 #include "python/interpreter.hpp"
@@ -65,6 +66,18 @@ nb::list mismatched_edges(const OperationHandle& self) {
   for (const auto& [edge, sent, wanted] : exchange->mismatches()) {
     all.append(
         nb::make_tuple(edge.sender, edge.receiver, edge.receive_port, spec(sent), spec(wanted)));
+  }
+  return all;
+}
+
+// For each edge of an exchange that does not fit: its ends, and the dtype and the bytes of each.
+nb::list discords(const OperationHandle& self) {
+  nb::list all;
+  if (const auto* exchange = dynamic_cast<const Exchange*>(self.operation.get())) {
+    for (const auto& [sender, receiver, sent, due] : exchange->discords) {
+      all.append(nb::make_tuple(sender, receiver, nb::make_tuple(sent.dtype, sent.bytes),
+                                nb::make_tuple(due.dtype, due.bytes)));
+    }
   }
   return all;
 }
@@ -137,6 +150,7 @@ void bind_operation(nb::module_& module) {
       .def_prop_ro("counts", [](Self& self) { return self.as<Collective>().counts; })
       .def_prop_ro("reports", &reports)
       .def_prop_ro("mismatched_edges", &mismatched_edges)
+      .def_prop_ro("discords", &discords)
       .def_prop_ro("address", &address)
       .def_prop_ro("other_tag", &other_tag)
       .def_prop_ro("shortage", &shortage)

@@ -56,14 +56,22 @@ nb::object call_method(nb::handle object, const Values&... values) {
   return call_python(attribute<name>(object), values...);
 }
 
+[[gnu::noinline]] inline PyObject* look_up(const char* module, const char* name) {
+  return nb::object(nb::module_::import_(module).attr(name)).release().ptr();
+}
+
 // Under the GIL, but not a guarded static: the import lets other threads in.
+template <Name module, Name name>
+nb::handle from_module() {
+  static PyObject* found = nullptr;
+  if (!found) [[unlikely]]
+    found = look_up(module.text, name.text);
+  return found;
+}
+
 template <Name name>
 nb::handle from_callbacks() {
-  static PyObject* found = nullptr;
-  if (!found) {
-    found = attribute<name>(nb::module_::import_("rankmesh.comm.callbacks")).release().ptr();
-  }
-  return found;
+  return from_module<"rankmesh.comm.callbacks", name>();
 }
 
 template <Name name, class... Values>

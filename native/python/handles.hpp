@@ -70,6 +70,10 @@ std::unique_ptr<Derived> addressed(const std::shared_ptr<Team>& team, int peer, 
   return transfer;
 }
 
+inline void note_call_ended(Process& process) {
+  process.slot().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
+}
+
 constexpr i64 kFirstWait = 10 * kMillisecond;
 // Waits as long as a call may without Python's help. True if the operation has succeeded.
 bool finish_soon(Operation& operation, i64 bytes);

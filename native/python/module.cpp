@@ -3,6 +3,7 @@
 
 #include <system_error>
 
+#include "mpi/entry.hpp"
 #include "python/callbacks.hpp"
 #include "python/dlpack.hpp"
 #include "python/handles.hpp"
@@ -111,7 +112,6 @@ void stream_buffer(nb::handle out, nb::handle x) {
 }
 
 void bind_kernels(nb::module_& module) {
-  module.def("is_dense_numbers", &is_dense_numbers);
   module.def("plain_dtype", &plain_dtype);
   module.def("folded_dtype", [](Dtype dtype, Op op) {
     return kernels.find_fold(dtype, op) ? folded_dtype(dtype, op) : Dtype::none;
@@ -160,6 +160,7 @@ NB_MODULE(_native, module) {
   bind_plans(module);
   bind_methods(module);
   bind_request(module);
+  mpi::bind_entries(module);
   module.def("set_torch", &set_torch);
   module.def(
       "view_plain_tensor",

@@ -53,11 +53,6 @@ void read_layout(PyArrayObject* source, Array& array) {
   }
 }
 
-// Not at import: the launcher and many short programs never need NumPy.
-void load_numpy() {
-  if (!PyArray_API && _import_array() < 0) throw nb::python_error();
-}
-
 PyArray_Descr* as_descriptor(nb::handle dtype) {
   return reinterpret_cast<PyArray_Descr*>(dtype.ptr());
 }
@@ -106,7 +101,13 @@ nb::object owned_by(nb::object array, nb::object owner) {
 
 }  // namespace
 
+void load_numpy() {
+  if (!PyArray_API && _import_array() < 0) throw nb::python_error();
+}
+
 bool is_ndarray(nb::handle object) { return PyArray_API && PyArray_CheckExact(object.ptr()); }
+
+bool is_any_ndarray(nb::handle object) { return PyArray_API && PyArray_Check(object.ptr()); }
 
 bool is_numpy_scalar(nb::handle object) {
   return PyArray_API && PyArray_IsScalar(object.ptr(), Generic);
@@ -207,11 +208,13 @@ void read_buffer(nb::handle buffer, Array& array) {
   array.array_kind = nb::cast<u8>(buffer[3]);
 }
 
-bool is_dense_numbers(nb::handle object) {
-  load_numpy();
-  if (!is_ndarray(object) || !PyArray_ISONESEGMENT(as_array(object))) return false;
-  const Dtype dtype = classify(PyArray_DESCR(as_array(object)));
-  return dtype != Dtype::boolean && kTypeNumbers[int(dtype)] != kNotBuiltin;
+bool read_memory(nb::handle object, Memory& memory) {
+  if (!is_ndarray(object)) return false;
+  PyArrayObject* const array = as_array(object);
+  memory = {PyArray_BYTES(array), PyArray_ITEMSIZE(array), classify(PyArray_DESCR(array)),
+            bool(PyArray_ISWRITEABLE(array))};
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) memory.bytes *= PyArray_DIM(array, axis);
+  return PyArray_ISONESEGMENT(array) && !PyDataType_REFCHK(PyArray_DESCR(array));
 }
 
 bool is_writable_whole(nb::handle ndarray) {
@@ -260,6 +263,13 @@ nb::object wrap_view(const Array& array, nb::handle owner) {
 
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner) {
   return owned_by(new_array(builtin_dtype(NPY_UINT8), 1, &bytes, data), std::move(owner));
+}
+
+nb::object wrap_bytes_as(nb::handle subclass, char* data, i64 bytes, nb::handle owner) {
+  PyArray_Descr* const dtype = as_descriptor(builtin_dtype(NPY_UINT8).release());
+  return owned_by(own(PyArray_NewFromDescr(reinterpret_cast<PyTypeObject*>(subclass.ptr()), dtype,
+                                           1, &bytes, nullptr, data, NPY_ARRAY_WRITEABLE, nullptr)),
+                  nb::borrow(owner));
 }
 
 nb::tuple spec_of(Description description) {

@@ -9,8 +9,11 @@ namespace rankmesh {
 
 namespace nb = nanobind;
 
-// The tests below are false until a call has needed NumPy, which is loaded only then.
+// Not at import: the launcher and many short programs never need NumPy. Until then, the tests below
+// are false.
+void load_numpy();
 bool is_ndarray(nb::handle object);  // Exactly; a subclass may mean more than its memory.
+bool is_any_ndarray(nb::handle object);
 bool is_numpy_scalar(nb::handle object);
 bool is_numpy_bool(nb::handle object);
 bool is_plain_numpy(nb::handle object);  // An array or a scalar of numbers, and no subclass.
@@ -29,8 +32,14 @@ bool read_plain_out(nb::handle object, Array& array);
 void read_array(nb::handle ndarray, Array& array);  // Throws where `read_ndarray` is false.
 // From a rankmesh.buffers.Buffer, which Python has checked, or from None.
 void read_buffer(nb::handle buffer, Array& array);
-bool is_dense_numbers(nb::handle object);    // In C or Fortran order, of a builtin dtype but bool.
-bool is_writable_whole(nb::handle ndarray);  // And surely not a view of only some fields.
+struct Memory {
+  char* data;
+  i64 bytes;
+  Dtype dtype;
+  bool is_writable;
+};
+bool read_memory(nb::handle object, Memory& memory);  // Of an array of data in C or Fortran order.
+bool is_writable_whole(nb::handle ndarray);           // And surely not a view of only some fields.
 
 // A new array in the shape that `array` has, which then describes it.
 nb::object make_ndarray(nb::handle dtype, Array& array);
@@ -42,6 +51,7 @@ bool has_builtin_dtype(const Array& array);
 nb::object wrap_block(const Array& array, Block& block, nb::handle dtype);
 nb::object wrap_view(const Array& array, nb::handle owner);
 nb::object wrap_bytes(char* data, i64 bytes, nb::capsule owner);
+nb::object wrap_bytes_as(nb::handle subclass, char* data, i64 bytes, nb::handle owner);
 
 // As Python's rankmesh.buffers.ArraySpec takes it: dtype code, dtype text, array kind and shape.
 nb::tuple spec_of(Description description);

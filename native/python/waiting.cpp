@@ -11,10 +11,6 @@ namespace {
 constexpr i64 kSmallBytes = 128 * kKiB;
 constexpr int kSpinsWithGil = 128;
 
-void note_call_ended(Process& process) {
-  process.slot().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
-}
-
 }  // namespace
 
 OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& call,

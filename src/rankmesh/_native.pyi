@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +71,7 @@ class Family(enum.Enum):
     objects = 1
     messages = 2
     neighbors = 3
+    exchange = 4
 
 class Algorithm(enum.Enum):
     automatic = 0
@@ -196,6 +197,8 @@ class Operation:
     def counts(self) -> list[int]: ...
     @property
     def reports(self) -> list[tuple[bytes, bytes, int, bytes]]: ...
+    @property
+    def discords(self) -> list[tuple[int, int, tuple[Dtype, int], tuple[Dtype, int]]]: ...
     @property
     def mismatched_edges(
         self,
@@ -335,6 +338,63 @@ class RequestState:
     def _result(self) -> Any: ...
     def _status(self) -> Any: ...
 
+class MpiComm:
+    def __init__(
+        self,
+        message_plans: PlanCache,
+        collective_plans: PlanCache,
+        put_back: dict[Any, bool],
+        local: tuple[int, int],
+        peers: tuple[int, int],
+        degrees: tuple[int, int],
+        sources: Sequence[tuple[int, int, int]],
+        destinations: Sequence[tuple[int, int, int]],
+        /,
+    ) -> None: ...
+
+class MpiDatatype:
+    LARGEST: int
+    def __init__(
+        self,
+        state: Callable[[], object],
+        example: NDArray[Any],
+        value: Dtype,
+        element_id: int,
+        size: int,
+        extent: int,
+        bounds: tuple[int, int],
+        offset: int,
+        cell_size: int,
+        dims: Sequence[tuple[int, int]],
+        runs: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
+
+class MpiRequestState:
+    current: Any
+    start: Any
+    method: Any
+    arguments: tuple[Any, ...]
+
+class MpiStatus:
+    source: int
+    tag: int
+    error: int
+    def __new__(cls, status: MpiStatus | None = None) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def Get_source(self) -> int: ...
+    def Get_tag(self) -> int: ...
+    def Get_error(self) -> int: ...
+
+def catch_up() -> None: ...
+def make_mpi_method(
+    body: Callable[..., object],
+    handler: str,
+    variant: int,
+    names: tuple[str, ...],
+    defaults: dict[str, Any],
+    /,
+) -> Any: ...
 def finished_request(value: object, /) -> Any: ...
 def set_python_getter(getter: Callable[..., object], /) -> None: ...
 def make_wait_method(body: Callable[..., object], /) -> Any: ...
@@ -342,7 +402,6 @@ def read_requests(requests: Iterable[object], /) -> list[Any]: ...
 def wait_for_each(requests: Iterable[object], /) -> list[Any]: ...
 def first_done(requests: list[Any], may_wait: bool, /) -> int: ...
 def requests_with_no_transfer() -> list[RequestState]: ...
-def is_dense_numbers(array: NDArray[Any], /) -> bool: ...
 def plain_dtype(dtype: np.dtype[Any], /) -> Dtype: ...
 def folded_dtype(dtype: Dtype, op: Op, /) -> Dtype: ...
 def fold(out: NDArray[Any], sources: list[NDArray[Any]], op: Op, /, kernels: int = 0) -> None: ...

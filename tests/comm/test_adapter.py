@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import signal
 import time
 import tracemalloc
 
@@ -9,15 +10,9 @@ import jobs
 import numpy as np
 import pytest
 from mpi import generated, scenes
+from mpi.adapting import adapted, in_python
 
 import rankmesh as rm
-
-
-def adapted(comm):
-    from rankmesh import MPI
-    from rankmesh.MPI.context import Context
-
-    return MPI, MPI.Intracomm._of(Context(comm.dup()))
 
 
 @pytest.fixture(scope="session")
@@ -32,9 +27,11 @@ def on_mpich(tmp_path_factory):
 @pytest.mark.parametrize("scene", scenes.SCENES, ids=lambda scene: scene.__name__)
 def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
     expected = pickle.loads((on_mpich / str(comm.rank)).read_bytes())[scene.__name__]
-    seen = scenes.play(scene, *adapted(comm))
-    assert len(seen) == len(expected) > 0
-    assert [step for step, each in enumerate(expected) if seen[step] != each] == []
+    for ranks_in_python in [(), (0,), (1, 2)]:
+        with in_python(comm.rank in ranks_in_python):
+            seen = scenes.play(scene, *adapted(comm))
+        assert len(seen) == len(expected) > 0
+        assert [step for step, each in enumerate(expected) if seen[step] != each] == []
 
 
 @pytest.fixture(scope="session", params=[80, pytest.param(1000, marks=pytest.mark.exhaustive)])
@@ -50,8 +47,10 @@ def generated_on_mpich(tmp_path_factory, request):
 @pytest.mark.ranks(generated.RANKS)
 def test_generated_programs_go_as_on_mpich(comm, generated_on_mpich):
     expected = pickle.loads((generated_on_mpich / str(comm.rank)).read_bytes())
-    seen = generated.play_all(*adapted(comm), len(expected))
-    assert {seed: each[0] for seed, each in enumerate(expected) if seen[seed] != each} == {}
+    for declines in (False, True):
+        with in_python(declines):
+            seen = generated.play_all(*adapted(comm), len(expected))
+        assert {seed: each[0] for seed, each in enumerate(expected) if seen[seed] != each} == {}
 
 
 @pytest.mark.ranks(3)
@@ -173,26 +172,21 @@ def test_an_interrupted_wait_loses_no_message(comm):
 
     def interrupted(call, *args):
         with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.03)
             call(*args)
 
     MPI, world = adapted(comm)
-    request = world.irecv()
-    waited_for = request._object.current.requests[0]
-    waited_for.wait = interrupt
-    interrupted(request.wait)
-    del waited_for.wait
-
-    irecv = (core := world._object.core).irecv
-
-    def irecv_with_interruption(*args, **keywords):
-        (started := irecv(*args, **keywords)).wait = interrupt
-        return started
-
-    core.irecv = irecv_with_interruption
-    interrupted(world.recv)
-    interrupted(world.mprobe)
-    interrupted(world.Recv, [np.zeros(9), MPI.DOUBLE])
-    del core.irecv
+    request, before = world.irecv(), signal.signal(signal.SIGALRM, interrupt)
+    for turn in range(2):
+        if world.rank == turn:
+            interrupted(request.wait)
+            interrupted(world.recv)
+            interrupted(world.mprobe)
+            interrupted(world.Recv, [np.zeros(9), MPI.DOUBLE])
+        done = world.Ibarrier()
+        while not done.Test():  # A wait would complete a deadlock.
+            time.sleep(0.001)
+    signal.signal(signal.SIGALRM, before)
     world.Barrier()
     for each in "ab":
         world.send(each, 1 - world.rank)

@@ -81,7 +81,11 @@ def describe(package):
             yield f"{package}.{name}{signature(value) if inspect.isfunction(value) else ''}"
             continue
         makers = value.__init__, value.__new__
-        is_made = any(map(inspect.isfunction, makers)) and not issubclass(value, MADE_FOR_USERS)
+        is_native = (
+            value.__base__.__module__ == "rankmesh._native" and value.__base__.__text_signature__
+        )
+        is_made = is_native or any(map(inspect.isfunction, makers))
+        is_made = is_made and not issubclass(value, MADE_FOR_USERS)
         bases = [
             public.get(base, base.__name__)
             for base in value.__mro__[1:]

@@ -3,6 +3,7 @@
 import types as _types
 import typing as _typing
 
+from rankmesh.MPI import callbacks as _callbacks  # noqa: F401
 from rankmesh.MPI.buffers.addresses import *  # noqa: F403
 from rankmesh.MPI.comm.base import *  # noqa: F403
 from rankmesh.MPI.comm.communicators import *  # noqa: F403

@@ -3,14 +3,17 @@
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rankmesh._native import MpiComm
 from rankmesh.comm.base import Base
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.exchange import numbered
 from rankmesh.comm.intercomm import Intercommunicator
 from rankmesh.core.arguments import ANY, Wildcard
 from rankmesh.core.request import Request
 from rankmesh.engines.contract import Subcontext
 from rankmesh.MPI import constants as c
-from rankmesh.MPI.completion.under_way import catch_up, under_way
+from rankmesh.MPI.completion.under_way import catch_up
+from rankmesh.MPI.entries import Described
 from rankmesh.MPI.exceptions import MPIException
 
 
@@ -20,12 +23,18 @@ class Topology(NamedTuple):
     destinations: list[int]
     details: Any  # A Grid, a graph's index and edges, or a distributed graph's weights.
 
+    @property
+    def receiving_order(self) -> list[int]:
+        """The ports of `sources`. On a grid, what is sent downwards arrives in the upper one."""
+        return [port ^ (self.kind == c.CART) for port in range(len(self.sources))]
 
-class Context:
+
+class Context(Described):
     """Attributes:
     core: Carries the messages.
     whole: Carries the collectives. Of an intercommunicator, it has the ranks of both sides.
     peers: The ranks of `whole` that sources, destinations and roots stand for.
+    roots: Below it, a root is simply that rank of `whole`.
     """
 
     def __init__(self, core: Communicator, topology: Topology | None = None) -> None:
@@ -38,6 +47,7 @@ class Context:
             self.local, self.peers = core._local, core._remote
             self.whole = Communicator(*Base._derive(core, "both", range(core._engine.size)))
             self.whole.name = core.name
+        self.roots = 0 if self.is_inter else core.size
         self.name = ""
         self.has_persistent_requests = False
         self.attributes: dict[Any, Any] = {}
@@ -46,8 +56,22 @@ class Context:
         self.buffer: Any = None
         # The receives of interrupted calls, and whether each one's message is still unclaimed.
         self.put_back: dict[Request[Any], bool] = {}
-        if under_way:  # Making a communicator may have waited for the other ranks.
-            catch_up()
+        catch_up()  # Making a communicator may have waited for the other ranks.
+
+    def describe(self) -> MpiComm:
+        topology = self.topology or Topology(c.UNDEFINED, [], [], None)
+        sources, destinations = topology.sources, topology.destinations
+        incoming = ((sources[port], port) for port in topology.receiving_order)
+        outgoing = ((peer, port) for port, peer in enumerate(destinations))
+        return MpiComm(
+            self.core._plans,
+            self.whole._plans,
+            self.put_back,
+            (self.local.start, len(self.local)),
+            (self.peers.start, len(self.peers)),
+            (len(sources), len(destinations)),
+            *([end for end in numbered(ends) if end[0] >= 0] for ends in (incoming, outgoing)),
+        )
 
     def free(self) -> None:
         self.core.free()
@@ -89,6 +113,14 @@ def receive_tag(tag: int) -> int | Wildcard:
 
 class HasContext:
     """The base of the mixins that make up Comm."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Methods that a function has made get their names, by which they are pickled."""
+        super().__init_subclass__(**options)
+        for name, value in vars(cls).items() if cls.__module__.startswith("rankmesh.") else ():
+            if "<locals>" in getattr(value, "__qualname__", ""):
+                value.__name__, value.__qualname__ = name, f"{cls.__name__}.{name}"
+                value.__module__ = cls.__module__
 
     if TYPE_CHECKING:
         _object: Context | None

@@ -7,16 +7,9 @@ import struct
 from array import array
 from typing import TYPE_CHECKING, Any, Self
 
-from rankmesh.MPI.constants import (
-    ANY_SOURCE,
-    ANY_TAG,
-    ERR_COUNT,
-    F_ERROR,
-    F_SOURCE,
-    F_TAG,
-    SUCCESS,
-    UNDEFINED,
-)
+from rankmesh._native import MpiStatus
+from rankmesh.MPI.constants import ERR_COUNT, UNDEFINED
+from rankmesh.MPI.entries import handled
 from rankmesh.MPI.exceptions import MPIException
 
 if TYPE_CHECKING:
@@ -25,48 +18,29 @@ if TYPE_CHECKING:
 __all__ = ["Status"]
 
 # The fields are C ints, which `tomemory` exposes. The first two hold the byte count and the flag.
-_FIELDS = struct.Struct("qiii")
 _SIZE_AND_FLAG = struct.Struct("q")
-_EMPTY = _FIELDS.pack(0, ANY_SOURCE, ANY_TAG, SUCCESS)
 _store = struct.Struct("qii").pack_into
 
 
-class Status:
-    __slots__ = ("__weakref__", "_fields")
-
-    _fields: array[int]
-
-    def __new__(cls, status: Status | None = None) -> Self:
-        if not (status is None or isinstance(status, Status)):
-            raise TypeError(f"expected MPI.Status, got {type(status).__name__}")
-        self = object.__new__(cls)
-        self._fields = array("i", _EMPTY if status is None else status._fields)
-        return self
+class Status(MpiStatus):
+    __slots__ = ("__weakref__",)
 
     def _fill(self, source: int, tag: int, nbytes: int, cancelled: bool = False) -> None:
-        _store(self._fields, 0, nbytes * 2 + cancelled, source, tag)
+        _store(self, 0, nbytes * 2 + cancelled, source, tag)
 
     def _size_and_flag(self) -> tuple[int, int]:
-        return divmod(int(_SIZE_AND_FLAG.unpack_from(self._fields)[0]), 2)
-
-    def Get_source(self) -> int:
-        return self._fields[F_SOURCE]
+        return divmod(int(_SIZE_AND_FLAG.unpack_from(self)[0]), 2)
 
     def Set_source(self, source: int) -> None:
-        self._fields[F_SOURCE] = source
-
-    def Get_tag(self) -> int:
-        return self._fields[F_TAG]
+        self.source = source
 
     def Set_tag(self, tag: int) -> None:
-        self._fields[F_TAG] = tag
-
-    def Get_error(self) -> int:
-        return self._fields[F_ERROR]
+        self.tag = tag
 
     def Set_error(self, error: int) -> None:
-        self._fields[F_ERROR] = error
+        self.error = error
 
+    @handled("count")
     def Get_count(self, datatype: Datatype | None = None) -> int:
         """The number of whole items of `datatype` (bytes by default), or UNDEFINED."""
         nbytes = self._size_and_flag()[0]
@@ -93,17 +67,14 @@ class Status:
     def Set_cancelled(self, flag: bool) -> None:
         self._fill(self.source, self.tag, self.count, bool(flag))
 
-    source = property(Get_source, Set_source)
-    tag = property(Get_tag, Set_tag)
-    error = property(Get_error, Set_error)
     count = property(Get_count, _set_nbytes)
     cancelled = property(Is_cancelled, Set_cancelled)
 
     def tomemory(self) -> memoryview:
-        return memoryview(self._fields)
+        return memoryview(self).cast("i")
 
     def py2f(self) -> list[int]:
-        return self._fields.tolist()
+        return self.tomemory().tolist()
 
     @classmethod
     def f2py(cls, arg: list[int]) -> Self:
@@ -112,7 +83,7 @@ class Status:
         return status
 
     def __eq__(self, other: object) -> bool:
-        return self._fields == other._fields if isinstance(other, Status) else NotImplemented
+        return self.py2f() == other.py2f() if isinstance(other, Status) else NotImplemented
 
     def __getstate__(self) -> dict[str, int]:
         names = "source", "tag", "error", "count", "cancelled"

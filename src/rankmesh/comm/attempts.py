@@ -5,16 +5,10 @@ acceptable it gives NotImplemented, with nothing started, and the front end pars
 """
 
 from rankmesh.comm.collectives import Collectives
-from rankmesh.comm.messages import Messages
 from rankmesh.core.methods import attempt
 
 all_gather = attempt(Collectives.all_gather)
 all_reduce = attempt(Collectives.all_reduce)
 all_to_all = attempt(Collectives.all_to_all)
 broadcast = attempt(Collectives.broadcast)
-gather = attempt(Collectives.gather)
-reduce = attempt(Collectives.reduce)
 reduce_scatter = attempt(Collectives.reduce_scatter)
-scatter = attempt(Collectives.scatter)
-recv = attempt(Messages.recv)
-send = attempt(Messages.send)

@@ -78,6 +78,13 @@ def wrong_out(out: Fields, result: Fields, free_axis: int) -> Exception:
     return error(f"out is {found}, and must be {text}")
 
 
+def too_many_blocks(most: int) -> Exception:
+    return ValueError(
+        f"a rank can send {most} blocks in one collective, and receive as many. The limit is "
+        "1024, or half of the setting chunk_bytes if that is less"
+    )
+
+
 def not_a_request(item: object) -> Exception:
     return TypeError(
         f"requests must hold Request objects, not {type(item).__name__}; "

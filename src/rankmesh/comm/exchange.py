@@ -2,7 +2,8 @@
 
 The k-th send from one rank to another meets the k-th receive there. The ranks first add up a hash
 of every send, less one of every receive. Only if something is left do they compare their lists, so
-that all find a mismatch before any array is written.
+that all find a mismatch before any array is written. On a native team,
+native/collectives/algorithms/exchange.hpp does the same in one collective.
 """
 
 from __future__ import annotations
@@ -10,19 +11,26 @@ from __future__ import annotations
 import struct
 import zlib
 from _blake2 import blake2b
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from rankmesh._native import Kind, find_site
-from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
+from rankmesh._native import Dtype, Family, Kind, Operation, Outcome, find_site
+from rankmesh.buffers.buffer import Buffer, buffer_of
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.base import Base
+from rankmesh.core.methods import planned
 from rankmesh.core.plans import Operands, Plan
-from rankmesh.core.request import Request
 from rankmesh.deferred import np
-from rankmesh.diagnostics.calls import Call, Purpose, name_members, table_of_calls
-from rankmesh.diagnostics.wording import name_site, table
+from rankmesh.diagnostics.calls import (
+    Call,
+    Discord,
+    Load,
+    Purpose,
+    edges_disagree,
+    headline,
+    table_of_calls,
+)
+from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.composite import Steps, Task, Together, Verdict
 from rankmesh.engines.contract import Arrival, Engine, Subcontext, Transfer
 from rankmesh.engines.generic.agreement import share
@@ -30,120 +38,117 @@ from rankmesh.engines.generic.route import Route
 from rankmesh.errors import MismatchError
 
 _MOST_REPORTED = 8
+_NOTHING: Load = Dtype.none, 0
 _pack_terms = struct.Struct("5q").pack
 
+T = TypeVar("T")
 Edge: TypeAlias = tuple[int, int, int]  # The sender, the receiver, and k.
-
-
-class _Load(NamedTuple):
-    nbytes: int
-    dtype: str
-    itemsize: int
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{self.nbytes // self.itemsize}]"
-
-
-class _Lists(NamedTuple):
-    name: str
-    site: str
-    sent: dict[Edge, _Load]
-    due: dict[Edge, _Load]
+Ends: TypeAlias = Sequence[tuple[int, int, Buffer]]  # Each has the peer and k.
+Loads: TypeAlias = dict[Edge, Load]
 
 
 def exchange(
     comm: Base,
-    name: str,
-    sends: Sequence[tuple[int, Array]],
-    receives: Sequence[tuple[int, Array]],
+    purpose: Purpose,
+    sends: Iterable[tuple[int, Array]],
+    receives: Iterable[tuple[int, Array]],
     async_op: bool,
+    op: str | None = None,
 ) -> Any:
-    """Each item is a peer and an array. `name` is the call's, for reports."""
-    engine = comm._live()
-    rank, limit = engine.rank, engine.settings.max_message_bytes
-    with comm._refusing(Kind.all_gather, Purpose.exchange):
-        outgoing = {(rank, peer, k): as_input(x, limit) for peer, k, x in _numbered(sends)}
-        incoming = {(peer, rank, k): as_output(x, limit) for peer, k, x in _numbered(receives)}
-    plan, operands = _ExchangePlan(engine, comm._stall_timeout), (name, outgoing, incoming)
-    end_span = plan.begin_span(operands, not async_op) if plan.is_traced else lambda _: None
-    if async_op:
-        return Request(plan.start(operands), lambda _: None, end_span)
-    try:
-        plan.wait(plan.start(operands))
-    except BaseException as error:
-        end_span(error)
-        raise
-    return end_span(None)
+    """Each item is a peer and an array. The dtype of an empty one means nothing.
+
+    `op` names what the caller will fold them by, for the ranks to compare.
+    """
+    xs, out = ([end for end in numbered(each) if end[2].size] for each in (sends, receives))
+    return _exchange(comm, purpose, xs, out, async_op, op)
+
+
+def numbered(items: Iterable[tuple[int, T]]) -> Iterator[tuple[int, int, T]]:
+    """With each one's k after its peer."""
+    seen: dict[int, int] = {}
+    for peer, item in items:
+        k = seen[peer] = seen.get(peer, -1) + 1
+        yield peer, k, item
+
+
+def plan_exchange(comm: Base, purpose: Purpose, op: str | None = None) -> Plan:
+    return _ExchangePlan(comm._live(), comm._stall_timeout, purpose, op or "")
+
+
+@planned(Family.exchange, kind=Kind.all_gather)
+def _exchange(comm: Base, purpose: Purpose, xs: Any, out: Any, async_op: bool, op: Any) -> Plan:
+    return plan_exchange(comm, purpose, op)
 
 
 class _ExchangePlan(Plan):
+    """Its operands are the ends of the sends, and those of the receives."""
+
+    def __init__(self, engine: Engine, stall_timeout: float, purpose: Purpose, op: str) -> None:
+        super().__init__(engine, stall_timeout)
+        self.purpose, self.team = purpose, engine.team
+        self.note, self.op_name = op, zlib.crc32(op.encode())
+
     def _start(self, operands: Operands) -> Transfer[None]:
-        name = self._describe(operands)
-        return Task(self.engine, _steps(self.engine, *operands), lambda: name)
+        steps = _agree_and_move(self.engine, self.purpose, self._describe(()), *operands)
+        return Task(self.engine, steps, lambda: self._describe(()))
+
+    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[None]:
+        def steps() -> Steps[None]:
+            agreed = yield self.engine.resume(operation)
+            if operation.outcome is Outcome.deferred:
+                yield _move(self.engine, agreed.tag, *operands)
+
+        return Task(self.engine, steps(), lambda: self._describe(()))
 
     def _describe(self, operands: Operands) -> str:
-        return f"{operands[0]}()"
+        return f"{self.purpose.name}({self.note and f'op={self.note}'})"
 
 
-def _numbered(items: Sequence[tuple[int, Array]]) -> Iterator[tuple[int, int, Array]]:
-    """Less the empty ones, whose dtype means nothing."""
-    seen: Counter[int] = Counter()
-    for peer, array in items:
-        seen[peer] += 1
-        if array.size:
-            yield peer, seen[peer], array
-
-
-def _hash(edge: Edge, x: Buffer) -> int:
+def _total_hash(loads: Loads) -> int:
     """Python's own is so nearly linear that two counts that have changed places often cancel."""
-    terms = _pack_terms(*edge, x.array.nbytes, x.code.value)
-    return int.from_bytes(blake2b(terms, digest_size=8).digest())
+    terms = (_pack_terms(*edge, code.value, nbytes) for edge, (code, nbytes) in loads.items())
+    return sum(int.from_bytes(blake2b(each, digest_size=8).digest()) for each in terms)
 
 
-def _steps(
-    engine: Engine, name: str, outgoing: dict[Edge, Buffer], incoming: dict[Edge, Buffer]
+def _agree_and_move(
+    engine: Engine, purpose: Purpose, call: str, sends: Ends, receives: Ends
 ) -> Steps[None]:
-    site, note = name_site(*find_site()), name.encode()
-    sent, due = (sum(_hash(*each) for each in side.items()) for side in (outgoing, incoming))
-    record_hash = buffer_of(np.array([[(sent - due) % 2**64, zlib.crc32(note)]], np.uint64))
+    rank, site = engine.rank, name_site(*find_site())
+    sent = {(rank, peer, k): (x.code, x.array.nbytes) for peer, k, x in sends}
+    due = {(peer, rank, k): (x.code, x.array.nbytes) for peer, k, x in receives}
+    hashes = [[(_total_hash(sent) - _total_hash(due)) % 2**64, zlib.crc32(call.encode())]]
     agreed: Arrival = yield engine.collective(
-        Call(Kind.all_gather, Purpose.exchange, record_hash, note=note)
+        Call(Kind.all_gather, purpose, buffer_of(np.array(hashes, np.uint64)))
     )
     assert agreed.array is not None
     balances, names = agreed.array.T.tolist()
     if sum(balances) % 2**64 or len(set(names)) > 1:
-        own = _Lists(name, site, _loads(outgoing), _loads(incoming))
-        if listing := _find_discord((yield from share(Route(engine, agreed.tag), own)), engine):
-            headline = f"ranks disagree on collective {agreed.tag + 1} of {engine.label!r}"
-            raise Verdict(MismatchError(f"{headline}\n{listing}"))
-
-    subcontext, tag = Subcontext.LOOSE_COLLECTIVE, agreed.tag
-    parts = [engine.receive(x, source, tag, subcontext) for (source, _, _), x in incoming.items()]
-    parts += [engine.send(x, dest, tag, subcontext) for (_, dest, _), x in outgoing.items()]
-    yield Together(engine, parts)
-
-
-def _loads(side: dict[Edge, Buffer]) -> dict[Edge, _Load]:
-    arrays = {edge: x.array for edge, x in side.items()}
-    return {edge: _Load(x.nbytes, str(x.dtype), x.itemsize) for edge, x in arrays.items()}
+        everyone = yield from share(Route(engine, agreed.tag), (call, site, sent, due))
+        calls, sites, all_sent, all_due = zip(*everyone, strict=True)
+        if len(set(calls)) > 1:
+            listing = table_of_calls(
+                dict(enumerate(zip(calls, sites, strict=True))), engine.members
+            )
+            raise Verdict(MismatchError(f"{headline(agreed.tag, engine.label)}\n{listing}"))
+        if discords := _find_discords(all_sent, all_due):
+            place = agreed.tag, engine.label, engine.members
+            raise Verdict(edges_disagree(purpose, discords, sites, *place))
+    yield _move(engine, agreed.tag, sends, receives)
 
 
-def _find_discord(everyone: Sequence[_Lists], engine: Engine) -> str:
+def _move(engine: Engine, tag: int, sends: Ends, receives: Ends) -> Transfer[Any]:
+    subcontext = Subcontext.LOOSE_COLLECTIVE
+    parts = [engine.receive(x, source, tag, subcontext) for source, _, x in receives]
+    parts += [engine.send(x, dest, tag, subcontext) for dest, _, x in sends]
+    return Together(engine, parts)
+
+
+def _find_discords(all_sent: Sequence[Loads], all_due: Sequence[Loads]) -> list[Discord]:
     """Empty if the lists fit after all, as when one end of an edge counts in bytes."""
-    if len({each.name for each in everyone}) > 1:
-        calls = {rank: (f"{each.name}()", each.site) for rank, each in enumerate(everyone)}
-        return table_of_calls(calls, engine.members)
-    rows = []
-    for edge in sorted({edge for each in everyone for edge in (*each.sent, *each.due)}):
+    found = []
+    for edge in sorted({edge for each in (*all_sent, *all_due) for edge in each}):
         sender, receiver, _ = edge
-        sent, due = everyone[sender].sent.get(edge), everyone[receiver].due.get(edge)
-        is_same_size = sent and due and sent.nbytes == due.nbytes
-        if sent and due and is_same_size and len({sent.dtype, due.dtype} - {"uint8"}) < 2:
-            continue
-        for rank, deed in (
-            (sender, f"sends {sent or 'nothing'} to rank {receiver}"),
-            (receiver, f"expects {due or 'nothing'} from rank {sender}"),
-        ):
-            who, (name, site, _, _) = name_members([rank], engine.members), everyone[rank]
-            rows.append((who, f"{name} {deed}", site))
-    return table(rows[: 2 * _MOST_REPORTED]) if rows else ""
+        sent, due = all_sent[sender].get(edge, _NOTHING), all_due[receiver].get(edge, _NOTHING)
+        if sent[1] != due[1] or len({sent[0], due[0]} - {Dtype.uint8}) > 1:
+            found.append((sender, receiver, sent, due))
+    return found[:_MOST_REPORTED]

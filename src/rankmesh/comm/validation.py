@@ -25,6 +25,11 @@ def barrier(comm: Base) -> CollectivePlan:
     return CollectivePlan(comm._engine_for(Kind.barrier), comm._stall_timeout, Call(Kind.barrier))
 
 
+def move(comm: Base, kind: Kind, root: int) -> CollectivePlan:
+    """Along the first axis, for a front end that has checked the root."""
+    return CollectivePlan(comm._engine_for(kind), comm._stall_timeout, Call(kind, root=root))
+
+
 def from_root(
     comm: Base, kind: Kind, x: object, root: object, axis: object = 0, out: object = None
 ) -> CollectivePlan:

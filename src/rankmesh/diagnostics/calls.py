@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rankmesh import _native
 from rankmesh._native import Dtype, Kind, Op, Outcome
 from rankmesh.buffers.buffer import ArraySpec, Buffer
+from rankmesh.buffers.dtypes import dtype_named
 from rankmesh.buffers.ops import CustomOp
 from rankmesh.diagnostics.wording import name_ranks, name_site, table
 from rankmesh.errors import MismatchError
@@ -40,7 +41,25 @@ class Purpose(IntEnum):
     intercomm = 9
     merge = 10
     spawn = 11
-    exchange = 12  # Its note names the call.
+    # The adapter's calls that are lists of messages.
+    Bcast = 64
+    Gather = 65
+    Gatherv = 66
+    Scatter = 67
+    Scatterv = 68
+    Allgather = 69
+    Allgatherv = 70
+    Alltoall = 71
+    Alltoallv = 72
+    Alltoallw = 73
+    Reduce = 74
+    Allreduce = 75
+    Reduce_scatter = 76
+    Neighbor_allgather = 77
+    Neighbor_allgatherv = 78
+    Neighbor_alltoall = 79
+    Neighbor_alltoallv = 80
+    Neighbor_alltoallw = 81
 
 
 class Call(NamedTuple):
@@ -88,14 +107,18 @@ class CallReport(NamedTuple):
     note: bytes
 
 
+Load = tuple[Dtype, int]  # What one end of an edge has, in bytes.
+Discord = tuple[int, int, Load, Load]  # The sender, the receiver, what is sent and what is due.
+
+
 def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
     """'all_reduce(float32[4, 768], op=sum)'."""
     kind, purpose, op, root, axis, join_axis, refused, spec, out_length, bounds, expected = Record(
         *_native.read_record(record, size)
     )
     if purpose > Purpose.OBJECTS:
-        is_named = purpose == Purpose.exchange and note and not refused
-        name, arguments = note.decode() if is_named else Purpose(purpose).name, []
+        name = Purpose(purpose).name
+        arguments = [f"op={note.decode(errors='replace')}"] if op is Op.custom and note else []
     elif purpose == Purpose.OBJECTS:
         name, arguments = f"{kind.name}_object", [f"root={root}"] * (kind in ROOTED)
     else:
@@ -148,6 +171,10 @@ def table_of_calls(calls: Mapping[int, tuple[str, str]], members: Sequence[int])
     return table([(name_members(ranks, members), *call) for call, ranks in groups.items()])
 
 
+def headline(sequence: int, label: str, who: str = "ranks") -> str:
+    return f"{who} disagree on collective {sequence + 1} of {label!r}"
+
+
 def disagreement(
     reports: Sequence[CallReport], sequence: int, label: str, members: Sequence[int], rank: int
 ) -> Exception:
@@ -162,7 +189,7 @@ def disagreement(
         },
         members,
     )
-    headline = f"ranks disagree on collective {sequence + 1} of {label!r}"
+    title = headline(sequence, label)
     decoded = [Record(*_native.read_record(record, size)) for record in records]
     if outcome is Outcome.size_mismatch:
         record = decoded[culprit]
@@ -174,8 +201,8 @@ def disagreement(
         )
         if rank == culprit:
             return ValueError(f"out {problem}\n{calls}")
-        headline += f": the out of {name_members([culprit], members)} {problem}"
-    error = MismatchError(f"{headline}\n{calls}")
+        title += f": the out of {name_members([culprit], members)} {problem}"
+    error = MismatchError(f"{title}\n{calls}")
     error._follows_refusal = outcome is Outcome.size_mismatch or any(
         each.refused for each in decoded
     )
@@ -193,5 +220,28 @@ def neighbors_disagree(
     for sender, receiver, port, sent, out in edges:
         rows.append((f"rank {sender}", f"sends {sent}", sites[sender]))
         rows.append((f"rank {receiver}", f"has out[{port}] of {out}", sites[receiver]))
-    headline = f"neighbours disagree on collective {sequence + 1} of {label!r}"
-    return MismatchError(f"{headline}\n{table(rows)}")
+    return MismatchError(f"{headline(sequence, label, 'neighbours')}\n{table(rows)}")
+
+
+def edges_disagree(
+    purpose: Purpose,
+    discords: Sequence[Discord],
+    sites: Sequence[str],
+    sequence: int,
+    label: str,
+    members: Sequence[int],
+) -> MismatchError:
+    rows = []
+    for sender, receiver, sent, due in discords:
+        for rank, deed in (
+            (sender, f"sends {_name_load(*sent)} to rank {receiver}"),
+            (receiver, f"expects {_name_load(*due)} from rank {sender}"),
+        ):
+            rows.append((name_members([rank], members), f"{purpose.name} {deed}", sites[rank]))
+    return MismatchError(f"{headline(sequence, label)}\n{table(rows)}")
+
+
+def _name_load(code: Dtype, nbytes: int) -> str:
+    if code in (Dtype.none, Dtype.opaque):
+        return f"{nbytes} bytes of another type" if nbytes else "nothing"
+    return f"{code.name}[{nbytes // dtype_named(code.name).itemsize}]".replace("boolean", "bool")

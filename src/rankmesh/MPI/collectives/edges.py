@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from rankmesh.comm.exchange import exchange
+from rankmesh.diagnostics.calls import Purpose
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.buffers.addresses import IN_PLACE
 from rankmesh.MPI.buffers.regions import Region
@@ -34,14 +35,14 @@ def repeated(spec: Any, n: int, *, writable: bool) -> list[Region]:
 
 
 def _along(
-    context: Context, name: str, sends: Edges, receives: Edges, copy: bool = False
+    context: Context, purpose: Purpose, sends: Edges, receives: Edges, copy: bool = False
 ) -> StartCollective:
     outgoing, incoming = ([e for e in edges if e[0] != c.PROC_NULL] for edges in (sends, receives))
 
     def start(activity: Activity, later: bool) -> Any:
         arrays = [(peer, each.read().copy() if copy else each.read()) for peer, each in outgoing]
         targets = [(peer, activity.target(each)) for peer, each in incoming]
-        return exchange(context.whole, name, arrays, targets, later)
+        return exchange(context.whole, purpose, arrays, targets, later)
 
     return start
 
@@ -53,7 +54,13 @@ def _paired(
 
 
 def rooted(
-    context: Context, name: str, parse: Parser, own: Any, of_root: Any, root: int, gathers: bool
+    context: Context,
+    purpose: Purpose,
+    parse: Parser,
+    own: Any,
+    of_root: Any,
+    root: int,
+    gathers: bool,
 ) -> StartCollective:
     """`of_root` is the root's buffer with a piece for each peer, and `own` a peer's piece."""
     is_root, served = context.role(root)
@@ -61,27 +68,38 @@ def rooted(
     if is_root and served and is_in_place(context, own):
         del pieces[root], served[0]
     mine = _paired(served, repeated, own, not gathers) if served else []
-    return _along(context, name, *((mine, pieces) if gathers else (pieces, mine)))
+    return _along(context, purpose, *((mine, pieces) if gathers else (pieces, mine)))
 
 
 def everyone(
-    context: Context, name: str, parse_send: Parser, sendbuf: Any, parse: Parser, recvbuf: Any
+    context: Context,
+    purpose: Purpose,
+    parse_send: Parser,
+    sendbuf: Any,
+    parse: Parser,
+    recvbuf: Any,
 ) -> StartCollective:
     receives = _paired(context.peers, parse, recvbuf, True)
     if not is_in_place(context, sendbuf):
-        return _along(context, name, _paired(context.peers, parse_send, sendbuf, False), receives)
+        return _along(
+            context, purpose, _paired(context.peers, parse_send, sendbuf, False), receives
+        )
     _, own = receives.pop(context.core.rank)
     if parse_send is repeated:
-        return _along(context, name, [(peer, own) for peer, _ in receives], receives)
-    return _along(context, name, receives, receives, copy=True)
+        return _along(context, purpose, [(peer, own) for peer, _ in receives], receives)
+    return _along(context, purpose, receives, receives, copy=True)
 
 
 def neighbors(
-    context: Context, name: str, parse_send: Parser, sendbuf: Any, parse: Parser, recvbuf: Any
+    context: Context,
+    purpose: Purpose,
+    parse_send: Parser,
+    sendbuf: Any,
+    parse: Parser,
+    recvbuf: Any,
 ) -> StartCollective:
     assert context.topology
-    kind, sources, destinations, _ = context.topology
-    receives = _paired(sources, parse, recvbuf, True)
-    if kind == c.CART:  # What is sent to the lower neighbour arrives in its upper port.
-        receives = [receives[port ^ 1] for port in range(len(receives))]
-    return _along(context, name, _paired(destinations, parse_send, sendbuf, False), receives)
+    _, sources, destinations, _ = context.topology
+    blocks = _paired(sources, parse, recvbuf, True)
+    receives = [blocks[port] for port in context.topology.receiving_order]
+    return _along(context, purpose, _paired(destinations, parse_send, sendbuf, False), receives)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from rankmesh.buffers.dtypes import DType
 from rankmesh.deferred import np
+from rankmesh.diagnostics.calls import Purpose
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.buffers.regions import Region
-from rankmesh.MPI.buffers.specs import blocks, mixed, region, vector
+from rankmesh.MPI.buffers.specs import blocks, region, vector
 from rankmesh.MPI.collectives import edges as edges
-from rankmesh.MPI.collectives.edges import Parser, equal, is_in_place, repeated
+from rankmesh.MPI.collectives.edges import equal, is_in_place, repeated
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.variants import StartCollective
 from rankmesh.MPI.context import Context
@@ -42,7 +42,7 @@ def barrier(context: Context) -> StartCollective:
 
 def bcast(context: Context, buf: Any, root: int = 0) -> StartCollective:
     if context.is_inter:
-        return edges.rooted(context, "Bcast", repeated, buf, buf, root, gathers=False)
+        return edges.rooted(context, Purpose.Bcast, repeated, buf, buf, root, gathers=False)
     is_root, (root,) = context.role(root)
     data = region(buf, writable=not is_root)
 
@@ -68,7 +68,7 @@ def _blocks_of_root(
 
 def gather(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> StartCollective:
     if context.is_inter:
-        return edges.rooted(context, "Gather", equal, sendbuf, recvbuf, root, gathers=True)
+        return edges.rooted(context, Purpose.Gather, equal, sendbuf, recvbuf, root, gathers=True)
     is_root, (root,) = context.role(root)
     block, whole, dtype = _blocks_of_root(context, sendbuf, recvbuf, is_root, gathers=True)
 
@@ -83,7 +83,7 @@ def gather(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> Start
 
 def allgather(context: Context, sendbuf: Any, recvbuf: Any) -> StartCollective:
     if context.is_inter:
-        return edges.everyone(context, "Allgather", repeated, sendbuf, equal, recvbuf)
+        return edges.everyone(context, Purpose.Allgather, repeated, sendbuf, equal, recvbuf)
     block, whole, dtype = _blocks_of_root(context, sendbuf, recvbuf, True, gathers=True)
 
     def start(activity: Activity, later: bool) -> Any:
@@ -97,7 +97,7 @@ def allgather(context: Context, sendbuf: Any, recvbuf: Any) -> StartCollective:
 
 def scatter(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> StartCollective:
     if context.is_inter:
-        return edges.rooted(context, "Scatter", equal, recvbuf, sendbuf, root, gathers=False)
+        return edges.rooted(context, Purpose.Scatter, equal, recvbuf, sendbuf, root, gathers=False)
     is_root, (root,) = context.role(root)
     block, whole, dtype = _blocks_of_root(context, recvbuf, sendbuf, is_root, gathers=False)
     receives = not (is_root and is_in_place(context, recvbuf))
@@ -113,7 +113,7 @@ def scatter(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> Star
 
 def alltoall(context: Context, sendbuf: Any, recvbuf: Any) -> StartCollective:
     if context.is_inter:
-        return edges.everyone(context, "Alltoall", equal, sendbuf, equal, recvbuf)
+        return edges.everyone(context, Purpose.Alltoall, equal, sendbuf, equal, recvbuf)
     size = context.core.size
     target = blocks(recvbuf, size, writable=True)
     source = target if is_in_place(context, sendbuf) else blocks(sendbuf, size, writable=False)
@@ -128,27 +128,8 @@ def alltoall(context: Context, sendbuf: Any, recvbuf: Any) -> StartCollective:
 
 
 def gatherv(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> StartCollective:
-    return edges.rooted(context, "Gatherv", vector, sendbuf, recvbuf, root, gathers=True)
+    return edges.rooted(context, Purpose.Gatherv, vector, sendbuf, recvbuf, root, gathers=True)
 
 
 def scatterv(context: Context, sendbuf: Any, recvbuf: Any, root: int = 0) -> StartCollective:
-    return edges.rooted(context, "Scatterv", vector, recvbuf, sendbuf, root, gathers=False)
-
-
-def _planner(
-    pattern: Callable[..., StartCollective], name: str, parse_send: Parser, parse_receive: Parser
-) -> Callable[[Context, Any, Any], StartCollective]:
-    def builder(context: Context, sendbuf: Any, recvbuf: Any) -> StartCollective:
-        return pattern(context, name, parse_send, sendbuf, parse_receive, recvbuf)
-
-    return builder
-
-
-allgatherv = _planner(edges.everyone, "Allgatherv", repeated, vector)
-alltoallv = _planner(edges.everyone, "Alltoallv", vector, vector)
-alltoallw = _planner(edges.everyone, "Alltoallw", mixed, mixed)
-neighbor_allgather = _planner(edges.neighbors, "Neighbor_allgather", repeated, equal)
-neighbor_allgatherv = _planner(edges.neighbors, "Neighbor_allgatherv", repeated, vector)
-neighbor_alltoall = _planner(edges.neighbors, "Neighbor_alltoall", equal, equal)
-neighbor_alltoallv = _planner(edges.neighbors, "Neighbor_alltoallv", vector, vector)
-neighbor_alltoallw = _planner(edges.neighbors, "Neighbor_alltoallw", mixed, mixed)
+    return edges.rooted(context, Purpose.Scatterv, vector, recvbuf, sendbuf, root, gathers=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from rankmesh.comm.exchange import exchange
 from rankmesh.deferred import np
+from rankmesh.diagnostics.calls import Purpose
 from rankmesh.MPI.buffers.regions import Region
 from rankmesh.MPI.buffers.specs import blocks, region
 from rankmesh.MPI.collectives.edges import is_in_place
@@ -16,6 +17,17 @@ from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.variants import StartCollective
 from rankmesh.MPI.context import Context
 from rankmesh.MPI.ops import SUM, Op
+
+# A small reduction that has no kernel is quickest as one exchange. As in native/mpi/folds.cpp.
+_MOST_BYTES_OF_ALL_TERMS = 16 * 1024
+_MOST_RANKS_FOR_FUNCTION = 8  # Every rank calls it for every other.
+
+
+def _by_exchange(context: Context, op: Op, source: Region) -> bool:
+    size = context.core.size
+    if op._live().function and size > _MOST_RANKS_FOR_FUNCTION:
+        return False
+    return 0 < source.nbytes * size <= _MOST_BYTES_OF_ALL_TERMS and callable(op._for(source))
 
 
 def _check_alike(source: Region, target: Region) -> None:
@@ -58,18 +70,19 @@ def _within(
 
 def _across(
     context: Context,
-    name: str,
+    purpose: Purpose,
     op: Op,
     source: Region | None,
     receivers: Sequence[int],
     target: Region | None,
     offset: int = 0,
 ) -> StartCollective:
-    """Each receiver folds what the other side sends, and keeps the bytes from `offset` on."""
+    """Each receiver folds what its peers send, and keeps the bytes from `offset` on."""
     like = source or target
     kept = Op._of(op._live())  # The program may free its own handle.
-    if like:
-        kept._for(like)
+    how = kept._for(like) if like else None
+    # Across an intercommunicator, a rank that takes no part has no operation to compare.
+    name = how.__name__ if callable(how) and not context.is_inter else None
 
     def start(activity: Activity, later: bool) -> Any:
         parts = []
@@ -85,7 +98,7 @@ def _across(
         receives = [
             (p, x.view(like.dtype)) for p, x in zip(context.peers, parts, strict=False) if like
         ]
-        return exchange(context.whole, name, sends, receives, later)
+        return exchange(context.whole, purpose, sends, receives, later, name)
 
     return start
 
@@ -95,17 +108,19 @@ def reduce(
 ) -> StartCollective:
     is_root, served = context.role(root)
     if not context.is_inter:
-        call = partial(context.core.reduce, root=served[0])
-        return _within(call, op, *_operands(context, sendbuf, recvbuf, is_root))
+        x, out = _operands(context, sendbuf, recvbuf, is_root)
+        if _by_exchange(context, op, x):
+            return _across(context, Purpose.Reduce, op, x, served, out)
+        return _within(partial(context.core.reduce, root=served[0]), op, x, out)
     source = region(sendbuf, writable=False) if served else None
     target = region(recvbuf, writable=True) if is_root else None
-    return _across(context, "Reduce", op, source, served, target)
+    return _across(context, Purpose.Reduce, op, source, served, target)
 
 
 def allreduce(context: Context, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> StartCollective:
     source, target = _operands(context, sendbuf, recvbuf, True)
-    if context.is_inter:
-        return _across(context, "Allreduce", op, source, context.peers, target)
+    if context.is_inter or _by_exchange(context, op, source):
+        return _across(context, Purpose.Allreduce, op, source, context.peers, target)
     return _within(context.core.all_reduce, op, source, target)
 
 
@@ -136,7 +151,7 @@ def _scattered(
     if not context.is_inter:
         return _within(context.core.reduce_scatter, op, source, target, counts)
     start = sum(counts[:rank]) * (source.nbytes // (source.count or 1))
-    return _across(context, "Reduce_scatter", op, source, context.peers, target, start)
+    return _across(context, Purpose.Reduce_scatter, op, source, context.peers, target, start)
 
 
 def reduce_scatter_block(

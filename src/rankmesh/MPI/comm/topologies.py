@@ -7,11 +7,12 @@ from rankmesh._native import Kind
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.geometry import Grid
 from rankmesh.MPI import constants as c
-from rankmesh.MPI.collectives import moves as moves
+from rankmesh.MPI.buffers.specs import mixed, vector
+from rankmesh.MPI.collectives.edges import equal, repeated
+from rankmesh.MPI.collectives.methods import exchange_variants
 from rankmesh.MPI.comm.base import CLASSES
 from rankmesh.MPI.comm.communicators import Intracomm
 from rankmesh.MPI.comm.topology_making import on_grid
-from rankmesh.MPI.completion.variants import variants
 from rankmesh.MPI.context import Topology
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.objects.collectives import along_topology
@@ -20,20 +21,20 @@ __all__ = ["Cartcomm", "Distgraphcomm", "Graphcomm", "Topocomm"]
 
 
 class Topocomm(Intracomm):
-    Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = variants(
-        Kind.all_gather, moves.neighbor_allgather
+    Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = exchange_variants(
+        Purpose.Neighbor_allgather, repeated, equal
     )
-    Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = variants(
-        Kind.all_gather, moves.neighbor_allgatherv
+    Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = exchange_variants(
+        Purpose.Neighbor_allgatherv, repeated, vector
     )
-    Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = variants(
-        Kind.all_to_all, moves.neighbor_alltoall
+    Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = exchange_variants(
+        Purpose.Neighbor_alltoall, equal, equal
     )
-    Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = variants(
-        Kind.all_to_all, moves.neighbor_alltoallv
+    Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = exchange_variants(
+        Purpose.Neighbor_alltoallv, vector, vector
     )
-    Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = variants(
-        Kind.all_to_all, moves.neighbor_alltoallw
+    Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = exchange_variants(
+        Purpose.Neighbor_alltoallw, mixed, mixed
     )
 
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:

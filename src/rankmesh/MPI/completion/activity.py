@@ -114,8 +114,8 @@ class Activity:
         received = self._complete()
         if under_way:
             forget(self)
-            if is_last and under_way:
-                catch_up()
+        if is_last:
+            catch_up()
         if status is not None:
             status._fill(*self.describe(), self.is_cancelled)
         return self.decode(received) if decodes and self.decode else None

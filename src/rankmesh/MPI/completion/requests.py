@@ -7,10 +7,13 @@ restores it, and after that nothing is called, since Python runs handlers at cal
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
+from rankmesh._native import MpiRequestState as _RequestState
 from rankmesh.core.request import await_first
+from rankmesh.deferred import np
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.completion.activity import NOTHING, Activity, Start, await_all
-from rankmesh.MPI.completion.under_way import catch_up, disown, under_way, watch
+from rankmesh.MPI.completion.under_way import catch_up, disown, watch
+from rankmesh.MPI.entries import entry, handled
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.status import Status
@@ -23,21 +26,40 @@ Requests = Sequence["Request"]
 Statuses = Sequence[Status] | None
 
 
-class _RequestState:
-    def __init__(self, current: Activity | None, start: Start | None) -> None:
-        self.current = current
-        self.start = start  # Of a persistent request.
+# The variants of the handler, as in native/mpi/requests.cpp.
+_ONE, _ALL, _ANY, _SOME, _BLOCKS, _DECODES = 0, 1, 2, 3, 4, 8
 
 
 def started(activity: Activity) -> "Request":
-    state = _RequestState(activity, None)
+    state = _RequestState()
+    state.current = activity
     if activity.writes:
         watch(activity, state)
     return Request._of(state)
 
 
-def persistent(start: Start) -> "Prequest":
-    return Prequest._of(_RequestState(None, start))
+def persistent(
+    start: Start, method: object, comm: Handle[Any], arguments: dict[str, Any]
+) -> "Prequest":
+    """`method` is the immediate call. Its handler is tried first, on copies of the arguments."""
+    comm._live().has_persistent_requests = True
+    state = _RequestState()
+    state.start, state.method = start, method
+    copies = (_copy_spec(x) if name.endswith("buf") else _copy(x) for name, x in arguments.items())
+    state.arguments = (_copy(comm), *copies)
+    return Prequest._of(state)
+
+
+def _copy_spec(spec: Any) -> Any:
+    return [spec[0], *map(_copy, spec[1:])] if isinstance(spec, list | tuple) and spec else spec
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Handle):
+        return value._family._of(value._object)
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _active(requests: Requests) -> dict[int, Activity]:
@@ -57,7 +79,7 @@ def _ready(active: dict[int, Activity], block: bool) -> list[int]:
             return [min(active)]
         if None not in waits:
             await_first([each for each in waits if each])
-    if under_way and not done:
+    if not done:
         catch_up()
     return done
 
@@ -103,8 +125,7 @@ def _take_all(
             raise
         if status is not None:
             status.error = c.SUCCESS
-    if under_way:
-        catch_up()
+    catch_up()
     return received if keep else _end_all(requests, chosen, received)
 
 
@@ -164,6 +185,38 @@ def _some(
     return done, _take_all(requests, active, done, statuses, decodes, keep)
 
 
+def _entry(how: int, variant: int) -> Any:
+    """It gives what the method of that variant does."""
+    block, decodes = bool(variant & _BLOCKS), bool(variant & _DECODES)
+
+    def one(request: "Request", status: Status | None) -> Any:
+        if not (block or request._is_done()):
+            return (False, None) if decodes else False
+        if not decodes:
+            return request._take(status, False) is None
+        return request._take(status, True) if block else (True, request._take(status, True))
+
+    # What the others give is cut down by a subscript, at which no signal's handler runs.
+    parts = {
+        _ALL: (1 if block else slice(2)) if decodes else 0,
+        _ANY: slice(0, 3, 1 + block) if decodes else 0 if block else slice(2),
+        _SOME: slice(2) if decodes else 0,
+    }
+    complete: Any = {_ALL: _all, _ANY: _any, _SOME: _some}.get(how)
+
+    def several(requests: Requests, statuses: Any) -> Any:
+        return complete(requests, statuses, block, decodes)[parts[how]]
+
+    return entry(one if how == _ONE else several, "complete", how | variant)
+
+
+_VARIANTS = _BLOCKS, _BLOCKS | _DECODES, 0, _DECODES
+_Wait, _wait, _Test, _test = (_entry(_ONE, each) for each in _VARIANTS)
+_Waitall, _waitall, _Testall, _testall = (_entry(_ALL, each) for each in _VARIANTS)
+_Waitany, _waitany, _Testany, _testany = (_entry(_ANY, each) for each in _VARIANTS)
+_Waitsome, _waitsome, _Testsome, _testsome = (_entry(_SOME, each) for each in _VARIANTS)
+
+
 class Request(Handle[_RequestState]):
     """The methods in lower case also give the objects that were received."""
 
@@ -192,21 +245,20 @@ class Request(Handle[_RequestState]):
         state = self._object
         if not (state and state.current) or state.current.is_done():
             return True
-        if under_way:
-            catch_up()
+        catch_up()
         return False
 
     def wait(self, status: Status | None = None) -> Any:
-        return self._take(status, True)
+        return _wait[self, status]
 
     def Wait(self, status: Status | None = None) -> bool:
-        return self._take(status, False) is None
+        return _Wait[self, status]  # type: ignore[no-any-return]
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
-        return (True, self._take(status, True)) if self._is_done() else (False, None)
+        return _test[self, status]  # type: ignore[no-any-return]
 
     def Test(self, status: Status | None = None) -> bool:
-        return self._is_done() and self._take(status, False) is None
+        return _Test[self, status]  # type: ignore[no-any-return]
 
     def Get_status(self, status: Status | None = None) -> bool:
         return self._is_done() and self._take(status, False, keep=True) is None
@@ -222,19 +274,19 @@ class Request(Handle[_RequestState]):
 
     @classmethod
     def waitany(cls, requests: Requests, status: Status | None = None) -> tuple[int, Any]:
-        return _any(requests, status, block=True, decodes=True)[::2]
+        return _waitany[requests, status]  # type: ignore[no-any-return]
 
     @classmethod
     def Waitany(cls, requests: Requests, status: Status | None = None) -> int:
-        return _any(requests, status, block=True, decodes=False)[0]
+        return _Waitany[requests, status]  # type: ignore[no-any-return]
 
     @classmethod
     def testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool, Any]:
-        return _any(requests, status, block=False, decodes=True)
+        return _testany[requests, status]  # type: ignore[no-any-return]
 
     @classmethod
     def Testany(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
-        return _any(requests, status, block=False, decodes=False)[:2]
+        return _Testany[requests, status]  # type: ignore[no-any-return]
 
     @classmethod
     def Get_status_any(cls, requests: Requests, status: Status | None = None) -> tuple[int, bool]:
@@ -242,19 +294,19 @@ class Request(Handle[_RequestState]):
 
     @classmethod
     def waitall(cls, requests: Requests, statuses: Statuses = None) -> list[Any]:
-        return _all(requests, statuses, block=True, decodes=True)[1]  # type: ignore[no-any-return]
+        return _waitall[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Waitall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, statuses, block=True, decodes=False)[0]
+        return _Waitall[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def testall(cls, requests: Requests, statuses: Statuses = None) -> tuple[bool, Any]:
-        return _all(requests, statuses, block=False, decodes=True)
+        return _testall[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Testall(cls, requests: Requests, statuses: Statuses = None) -> bool:
-        return _all(requests, statuses, block=False, decodes=False)[0]
+        return _Testall[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Get_status_all(cls, requests: Requests, statuses: Statuses = None) -> bool:
@@ -262,19 +314,19 @@ class Request(Handle[_RequestState]):
 
     @classmethod
     def waitsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, statuses, block=True, decodes=True)
+        return _waitsome[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Waitsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, statuses, block=True, decodes=False)[0]
+        return _Waitsome[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def testsome(cls, requests: Requests, statuses: Statuses = None) -> tuple[Any, Any]:
-        return _some(requests, statuses, block=False, decodes=True)
+        return _testsome[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Testsome(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
-        return _some(requests, statuses, block=False, decodes=False)[0]
+        return _Testsome[requests, statuses]  # type: ignore[no-any-return]
 
     @classmethod
     def Get_status_some(cls, requests: Requests, statuses: Statuses = None) -> list[int] | None:
@@ -288,11 +340,18 @@ class Request(Handle[_RequestState]):
     )
 
 
+@handled("start_all")
+def _start_all(requests: Sequence["Prequest"]) -> None:
+    for request in requests:
+        request.Start()
+
+
 class Prequest(Request):
     @classmethod
     def _accepts(cls, state: _RequestState) -> bool:
         return state.start is not None
 
+    @handled("start")
     def Start(self) -> None:
         state = self._live()
         if state.current or not state.start:
@@ -308,8 +367,7 @@ class Prequest(Request):
 
     @classmethod
     def Startall(cls, requests: Sequence[Self]) -> None:
-        for request in requests:
-            request.Start()
+        _start_all(requests)
 
 
 class Grequest(Request):

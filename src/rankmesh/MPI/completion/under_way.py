@@ -1,7 +1,8 @@
 """The requests that may yet write to the program's memory.
 
 An MPI library writes a receive's buffer during any call, whatever has become of its request. So
-every call that can tell a rank that a message has come ends with `if under_way: catch_up()`.
+every call that can tell a rank that a message has come ends with `catch_up()`. That sees to the
+requests that native code has started, and calls `settle_activities` for those that are here.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import functools
 import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
+
+from rankmesh._native import catch_up as catch_up
 
 if TYPE_CHECKING:
     from rankmesh.MPI.completion.activity import Activity
@@ -44,7 +47,7 @@ def forget(activity: Activity) -> None:
     under_way.pop(activity, None)
 
 
-def catch_up() -> None:
+def settle_activities() -> None:
     # One poll advances them all, which is enough for those that arrive in place.
     _settle_in_turn(under_way, 1)
     if _copying:

@@ -1,7 +1,7 @@
 """A collective's blocking, immediate and persistent methods, all from one builder.
 
-A *builder* takes the call's arguments, parses them and gives a *plan*. Running the plan reads the
-buffers and makes the call, which a persistent request does at each start.
+A *builder* takes the call's arguments and parses them. It gives a function that reads the buffers
+and makes the call, which a persistent request runs at each start.
 """
 
 from __future__ import annotations
@@ -9,25 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeAlias
 
-from rankmesh._native import Kind, is_dense_numbers
-from rankmesh.buffers.dtypes import Array
-from rankmesh.deferred import np
+from rankmesh._native import Kind
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Prequest, Request, persistent, started
-from rankmesh.MPI.completion.under_way import catch_up, under_way
+from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import Context
+from rankmesh.MPI.entries import entry, parameters_of
 
 P = ParamSpec("P")
 StartCollective: TypeAlias = Callable[[Activity, bool], Any]
 """Gives the communicator's request if passed True, and otherwise waits."""
 
-
-def flat(buf: object) -> Array | None:
-    """An array of numbers in memory order, if that is all that the argument is."""
-    if type(buf) is not np.ndarray or not is_dense_numbers(buf):
-        return None
-    return buf if buf.ndim == 1 else buf.ravel("K")
+_IMMEDIATE = 0x100  # In the variant of either handler.
+HAS_COUNTS = 0x200
 
 
 def _start(start: StartCollective, activity: Activity) -> Activity:
@@ -36,14 +31,21 @@ def _start(start: StartCollective, activity: Activity) -> Activity:
 
 
 def variants(
-    kind: Kind, builder: Callable[Concatenate[Context, P], StartCollective]
+    kind: Kind,
+    builder: Callable[Concatenate[Context, P], StartCollective],
+    flags: int = 0,
+    exchange: int | None = None,
 ) -> tuple[
     Callable[Concatenate[Any, P], None],
     Callable[Concatenate[Any, P], Request],
     Callable[..., Prequest],
 ]:
-    """`kind` is what the other ranks are told that this one has refused."""
-    arity = builder.__code__.co_argcount - 1
+    """The handler runs the core's collective of that kind, or else that variant of an exchange.
+
+    `kind` is also what the other ranks are told that this one has refused.
+    """
+    handler, variant = ("exchange", exchange) if exchange else ("collective", kind.value | flags)
+    names, defaults = parameters_of(builder)
 
     def build(context: Context, /, *args: P.args, **keywords: P.kwargs) -> StartCollective:
         try:
@@ -56,15 +58,17 @@ def variants(
         build(self._live(), *args, **keywords)(activity := Activity(), False)
         for finish in activity.finishers:
             finish()
-        if under_way:
-            catch_up()
+        catch_up()
 
     def immediate(self: Any, /, *args: P.args, **keywords: P.kwargs) -> Request:
         return started(_start(build(self._live(), *args, **keywords), Activity()))
 
-    def repeatable(self: Any, /, *args: Any, info: object = None, **keywords: Any) -> Prequest:
-        start = builder(self._live(), *args[:arity], **keywords)  # One more would be `info`.
-        self._live().has_persistent_requests = True
-        return persistent(lambda activity: _start(start, activity))
+    method = entry(immediate, handler, variant | _IMMEDIATE, like=builder)
 
-    return blocking, immediate, repeatable
+    def repeatable(self: Any, /, *args: Any, info: object = None, **keywords: Any) -> Prequest:
+        start = builder(self._live(), *args[: len(names)], **keywords)  # One more would be `info`.
+        given = defaults | keywords | dict(zip(names, args, strict=False))
+        arguments = {name: given[name] for name in names}
+        return persistent(lambda activity: _start(start, activity), method, self, arguments)
+
+    return entry(blocking, handler, variant, like=builder), method, repeatable

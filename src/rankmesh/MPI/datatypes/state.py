@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+from rankmesh._native import MpiDatatype, plain_dtype
 from rankmesh.deferred import np
 from rankmesh.MPI.datatypes.signature import Element
 from rankmesh.MPI.datatypes.typemap import Typemap
+from rankmesh.MPI.entries import Described
 
 # For each combiner, the arguments that `Get_contents` reports as integers and as addresses.
 # "#name" is the length of that argument.
@@ -31,7 +34,11 @@ _CONTENTS = {
 }
 
 
-class TypeState:
+# What an operation's meaning depends on, by the number that native code has for it.
+_KINDS: list[tuple[Element | None, np.dtype[Any], bool]] = []
+
+
+class TypeState(Described):
     def __init__(
         self,
         typemap: Typemap,
@@ -62,6 +69,30 @@ class TypeState:
         if self.combiner == "DUP":
             return self.sources[0].element
         return self.typemap.signature.element if self.is_predefined else None
+
+    def describe(self) -> MpiDatatype | None:
+        signature, layout, _, extent, _ = self.typemap
+        bounds, runs = layout.bounds(), layout.runs
+        sizes = signature.size, extent, layout.offset, *bounds
+        if not self.committed or max(map(abs, sizes)) >= MpiDatatype.LARGEST:
+            return None
+        element = signature.element
+        if (kind := (element, signature.dtype, self.element is None)) not in _KINDS:
+            _KINDS.append(kind)
+        value = element.dtype if element else signature.dtype
+        return MpiDatatype(
+            weakref.ref(self),
+            np.empty(0, signature.dtype),
+            plain_dtype(value["value"] if value.names else value),
+            _KINDS.index(kind),
+            signature.size,
+            extent,
+            bounds,
+            layout.offset,
+            layout.cell_size,
+            layout.dims,
+            list(zip(runs.starts.tolist(), runs.lengths.tolist(), strict=True)) if runs else [],
+        )
 
     def twin(self) -> TypeState:
         """An equivalent type that can be freed without touching this one's attributes."""

@@ -10,7 +10,7 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.buffers.specs import region
 from rankmesh.MPI.completion.activity import FROM_NOBODY, Activity, Found
 from rankmesh.MPI.completion.requests import Request, started
-from rankmesh.MPI.completion.under_way import catch_up, under_way
+from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import HasContext
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.messages import steps as steps
@@ -21,7 +21,7 @@ __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
 T = TypeVar("T")
 
 
-class _Held:
+class Held:
     def __init__(self, data: Array | None, found: Found) -> None:
         self._data, self.found = data, found
 
@@ -30,10 +30,10 @@ class _Held:
         return np.empty(0, np.uint8) if self._data is None else self._data
 
 
-_NO_MESSAGE = _Held(None, FROM_NOBODY)
+_NO_MESSAGE = Held(None, FROM_NOBODY)
 
 
-class Message(Handle[_Held]):
+class Message(Handle[Held]):
     _error_class = c.ERR_REQUEST
 
     @classmethod
@@ -58,8 +58,7 @@ class Message(Handle[_Held]):
         def if_there(activity: Activity) -> Self | None:
             if not activity.is_done():
                 activity.cancel()
-            if under_way:
-                catch_up()
+            catch_up()
             return None if activity.is_cancelled else cls._holding(activity, status)
 
         start = steps.object_receiver(comm._live(), None, source, tag)
@@ -71,7 +70,7 @@ class Message(Handle[_Held]):
     def _holding(cls, activity: Activity, status: Status | None) -> Self:
         activity.decode = lambda data: data
         data = activity.finish(status)
-        return cls._of(_NO_MESSAGE if data is None else _Held(data, activity.describe()))
+        return cls._of(_NO_MESSAGE if data is None else Held(data, activity.describe()))
 
     def _activity(self) -> Activity:
         activity = Activity()
@@ -106,7 +105,11 @@ class Message(Handle[_Held]):
         return self._use_up(started(self._activity()))
 
     def recv(self, status: Status | None = None) -> Any:
-        return self._use_up(self._activity().finish(status))
+        held = self._live()
+        catch_up()
+        if status is not None:
+            status._fill(*held.found)
+        return self._use_up(steps.unpickled(held.data))
 
 
 MESSAGE_NULL = Message._predefined("MESSAGE_NULL", None)

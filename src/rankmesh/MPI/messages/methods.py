@@ -5,24 +5,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rankmesh.comm import attempts
-from rankmesh.core.arguments import ANY
-from rankmesh.errors import MismatchError
 from rankmesh.MPI.buffers.specs import region
-from rankmesh.MPI.completion.activity import FROM_NOBODY, Activity, Start, TruncationError, found_in
+from rankmesh.MPI.completion.activity import FROM_NOBODY, Activity, Start, found_in
 from rankmesh.MPI.completion.requests import Prequest, Request, persistent, started
-from rankmesh.MPI.completion.under_way import catch_up, under_way
-from rankmesh.MPI.completion.variants import flat
-from rankmesh.MPI.constants import ANY_SOURCE, ANY_TAG, ERR_TRUNCATE
+from rankmesh.MPI.completion.under_way import catch_up
+from rankmesh.MPI.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from rankmesh.MPI.context import HasContext, receive_tag, send_tag
+from rankmesh.MPI.entries import entry, handled
 from rankmesh.MPI.messages import steps as steps
 from rankmesh.MPI.messages.matched import Message
+from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.status import Status
 
-
-def _is_rank(peer: object) -> bool:
-    """And not one of MPI's negative constants."""
-    return type(peer) is int and peer >= 0
+# The variants of the handlers, as in native/mpi/messages.cpp.
+_IMMEDIATE, _REPLACES, _HOLDS = 1, 8, 16
+_MODES = {steps.STANDARD: 0, steps.SYNCHRONOUS: 2, steps.BUFFERED: 4}
 
 
 def _sender(mode: int) -> Callable[[HasContext, Any, int, int], Start]:
@@ -40,82 +37,75 @@ def _sender(mode: int) -> Callable[[HasContext, Any, int, int], Start]:
 def _send_variants(mode: int) -> tuple[Any, Any, Any]:
     start = _sender(mode)
 
+    @handled("send", _MODES[mode])
     def blocking(self: HasContext, buf: Any, dest: int, tag: int = 0) -> None:
         start(self, buf, dest, tag)(Activity()).finish()
 
+    @handled("send", _MODES[mode] | _IMMEDIATE)
     def immediate(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Request:
         return started(start(self, buf, dest, tag)(Activity()))
 
-    def repeatable(self: HasContext, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        self._live().has_persistent_requests = True
-        return persistent(start(self, buf, dest, tag))
+    def repeatable(self: Any, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        arguments = {"buf": buf, "dest": dest, "tag": tag}
+        return persistent(start(self, buf, dest, tag), immediate, self, arguments)
 
     return blocking, immediate, repeatable
 
 
-def _object_sender(self: HasContext, obj: Any, dest: int, tag: int, mode: int) -> Start:
-    context = self._live()
-    peer, tag = context.dest(dest), send_tag(tag)
-    if peer is None:
-        return steps.nothing
-    x = steps.pickled(obj)
-    return lambda activity: steps.send(activity, context, x, peer, tag, mode)
+def _on_objects(send: Callable[..., Any]) -> Callable[..., Any]:
+    def send_object(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Any:
+        return send(self, None if dest == PROC_NULL else pickle.dumps(obj), dest, tag)
 
-
-def _object_send_variants(mode: int) -> tuple[Any, Any]:
-    def immediate(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Request:
-        return started(_object_sender(self, obj, dest, tag, mode)(Activity()))
-
-    def blocking(self: HasContext, obj: Any, dest: int, tag: int = 0) -> None:
-        _object_sender(self, obj, dest, tag, mode)(Activity()).finish()
-
-    return blocking, immediate
+    return send_object
 
 
 def _block(start: Start, status: Status | None) -> Any:
     return steps.receiving(start, lambda activity: activity.finish(status))
 
 
+def _irecv_into(self: "Messages", buf: Any, source: int, tag: int) -> Request:
+    return steps.receiving(self._receiver(buf, source, tag), started)
+
+
+def _irecv_object(self: HasContext, buf: Any, source: int, tag: int) -> Request:
+    return steps.receiving(steps.object_receiver(self._live(), buf, source, tag), started)
+
+
+def _recv_object(self: HasContext, buf: Any, source: int, tag: int, status: Status | None) -> Any:
+    return _block(steps.object_receiver(self._live(), buf, source, tag), status)
+
+
+def _probe_matched(self: HasContext, _: None, source: int, tag: int, status: Status | None) -> Any:
+    return Message.Probe(self, source, tag, status)
+
+
+_Irecv = entry(_irecv_into, "receive", _IMMEDIATE)
+_irecv = entry(_irecv_object, "receive_whole", _IMMEDIATE)
+_recv = entry(_recv_object, "receive_whole")
+_mprobe = entry(_probe_matched, "receive_whole", _HOLDS)
+
+
 class Messages(HasContext):
-    _send, Isend, Send_init = _send_variants(steps.STANDARD)
+    Send, Isend, Send_init = _send_variants(steps.STANDARD)
     Bsend, Ibsend, Bsend_init = _send_variants(steps.BUFFERED)
     Ssend, Issend, Ssend_init = _send_variants(steps.SYNCHRONOUS)
-    Rsend, Irsend, Rsend_init = _send, Isend, Send_init
-    send, isend = _object_send_variants(steps.STANDARD)
-    bsend, ibsend = _object_send_variants(steps.BUFFERED)
-    ssend, issend = _object_send_variants(steps.SYNCHRONOUS)
+    Rsend, Irsend, Rsend_init = Send, Isend, Send_init
+    send, isend = _on_objects(Send), _on_objects(Isend)
+    bsend, ibsend = _on_objects(Bsend), _on_objects(Ibsend)
+    ssend, issend = _on_objects(Ssend), _on_objects(Issend)
 
-    def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        core, x = (self._object or self._live()).core, flat(buf) if _is_rank(dest) else None
-        if x is None or attempts.send(core, x, dest, tag) is NotImplemented:
-            self._send(buf, dest, tag)
-
+    @handled("receive")
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        context = self._object or self._live()
-        if (
-            status is None
-            and not context.put_back
-            and (_is_rank(source) or source == ANY_SOURCE)
-            and (out := flat(buf)) is not None
-        ):
-            peer, wanted = ANY if source == ANY_SOURCE else source, ANY if tag == ANY_TAG else tag
-            try:
-                if attempts.recv(context.core, peer, wanted, out=out) is out:
-                    if under_way:
-                        catch_up()
-                    return
-            except MismatchError as error:
-                raise TruncationError(ERR_TRUNCATE, str(error)) from None
         _block(self._receiver(buf, source, tag), status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return steps.receiving(self._receiver(buf, source, tag), started)
+        return _Irecv[self, buf, source, tag]  # type: ignore[no-any-return]
 
-    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
-        self._live().has_persistent_requests = True
-        return persistent(self._receiver(buf, source, tag))
+    def Recv_init(self: Any, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
+        arguments = {"buf": buf, "source": source, "tag": tag}
+        return persistent(self._receiver(buf, source, tag), _Irecv, self, arguments)
 
     def _receiver(self, buf: Any, source: int, tag: int) -> Start:
         context = self._object or self._live()
@@ -143,6 +133,7 @@ class Messages(HasContext):
         receive = self._receiver(recvbuf, source, recvtag)
         return lambda activity: send(receive(activity))
 
+    @handled("send_and_receive")
     def Sendrecv(
         self,
         sendbuf: Any,
@@ -170,6 +161,7 @@ class Messages(HasContext):
         _sender(steps.BUFFERED)(self, buf, dest, sendtag)(Activity())
         return receive
 
+    @handled("send_and_receive", _REPLACES)
     def Sendrecv_replace(
         self,
         buf: Any,
@@ -183,7 +175,7 @@ class Messages(HasContext):
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """An object of any size arrives whole, even if it does not fit `buf`."""
-        return steps.receiving(steps.object_receiver(self._live(), buf, source, tag), started)
+        return _irecv[self, buf, source, tag]  # type: ignore[no-any-return]
 
     def recv(
         self,
@@ -194,7 +186,7 @@ class Messages(HasContext):
     ) -> Any:
         if buf is not None:
             warnings.warn("the 'buf' argument is deprecated", UserWarning, stacklevel=2)
-        return _block(steps.object_receiver(self._live(), buf, source, tag), status)
+        return _recv[self, buf, source, tag, status]
 
     def sendrecv(
         self,
@@ -206,15 +198,25 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        send = _object_sender(self, sendobj, dest, sendtag, steps.STANDARD)
+        if source != ANY_SOURCE or recvtag != ANY_TAG:  # Nothing is sent if these are bad.
+            self._live().source(source), receive_tag(recvtag)
+        if (sending := Messages.isend(self, sendobj, dest, sendtag)).Test():
+            return _recv[self, recvbuf, source, recvtag, status]
         receive = steps.object_receiver(self._live(), recvbuf, source, recvtag)
-        return _block(lambda activity: send(receive(activity)), status)
 
+        def both(activity: Activity) -> Activity:
+            receive(activity).requests += sending._live().current.requests
+            return activity
+
+        return _block(both, status)
+
+    @handled("probe")
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
         return self._probe(source, tag, status, block=True)
 
+    @handled("probe", _IMMEDIATE)
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
@@ -225,8 +227,7 @@ class Messages(HasContext):
         peer, wanted = context.source(source), receive_tag(tag)
         taken = context.put_back and peer is not None and steps.find_put_back(context, peer, wanted)
         seen = taken.status if taken else context.core.probe(peer, wanted, block=block)
-        if under_way:
-            catch_up()
+        catch_up()
         if peer is not None and seen is None:
             return False
         if status is not None:
@@ -236,11 +237,12 @@ class Messages(HasContext):
     def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Message:
-        return Message.Probe(self, source, tag, status)
+        return _mprobe[self, None, source, tag, status]  # type: ignore[no-any-return]
 
     def Improbe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Message | None:
-        return Message.Iprobe(self, source, tag, status)
+        is_there = Messages.Iprobe(self, source, tag)
+        return Message.Iprobe(self, source, tag, status) if is_there else None
 
     probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe

@@ -25,10 +25,6 @@ T = TypeVar("T")
 STANDARD, BUFFERED, SYNCHRONOUS = range(3)
 
 
-def pickled(obj: object) -> Array:
-    return np.frombuffer(pickle.dumps(obj), np.uint8)
-
-
 def unpickled(data: Array | None) -> object:
     return pickle.loads(data.data.cast("B")) if data is not None and data.size else None
 

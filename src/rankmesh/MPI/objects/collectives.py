@@ -9,7 +9,7 @@ from rankmesh.core.arguments import listed
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.MPI import constants as c
-from rankmesh.MPI.completion.under_way import catch_up, under_way
+from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import Context, HasContext
 from rankmesh.MPI.objects.folds import Fold
 from rankmesh.MPI.objects.pickling import pickle
@@ -20,8 +20,7 @@ def _run(
     context: Context, kind: Kind, content: object, root: int = 0, pickler: object = pickle
 ) -> Any:
     result = context.whole._objects(kind, content, root, pickler=pickler)
-    if under_way:
-        catch_up()
+    catch_up()
     return result
 
 
@@ -34,6 +33,8 @@ def _role(context: Context, kind: Kind, root: int) -> tuple[bool, list[int]]:
 
 
 def _one_each(context: Context, objects: Iterable[Any] | None, peers: Sequence[int]) -> list[Any]:
+    if type(objects) is list and len(objects) == len(peers):
+        return objects
     with context.whole._refusing(Kind.all_to_all, Purpose.OBJECTS):
         return (
             [None] * len(peers) if objects is None else listed(list(objects), "sendobj", len(peers))
@@ -82,37 +83,38 @@ def _gather(
 
 
 class ObjectCollectives(HasContext):
-    def barrier(self) -> None:
-        self._live().whole.barrier()
-        if under_way:
-            catch_up()
-
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
-        context = self._live()
+        context = self._object or self._live()
+        if type(root) is int and 0 <= root < context.roots:
+            return _run(context, Kind.broadcast, obj, root)
         is_root, served = _role(context, Kind.broadcast, root)
         if context.is_inter:
             return _from_root(context, "bcast", [obj] * len(context.peers), is_root, served)
         return _run(context, Kind.broadcast, obj, served[0])
 
     def scatter(self, sendobj: Iterable[Any] | None = None, root: int = 0) -> Any:
-        context = self._live()
-        is_root, served = _role(context, Kind.scatter, root)
-        if context.is_inter:
-            return _from_root(context, "scatter", sendobj, is_root, served)
-        objects = _one_each(context, sendobj, context.peers) if is_root else None
-        return _run(context, Kind.scatter, objects, served[0])
+        context = self._object or self._live()
+        if type(root) is not int or not 0 <= root < context.roots:
+            is_root, served = _role(context, Kind.scatter, root)
+            if context.is_inter:
+                return _from_root(context, "scatter", sendobj, is_root, served)
+            root = served[0]
+        objects = _one_each(context, sendobj, context.peers) if root == context.core.rank else None
+        return _run(context, Kind.scatter, objects, root)
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
-        context = self._live()
+        context = self._object or self._live()
+        if type(root) is int and 0 <= root < context.roots:
+            return _run(context, Kind.gather, sendobj, root)
         return _gather(context, "gather", sendobj, *_role(context, Kind.gather, root), pickle)
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        context = self._live()
-        everyone = _run(context, Kind.all_gather, sendobj)
-        return [everyone[peer] for peer in context.peers]
+        context = self._object or self._live()
+        everyone: list[Any] = _run(context, Kind.all_gather, sendobj)
+        return everyone[context.peers.start : context.peers.stop] if context.is_inter else everyone
 
     def alltoall(self, sendobj: Iterable[Any] | None) -> Any:
-        context = self._live()
+        context = self._object or self._live()
         objects = _one_each(context, sendobj, context.peers)
         if context.is_inter:
             return exchange_objects(context, "alltoall", context.peers, objects, context.peers)
@@ -160,8 +162,7 @@ class ObjectScans(ObjectCollectives):
 
 def along_topology(context: Context, name: str, objects: Iterable[Any] | None) -> list[Any]:
     assert context.topology
-    kind, sources, destinations, _ = context.topology
-    ports = [port ^ (kind == c.CART) for port in range(len(sources))]
+    (_, sources, destinations, _), ports = context.topology, context.topology.receiving_order
     sent = _one_each(context, objects, destinations)
     received = exchange_objects(
         context, name, destinations, sent, [sources[port] for port in ports]

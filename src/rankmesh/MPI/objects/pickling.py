@@ -26,6 +26,8 @@ class Pickle:
     ) -> None:
         self._dumps: Callable[..., bytes] = dumps or standard.dumps
         self._loads: Callable[..., Any] = loads or standard.loads
+        # A collective may then send plain data in a quicker format.
+        self._is_standard = self._dumps is standard.dumps and self._loads is standard.loads
         self.PROTOCOL = protocol
         self.THRESHOLD = threshold
 

@@ -4,14 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankmesh._native import Operation, Outcome
+from rankmesh._native import Operation, Outcome, read_record
 from rankmesh.buffers.buffer import ArraySpec
 from rankmesh.diagnostics import failures
 from rankmesh.diagnostics.calls import (
     CallReport,
+    Purpose,
+    Record,
     describe_call,
     describe_message_call,
     disagreement,
+    edges_disagree,
     neighbors_disagree,
 )
 from rankmesh.diagnostics.wording import name_site
@@ -141,13 +144,18 @@ class ShmTransfer(Transfer[Arrival]):
         engine, outcome = self.engine, operation.outcome
         if outcome in (Outcome.mismatch, Outcome.size_mismatch) and operation.address is None:
             reports = [CallReport(*each) for each in operation.reports]
+            sites = [name_site(each.file, each.line) for each in reports]
+            if discords := operation.discords:
+                purpose = Purpose(Record(*read_record(operation.record, engine.size)).purpose)
+                place = operation.sequence, engine.label, engine.members
+                return edges_disagree(purpose, discords, sites, *place)
             if edges := operation.mismatched_edges:
                 return neighbors_disagree(
                     [
                         (a, b, port, _name_spec(sent), _name_spec(out))
                         for a, b, port, sent, out in edges
                     ],
-                    [name_site(each.file, each.line) for each in reports],
+                    sites,
                     operation.sequence,
                     engine.label,
                 )

@@ -1,0 +1,259 @@
+// The handlers of the adapter's point-to-point calls.
+#include "mpi/buffers.hpp"
+#include "mpi/comm.hpp"
+#include "mpi/requests.hpp"
+#include "mpi/status.hpp"
+#include "python/numpy.hpp"
+
+namespace rankmesh::mpi {
+namespace {
+
+// The variants, as in rankmesh/MPI/messages/methods.py.
+enum MessageVariant {
+  kImmediate = 1,
+  kSynchronousMode = 2,
+  kBuffered = 4,
+  kReplaces = 8,
+  kHolds = 16
+};
+// Beyond it, an object is unpickled where it has arrived, and not from a copy.
+constexpr i64 kMostCopiedPickle = 16 * kKiB;
+
+struct Envelope {
+  i64 peer = kProcNull, tag = 0;
+};
+
+bool read_envelope(const Comm& comm, PyObject* peer, PyObject* tag, bool may_be_any, Envelope& to) {
+  return comm && read_plain_integer(peer, to.peer) && read_plain_integer(tag, to.tag) &&
+         (may_be_any ? kAnySource : kProcNull) <= to.peer && to.peer < comm->peers &&
+         (may_be_any ? kMpiAnyTag : 0) <= to.tag && to.tag <= INT_MAX &&
+         (!may_be_any || PyDict_GET_SIZE(comm->put_back.ptr()) == 0);
+}
+
+enum class Purpose : u8 { transfer, synchronous, both, probe, poll };
+
+Shared<Plan> find_plan(const Comm& comm, i64 dest, i64 source, Purpose purpose) {
+  const u64 peers = u64(u32(dest)) << 32 | u32(source);
+  return comm.find_plan(Family::messages, {u64(purpose), peers}, [&] {
+    return call_python(from_adapter<"plan_message">(), comm.context, dest, source,
+                       purpose == Purpose::synchronous, purpose == Purpose::both,
+                       purpose >= Purpose::probe, purpose == Purpose::poll);
+  });
+}
+
+// Waits for a blocking call's receive, if it has one, and says what that has found.
+nb::object finish_receiving(Invocation& invocation, PyObject* status) {
+  invocation.keeps_match = status != Py_None || !invocation.unpackers.empty();
+  try {
+    invocation.finish();
+  } catch (nb::python_error& error) {
+    if (invocation.has_started() && invocation.operations()[0]->has_succeeded()) {
+      invocation.deliver({});  // It was interrupted, with the message taken.
+    }
+    const nb::object reworded = call_python(from_adapter<"as_truncation">(), error.value());
+    if (reworded.is_none()) throw;
+    PyErr_SetObject(reworded.type().ptr(), reworded.ptr());
+    throw nb::python_error();
+  }
+  if (status != Py_None) {
+    fill_status(status,
+                invocation.plan->source == kNobody ? kFromNobody : invocation.match.found());
+  }
+  catch_up();
+  return nb::none();
+}
+
+// (buf, dest, tag)
+nb::object send(const Arguments& arguments) {
+  const int variant = arguments.method.variant;
+  const Comm comm(arguments.raw[0]);
+  Envelope to;
+  if (!read_envelope(comm, arguments.at(1), arguments.at(2), false, to)) return {};
+  if (to.peer == kProcNull) return variant & kImmediate ? finished_request() : nb::none();
+  Buffer buffer;
+  Region region;
+  if (!buffer.read(arguments.at(0), false, region) || region.bytes() > comm.max_bytes()) return {};
+  Shared<Plan> plan =
+      find_plan(comm, to.peer, kProcNull,
+                variant & kSynchronousMode ? Purpose::synchronous : Purpose::transfer);
+  if (!plan) return {};
+  Array x;
+  Operand operand;
+  buffer.as_source(region, Form::strided, operand, x);
+  if (send_at_once(*plan, x, to.tag)) return variant & kImmediate ? finished_request() : nb::none();
+  if (variant & kBuffered) buffer.as_source(region, Form::copy, operand, x);
+  const auto start = [&](Invocation& invocation) {
+    invocation.plan = std::move(plan);
+    invocation.x = std::move(operand);
+    start_message(invocation, x, to.tag, Array(), 0);
+  };
+  if (!(variant & (kImmediate | kBuffered))) {
+    Invocation invocation(false);
+    start(invocation);
+    return invocation.finish();
+  }
+  auto invocation = Shared<Invocation>::make(true);
+  start(*invocation);
+  nb::object request = start_request(std::move(invocation), 0);
+  // A buffered send goes on without its request.
+  return !(variant & kBuffered) ? request : variant & kImmediate ? finished_request() : nb::none();
+}
+
+// (buf, source, tag[, status])
+nb::object receive(const Arguments& arguments) {
+  const bool is_immediate = arguments.method.variant & kImmediate;
+  PyObject* const status = is_immediate ? Py_None : arguments.at(3);
+  const Comm comm(arguments.raw[0]);
+  Envelope from;
+  if (!read_envelope(comm, arguments.at(1), arguments.at(2), true, from) ||
+      !is_status_or_none(status)) {
+    return {};
+  }
+  if (from.peer == kProcNull) {
+    fill_status(status, kFromNobody);
+    return is_immediate ? finished_request(kHasNoPeer) : nb::none();
+  }
+  Buffer buffer;
+  Region region;
+  if (!buffer.read(arguments.at(0), true, region) || region.bytes() > comm.max_bytes()) return {};
+  Shared<Plan> plan = find_plan(comm, kProcNull, from.peer, Purpose::transfer);
+  if (!plan) return {};
+  const auto start = [&](Invocation& invocation) {
+    Array out;
+    invocation.plan = std::move(plan);
+    buffer.as_target(region, Form::strided, invocation.out, out, invocation);
+    start_message(invocation, Array(), 0, out, from.tag);
+  };
+  if (is_immediate) {
+    auto invocation = Shared<Invocation>::make(true);
+    start(*invocation);
+    return start_request(std::move(invocation), kWrites | kReceives);
+  }
+  Invocation invocation(false);
+  start(invocation);
+  return finish_receiving(invocation, status);
+}
+
+// (sendbuf, dest, sendtag, recvbuf, source, recvtag, status), or with one buffer for both.
+nb::object send_and_receive(const Arguments& arguments) {
+  const bool replaces = arguments.method.variant & kReplaces;
+  const int rest = replaces ? 3 : 4;
+  PyObject* const status = arguments.at(rest + 2);
+  const Comm comm(arguments.raw[0]);
+  Envelope to, from;
+  if (!read_envelope(comm, arguments.at(1), arguments.at(2), false, to) ||
+      !read_envelope(comm, arguments.at(rest), arguments.at(rest + 1), true, from) ||
+      !is_status_or_none(status)) {
+    return {};
+  }
+  const bool sends = to.peer != kProcNull, receives = from.peer != kProcNull;
+  if (!sends && !receives) return fill_status(status, kFromNobody), nb::none();
+  Buffer source, target;
+  Region sent, wanted;
+  if ((sends && (!source.read(arguments.at(0), false, sent) || sent.bytes() > comm.max_bytes())) ||
+      (receives && (!target.read(arguments.at(replaces ? 0 : 3), true, wanted) ||
+                    wanted.bytes() > comm.max_bytes()))) {
+    return {};
+  }
+  Shared<Plan> plan =
+      find_plan(comm, to.peer, from.peer, sends && receives ? Purpose::both : Purpose::transfer);
+  if (!plan || !plan->native_team()) return {};  // An engine in Python takes one tag for both.
+  Invocation invocation(false);
+  invocation.plan = std::move(plan);
+  Array x, out;
+  if (sends) source.as_source(sent, Form::strided, invocation.x, x);
+  if (receives) target.as_target(wanted, Form::strided, invocation.out, out, invocation);
+  if (sends && receives && send_at_once(*invocation.plan, x, to.tag)) {
+    x.dtype = Dtype::none;
+  } else if (sends && replaces) {
+    source.as_source(sent, Form::copy, invocation.x, x);
+  }
+  start_message(invocation, x, to.tag, out, from.tag);
+  return finish_receiving(invocation, status);
+}
+
+// (source, tag, status)
+nb::object probe(const Arguments& arguments) {
+  const bool polls = arguments.method.variant & kImmediate;
+  PyObject* const status = arguments.at(2);
+  const Comm comm(arguments.raw[0]);
+  Envelope from;
+  if (!read_envelope(comm, arguments.at(0), arguments.at(1), true, from) ||
+      from.peer == kProcNull || !is_status_or_none(status)) {
+    return {};
+  }
+  Shared<Plan> plan = find_plan(comm, kProcNull, from.peer, polls ? Purpose::poll : Purpose::probe);
+  if (!plan) return {};
+  Found found;
+  Poll outcome = peek_at_once(*plan, from.tag, found);
+  if (outcome == Poll::unknown) {
+    Invocation invocation(false);
+    invocation.plan = std::move(plan);
+    invocation.keeps_match = true;
+    if (start_message(invocation, Array(), 0, Array(), from.tag)) invocation.finish();
+    if (invocation.match) found = invocation.match.found();
+    outcome = invocation.match ? Poll::done : Poll::pending;
+  }
+  catch_up();
+  if (outcome == Poll::done) fill_status(status, found);
+  return nb::bool_(outcome == Poll::done);
+}
+
+// (buf, source, tag[, status]). It takes a message of any length, and gives the object in it, a
+// request for that, or with `kHolds` an MPI.Message.
+nb::object receive_whole(const Arguments& arguments) {
+  const int variant = arguments.method.variant;
+  PyObject* const status = variant & kImmediate ? Py_None : arguments.at(3);
+  const Comm comm(arguments.raw[0]);
+  Envelope from;
+  const bool has_size = variant & kImmediate && PyLong_CheckExact(arguments.at(0));
+  if ((arguments.at(0) != Py_None && !has_size) ||
+      !read_envelope(comm, arguments.at(1), arguments.at(2), true, from) ||
+      from.peer == kProcNull || !is_status_or_none(status)) {
+    return {};
+  }
+  auto invocation = Shared<Invocation>::make(true);
+  if (!(invocation->plan = find_plan(comm, kProcNull, from.peer, Purpose::transfer))) return {};
+  start_message(*invocation, Array(), 0, Array(), from.tag);
+  const auto as_request = [&] {
+    return start_request(std::move(invocation), kReceives | kUnpickles, comm->put_back);
+  };
+  if (variant & kImmediate) return as_request();
+  nb::object request;
+  try {
+    if (!invocation->has_started() || invocation->plan->is_traced || !invocation->finish_soon()) {
+      request = as_request();
+      return variant & kHolds
+                 ? call_python(from_adapter<"hold_request">(), request, nb::handle(status))
+                 : call_method<"wait">(request, nb::handle(status));
+    }
+    const auto& received = static_cast<Receive&>(*invocation->operations()[0]);
+    const Found found{received.found_source + invocation->plan->source_shift, received.found_tag,
+                      received.out.bytes()};
+    catch_up();
+    fill_status(status, found);
+    if (variant & kHolds) {
+      return call_python(from_adapter<"hold">(), invocation->deliver({}), found.source, found.tag);
+    }
+    if (found.bytes == 0 || found.bytes > kMostCopiedPickle) {
+      return call_python(from_adapter<"unpickled">(), invocation->deliver({}));
+    }
+    return call_python(attribute<"_loads">(from_adapter<"pickle">()),
+                       nb::bytes(received.out.data, found.bytes));
+  } catch (const std::exception&) {
+    if (!request.is_valid() && !invocation) throw;
+    retract(request.is_valid() ? request : as_request());
+  }
+}
+
+}  // namespace
+
+void define_messages() {
+  define_handler("send", send);
+  define_handler("receive", receive);
+  define_handler("send_and_receive", send_and_receive);
+  define_handler("probe", probe);
+  define_handler("receive_whole", receive_whole);
+}
+
+}  // namespace rankmesh::mpi
