@@ -88,6 +88,30 @@ bool Invocation::finish_soon() const {
       operations(), [&](Operation* operation) { return rankmesh::finish_soon(*operation, bytes); });
 }
 
+Poll Invocation::look() const {
+  if (fork_depth != sys::fork_depth) return Poll::unknown;
+  return has_succeeded() ? Poll::done : has_failed() ? Poll::unknown : Poll::pending;
+}
+
+Poll Invocation::poll() const {
+  if (const Poll outcome = look(); outcome != Poll::pending) return outcome;
+  if (plan->has_timeout) return Poll::unknown;
+  for (Operation* operation : operations()) poll_once(*operation, bytes);
+  return look();
+}
+
+void await_first(std::span<Invocation* const> invocations) {
+  std::vector<Operation*> operations;
+  i64 bytes = 0;
+  for (const Invocation* each : invocations) {
+    bytes = std::max(bytes, each->bytes);
+    for (Operation* operation : each->operations()) {
+      if (!operation->has_succeeded()) operations.push_back(operation);
+    }
+  }
+  if (!operations.empty()) wait_for_one(operations, bytes);
+}
+
 void Invocation::share_operations() {
   nb::list arrays, handles;
   for (const nb::object& each : {x.given, x.holder, out.given, out.holder, made, target}) {
@@ -137,7 +161,7 @@ nb::object Invocation::deliver(nb::handle arrival) {
                       : family == Family::objects   ? deliver_objects(*this, arrival)
                       : family == Family::messages  ? deliver_message(*this, arrival)
                       : family == Family::neighbors ? deliver_from_neighbors(*this, arrival)
-                                                    : nb::none();
+                                                    : deliver_exchange(*this, arrival);
   if (unpackers.empty()) return result;
   const i64 most = family != Family::messages ? INT64_MAX : match ? match.found().bytes : 0;
   for (const auto& unpack : std::exchange(unpackers, {})) unpack(most);

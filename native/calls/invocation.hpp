@@ -23,12 +23,12 @@ struct Found {
 
 // What a receive has matched, from which its Status is made if somebody asks.
 struct Match {
-  explicit operator bool() const { return arrival.is_valid() || !description.empty(); }
+  explicit operator bool() const { return arrival.is_valid() || bytes >= 0; }
   nb::object status() const;  // None if there was no message.
   Found found() const;        // There was one.
 
   int source = kAnyRank;
-  i64 tag = kAnyTag;
+  i64 tag = kAnyTag, bytes = -1;
   std::vector<i64> description;
   nb::object arrival;  // In their place, with its plan, from an engine that is written in Python.
 };
@@ -76,6 +76,10 @@ class Invocation {
            operations_[0]->failure().outcome == Outcome::deferred;
   }
   bool finish_soon() const;
+  // Whether it has succeeded, or `unknown` if only Python can tell. `poll` first advances
+  // everything.
+  Poll look() const;
+  Poll poll() const;
   int traverse(visitproc visit, void* arg) const;  // For the collector of cycles.
   nb::object make_transfer();
   // It may be called again after an interruption. `arrival` is null for native operations.
@@ -99,6 +103,7 @@ class Invocation {
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.
   i64 out_length = 0, bytes = 0;
   const bool is_async;
+  const int fork_depth = sys::fork_depth;
   bool may_defer = false;  // Set before `begin`; see network/span.hpp.
   Match match;
   bool keeps_match = false;  // Whatever its plan says.
@@ -138,6 +143,7 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
 nb::object call_on_objects(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
+nb::object deliver_exchange(Invocation& invocation, nb::handle arrivals);
 nb::object call_exchange(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 
 // For a front end, which has found the plan and read the operands itself. `finish` comes next.
@@ -147,8 +153,9 @@ bool start_message(Invocation& invocation, const Array& x, i64 send_tag, const A
                    i64 receive_tag);
 bool has_room_for(const Plan& plan, const std::vector<Exchange::End>& ends);
 void start_exchange(Invocation& invocation, std::vector<Exchange::End> ends);
-// These two need no invocation. They give false and `unknown` where one is needed after all.
+// These need no invocation. They give false or `unknown` where one is needed after all.
 bool send_at_once(const Plan& plan, const Array& x, i64 tag);
+bool receive_at_once(const Plan& plan, i64 tag, ShortTaker& taker, Found& found);
 Poll peek_at_once(const Plan& plan, i64 tag, Found& found);
 
 void fold_by_function(Invocation& invocation, const std::shared_ptr<Team>& team, const Call& call,
@@ -164,6 +171,9 @@ nb::object deliver_from_neighbors(Invocation& invocation, nb::handle arrival);
 nb::tuple exchange_operands(const Invocation& invocation, const std::vector<Exchange::End>& ends);
 nb::tuple neighbor_operands(const Invocation& invocation, const std::vector<Array>& sends,
                             const std::vector<NeighborExchange::Received>& receives);
+
+// Waits as long as a call may without Python's help, or until one of their operations is done.
+void await_first(std::span<Invocation* const> invocations);
 
 nb::object make_request(Shared<Invocation> invocation, nb::object transfer);
 // Of a rankmesh.Request: its result if it is done soon, and otherwise null.

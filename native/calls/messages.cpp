@@ -19,6 +19,7 @@ std::optional<i64> read_operands(PlanCache& plans, const Arguments& arguments,
   const bool sends = arguments[Role::dest] != Py_None;
   invocation.plan = plans.find(arguments, invocation.x, x);
   const Plan& plan = *invocation.plan;
+  plan.prepare_send();
   const bool receives = plan.source != kNobody;
   if (!sends && !receives) return std::nullopt;
   const i64 tag = read_tag(arguments[Role::tag], plan.any_tag);
@@ -45,6 +46,33 @@ bool finds_nothing(Receive& probe) {
   return !probe.done() && probe.cancel();
 }
 
+class Filler final : public ShortTaker {
+ public:
+  Filler(const Array& out, bool is_loose) : out_(out), is_loose_(is_loose) {}
+
+  bool take(Description description, const char* payload) override {
+    if (!(is_loose_ ? fits_loosely(out_, description) : out_.fits(description))) return false;
+    View(out_).write(0, description.bytes(), payload);
+    return true;
+  }
+
+ private:
+  const Array& out_;
+  const bool is_loose_;
+};
+
+bool fill_at_once(Invocation& invocation, const Array& out, i64 tag) {
+  const Plan& plan = *invocation.plan;
+  if (!out || invocation.is_async || plan.wants_status || out.bytes() > kLargestShort) return false;
+  Filler filler(out, plan.subcontext & kLoose);
+  Found found;
+  if (!receive_at_once(plan, tag, filler, found)) return false;
+  invocation.match.source = found.source;
+  invocation.match.tag = found.tag;
+  invocation.match.bytes = found.bytes;
+  return true;
+}
+
 // False if the receive was cancelled.
 bool note_match(Invocation& invocation, nb::handle arrival) {
   Match& match = invocation.match;
@@ -54,9 +82,10 @@ bool note_match(Invocation& invocation, nb::handle arrival) {
     match.arrival = nb::make_tuple(plan.python, arrival);
     return true;
   }
+  if (match) return true;
   auto& receive = static_cast<Receive&>(*invocation.operations()[0]);
   if (receive.failure()) return false;
-  if (match || !(plan.wants_status || invocation.is_async || invocation.keeps_match)) return true;
+  if (!(plan.wants_status || invocation.is_async || invocation.keeps_match)) return true;
   match.source = receive.found_source + plan.source_shift;
   match.tag = receive.found_tag;
   match.description = std::move(receive.found_description);
@@ -64,6 +93,7 @@ bool note_match(Invocation& invocation, nb::handle arrival) {
     match.description.resize(receive.out.description_words());
     receive.out.describe(match.description.data());
   }
+  match.bytes = Description(match.description.data()).bytes();
   return true;
 }
 
@@ -80,7 +110,8 @@ nb::object received_value(Invocation& invocation, nb::handle arrival) {
 bool send_at_once(const Plan& plan, const Array& x, i64 tag) {
   if (!plan.native_team() || plan.is_traced) return false;
   Team& team = **plan.native_team();
-  if (!team.process().mailbox().send_short(team, plan.dest, tag, plan.subcontext, x)) return false;
+  if (!team.process().mailbox().send_short(team, plan.dest, tag, plan.subcontext, x, plan.channel))
+    return false;
   team.process().streams().count_call();
   note_call_ended(team.process());
   team.flush();
@@ -99,16 +130,29 @@ Poll peek_at_once(const Plan& plan, i64 tag, Found& found) {
     found = {seen->source + plan.source_shift, seen->tag, seen->bytes};
     return Poll::done;
   }
-  // Once in each tick of the clock, a whole probe looks for lost ranks and takes messages in.
-  static i64 last_tick = 0;
-  const i64 tick = sys::coarse_now();
-  return plan.polls && std::exchange(last_tick, tick) == tick ? Poll::pending : Poll::unknown;
+  return plan.polls && !is_time_for_whole_poll() ? Poll::pending : Poll::unknown;
+}
+
+bool receive_at_once(const Plan& plan, i64 tag, ShortTaker& taker, Found& found) {
+  if (!plan.native_team() || plan.is_traced || plan.span()) return false;
+  Team& team = **plan.native_team();
+  if (team.broken()) return false;
+  const auto seen = team.process().mailbox().receive_short(
+      {tag, team.context_id(), plan.source, plan.subcontext}, team.spins(kSpinsWithGil), taker);
+  if (!seen) return false;
+  found = {seen->source + plan.source_shift, seen->tag, seen->bytes};
+  team.process().streams().count_call();
+  note_call_ended(team.process());
+  return true;
 }
 
 bool start_message(Invocation& invocation, const Array& x, i64 send_tag, const Array& out,
                    i64 receive_tag) {
   const Plan& plan = *invocation.plan;
   const bool receives = plan.source != kNobody;
+  const bool sends = x && !send_at_once(plan, x, send_tag);
+  if (!sends && (!receives || fill_at_once(invocation, out, receive_tag)))
+    return invocation.skip(), true;
   invocation.bytes = std::max(x.bytes(), out.bytes());
   const std::shared_ptr<Team>* team = invocation.begin([&] {
     return nb::make_tuple(invocation.x.buffer(x), invocation.out.buffer(out),
@@ -123,11 +167,7 @@ bool start_message(Invocation& invocation, const Array& x, i64 send_tag, const A
     invocation.start(std::move(receive));
     if (plan.polls && finds_nothing(started)) return false;
   }
-  if (!team || !x) return true;
-  if (send_at_once(plan, x, send_tag)) {
-    if (!receives) invocation.skip();
-    return true;
-  }
+  if (!team || !sends) return true;
   auto send = addressed<Send>(*team, plan.dest, send_tag, plan.subcontext);
   send->x = x;
   invocation.start(std::move(send));
@@ -143,7 +183,7 @@ nb::object call_message(PlanCache& plans, const Arguments& arguments, Invocation
   } catch (const std::exception&) {
     return invocation.refuse(arguments);
   }
-  return invocation.finish();
+  return invocation.is_immediate() ? deliver_message(invocation, {}) : invocation.finish();
 }
 
 nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
@@ -159,12 +199,12 @@ nb::object deliver_message(Invocation& invocation, nb::handle outcome) {
   if (plan.peeks) return invocation.keeps_match ? nb::none() : invocation.match.status();
   nb::object value = received_value(invocation, arrival);
   // Only the request of an `irecv` has a status.
-  if (!plan.any_tag && !invocation.keeps_match) invocation.match = {};
+  if (!plan.any_tag && invocation.is_async) invocation.match = {};
   return plan.wants_status ? nb::make_tuple(value, invocation.match.status()) : value;
 }
 
 Found Match::found() const {
-  if (!arrival.is_valid()) return {source, tag, Description(description.data()).bytes()};
+  if (!arrival.is_valid()) return {source, tag, bytes};
   const nb::object known = status();
   i64 bytes = nb::cast<i64>(attribute<"itemsize">(known[3]));
   for (nb::handle length : known[2]) bytes *= nb::cast<i64>(length);

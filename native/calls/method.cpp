@@ -66,6 +66,7 @@ PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyOb
     }
     const nb::object cache = plans_of(raw[0]);
     PlanCache& plans = *nb::inst_ptr<PlanCache>(cache);
+    if (arguments.method.family != Family::messages) plans.prepare_collective();
     note_thread();
     if (!arguments.is_async()) {
       Invocation invocation(false);

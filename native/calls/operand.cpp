@@ -162,7 +162,7 @@ void Operand::write_back(nb::handle part) const {
   if (holds_buffer_ && array_kind == kCuda) call_method<"write_back">(holder, part);
 }
 
-bool read_integer(PyObject* object, i64& value) {
+bool read_any_integer(PyObject* object, i64& value) {
   nb::object index;
   if (!PyLong_CheckExact(object)) {
     if (!PyIndex_Check(object) || PyBool_Check(object) || is_numpy_bool(object)) return false;

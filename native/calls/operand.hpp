@@ -70,7 +70,22 @@ class Operand {
 };
 
 // Of anything with `__index__` but a bool. False if it is not that, or does not fit.
-bool read_integer(PyObject* object, i64& value);
+bool read_any_integer(PyObject* object, i64& value);
+inline bool read_short_int(PyObject* object, i64& value) {
+  if (!PyLong_CheckExact(object)) return false;
+  const auto* const number = reinterpret_cast<PyLongObject*>(object);
+#if PY_VERSION_HEX >= 0x030c0000
+  if (!PyUnstable_Long_IsCompact(number)) return false;
+  value = PyUnstable_Long_CompactValue(number);
+#else
+  if (Py_SIZE(object) < -1 || Py_SIZE(object) > 1) return false;
+  value = Py_SIZE(object) * i64(number->ob_digit[0]);
+#endif
+  return true;
+}
+inline bool read_integer(PyObject* object, i64& value) {
+  return read_short_int(object, value) || read_any_integer(object, value);
+}
 // One length for each rank. The first is false unless they are all there, and plainly lengths.
 bool read_plain_counts(nb::handle object, int size, std::vector<i64>& counts);
 void read_counts(nb::handle object, int size, const char* argument, std::vector<i64>& counts);

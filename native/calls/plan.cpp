@@ -147,6 +147,7 @@ const Shared<Plan>* PlanCache::look_up(const Key& key) {
 [[gnu::noinline]] void PlanCache::keep(const Key& key, const Shared<Plan>& plan) {
   if (plans_.size() >= kMostPlans) clear();
   plans_.try_emplace(key, plan);
+  if (plan && plan->family != Family::messages && plan->team) collective_ = plan;
 }
 
 [[gnu::noinline]] Shared<Plan> PlanCache::validate(const Arguments& arguments, const Key* key,
@@ -167,6 +168,7 @@ void PlanCache::clear() {
   std::ranges::fill(recent_, nullptr);
   // Dropping a plan may run Python code, which must find the table whole.
   const auto dropped = std::exchange(plans_, {});
+  collective_ = {};
 }
 
 void bind_plans(nb::module_& module) {

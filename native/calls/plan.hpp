@@ -30,6 +30,11 @@ struct Plan {
     return team && team->team && fork_depth == sys::fork_depth ? &team->team : nullptr;
   }
 
+  // As `PlanCache::prepare_collective`, for a plan that sends a message.
+  void prepare_send() const {
+    if (channel && native_team()) channel->claim_next();
+  }
+
   Span* span() const { return native_team() ? (*native_team())->span() : nullptr; }
 
   void fill(Call& call) const {
@@ -60,6 +65,7 @@ struct Plan {
   // Messages. Peers are ranks of the team.
   int dest = kNobody, source = kNobody, source_shift = 0;
   u8 subcontext = 0;
+  mutable const ChannelWriter* channel = nullptr;  // To `dest`, once it is known.
   bool pickles = false, peeks = false, polls = false, any_tag = false, wants_status = false;
 
   // Neighbourhood collectives: which ports have a peer.
@@ -99,6 +105,13 @@ class PlanCache {
     if (clearings == clearings_) keep(key, plan);
     return plan;
   }
+  // Most of a small collective's time goes on winning its header back from the peers' caches. That
+  // can overlap with reading its arguments.
+  void prepare_collective() const {
+    if (const auto* team = collective_ ? collective_->native_team() : nullptr) {
+      (*team)->collectives().claim_next_header();
+    }
+  }
   void clear();
   size_t count() const { return plans_.size(); }
 
@@ -131,6 +144,7 @@ class PlanCache {
   Table plans_;
   const Table::value_type* recent_[32] = {};  // By hash. The table's own lookup divides.
   u64 clearings_ = 0;
+  Shared<Plan> collective_;  // Any that is in the table, for its team.
 };
 
 }  // namespace rankmesh

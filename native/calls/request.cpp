@@ -8,7 +8,8 @@ namespace rankmesh {
 void RequestState::begin(Shared<Invocation> invocation, nb::object transfer) {
   invocation_ = std::move(invocation);
   transfer_ = std::move(transfer);
-  if (transfer_.is_valid()) return;
+  fork_depth_ = invocation_->fork_depth;
+  if (transfer_.is_valid() || is_inherited()) return;
   // A small send is done already, and its memory is best reused at once.
   const bool gives_nothing =
       invocation_->plan->family == Family::messages && invocation_->plan->source == kNobody;
@@ -46,22 +47,12 @@ bool RequestState::finish_soon() {
   return invocation->finish_soon();
 }
 
-Poll RequestState::look() const {
-  if (has_ended_) return error_.is_valid() ? Poll::unknown : Poll::done;
-  if (has_succeeded()) return Poll::done;
-  return is_native() && !invocation_->has_failed() ? Poll::pending : Poll::unknown;
-}
-
 Poll RequestState::poll() {
-  if (const Poll outcome = look(); outcome != Poll::pending) return outcome;
-  if (invocation_->plan->has_timeout) return Poll::unknown;
+  if (has_ended_) return Poll::done;
+  if (!is_native()) return Poll::unknown;
   const Shared<Invocation> invocation = invocation_;
   note_thread();
-  for (Operation* const& operation : invocation->operations()) {
-    const ReleasedGil released;
-    operation->team().process().wait_any({&operation, 1}, 0, false);
-  }
-  return look();
+  return invocation->poll();
 }
 
 nb::object RequestState::transfer() {
@@ -131,35 +122,30 @@ nb::object RequestState::result() {
 }
 
 // Negative if none has succeeded yet, or if only their transfers can tell.
-int RequestState::first_done(std::span<RequestState* const> requests, bool may_wait) {
+int RequestState::first_done(nb::list requests, bool may_wait) {
+  const auto state_of = [](nb::handle each) { return nb::inst_ptr<RequestState>(each); };
   const auto find = [&] {
-    for (int index = 0; const RequestState* each : requests) {
-      if (each->has_ended_ || each->has_succeeded()) return index;
-      if (each->look() == Poll::unknown) return -1;
+    for (int index = 0; nb::handle each : requests) {
+      if (state_of(each)->has_ended_ || state_of(each)->has_succeeded()) return index;
+      if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
       ++index;
     }
     return -1;
   };
   if (const int index = find(); index >= 0 || !may_wait) return index;
-  std::vector<Shared<Invocation>> invocations;
-  std::vector<Operation*> operations;
-  invocations.reserve(requests.size());
-  operations.reserve(requests.size());
-  for (const RequestState* each : requests) {
-    if (each->look() == Poll::unknown) return -1;
-    for (Operation* operation : invocations.emplace_back(each->invocation_)->operations()) {
-      if (!operation->has_succeeded()) operations.push_back(operation);
-    }
+  note_thread();
+  std::vector<Shared<Invocation>> kept;
+  std::vector<Invocation*> invocations;
+  for (nb::handle each : requests) {
+    if (!state_of(each)->is_native() || state_of(each)->invocation_->has_failed()) return -1;
+    invocations.push_back(&*kept.emplace_back(state_of(each)->invocation_));
   }
-  if (!operations.empty()) {
-    note_thread();
-    const ReleasedGil released;
-    operations[0]->team().process().wait_any(operations, kFirstWait, true);
-  }
+  await_first(invocations);
   return find();
 }
 
 nb::list RequestState::with_no_transfer() {
+  if (make_all_requests) make_all_requests();
   // Nothing that could start a collection is allocated while the list is walked.
   std::vector<nb::object> found;
   for (RequestState* each = first_; each; each = each->next_) {
@@ -245,6 +231,15 @@ nb::object wait_for_each(nb::handle requests) {
 
 }  // namespace
 
+nb::object new_core_request() { return new_request().first; }
+
+nb::object received_request(nb::object value, Match match) {
+  const auto [request, state] = new_request();
+  state->end_with(std::move(value));
+  state->set_match(std::move(match));
+  return request;
+}
+
 nb::object make_request(Shared<Invocation> invocation, nb::object transfer) {
   const auto [request, state] = new_request();
   state->begin(std::move(invocation), transfer);
@@ -282,10 +277,7 @@ void bind_request(nb::module_& module) {
   module.def("read_requests", &read_requests);
   module.def("wait_for_each", &wait_for_each);
   module.def("first_done", [](nb::handle requests, bool may_wait) {
-    const nb::list listed = read_requests(requests);
-    std::vector<RequestState*> states;
-    for (nb::handle each : listed) states.push_back(nb::inst_ptr<RequestState>(each));
-    return RequestState::first_done(states, may_wait);
+    return RequestState::first_done(read_requests(requests), may_wait);
   });
   module.def("requests_with_no_transfer", &RequestState::with_no_transfer);
 }

@@ -24,10 +24,8 @@ class RequestState {
 
   // Whether it is done, after a wait that is short enough to need none of Python's services.
   bool finish_soon();
-  // Whether it has succeeded, or `unknown` if only Python can tell. `poll` first advances
-  // everything.
-  Poll look() const;
-  Poll poll();
+  Poll
+  poll();  // Advances everything once. `unknown` if only the transfer can tell whether it is done.
   nb::object transfer();  // None once it has ended, or if it was done at once.
   void settle();          // Its transfer, or all of its operations, must be done.
   // Settles it, unless that only unpickles, which may raise.
@@ -37,11 +35,14 @@ class RequestState {
   bool has_failed();
   nb::object result();
   nb::object status() const { return match_.status(); }
-  Found found() const { return match_.found(); }
-  bool is_unfinished() const { return transfer_.is_valid() || !(has_ended_ || has_succeeded()); }
+  void set_match(Match match) { match_ = std::move(match); }
+  bool is_unfinished() const {
+    return transfer_.is_valid() || (invocation_ && !has_ended_ && !has_succeeded());
+  }
 
-  static int first_done(std::span<RequestState* const> requests, bool may_wait);
+  static int first_done(nb::list requests, bool may_wait);
   static nb::list with_no_transfer();
+  static inline void (*make_all_requests)() = nullptr;  // Of a front end that makes them late.
   static int traverse(PyObject* self, visitproc visit, void* arg);
   static int clear(PyObject* self);
 
@@ -57,12 +58,15 @@ class RequestState {
   nb::object transfer_, finish_, end_span_, value_, error_;
   Match match_;
   bool has_ended_ = false;
-  const int fork_depth_ = sys::fork_depth;
+  int fork_depth_ = sys::fork_depth;
   unsigned long settler_ = 0;  // The thread that is making the result.
 
   // Those with operations and no transfer, which the process must see through before it ends.
   static inline RequestState* first_ = nullptr;
   RequestState *next_ = nullptr, **link_ = nullptr;
 };
+
+nb::object new_core_request();  // `begin` comes next.
+nb::object received_request(nb::object value, Match match);
 
 }  // namespace rankmesh

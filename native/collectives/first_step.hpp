@@ -46,6 +46,7 @@ class FirstStep {
               const Extension* extension = nullptr, const Span::HostFold* fold = nullptr) {
     own_ = record;
     has_all_ = false;
+    staging_.expect_header(extent.header_bytes);
     if (span_) return span_->arrive(team_, extent, fold);
     staging_.uses_tree() ? arrive_in_tree(algorithm, extension) : staging_.arrive();
   }

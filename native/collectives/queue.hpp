@@ -29,10 +29,13 @@ class CollectiveQueue {
   void open();                       // Before the first collective is made. Later calls do nothing.
   i64 push(Collective& collective);  // Returns its place in the team's history.
   bool empty() const { return head_.load(std::memory_order_acquire) == nullptr; }
-  // These three are for a thread that issues, and runs a collective without queueing it.
+  // These four are for a thread that issues, and runs a collective without queueing it.
   bool is_idle() const { return is_open_ && empty(); }
   i64 next_sequence() const { return issued_; }
   void count_issued() { ++issued_; }
+  void claim_next_header() const {
+    if (is_idle()) staging.claim_next_header();
+  }
   Progress advance(int spins);
   void inspect();
   std::vector<int> awaited();

@@ -81,6 +81,13 @@ class Staging {
   Row row(int rank, u64 step) const;
   std::atomic<u64>& host_arrivals() const { return control_->host_arrivals; }
 
+  // The next header is taken to be as long as the last.
+  void expect_header(i64 bytes) { header_bytes_ = std::min(8 + bytes, kMostBytesAhead); }
+  void claim_next_header() const {
+    char* const next = headers_ + (2 * rank_ + (~step_ & 1)) * kHeaderBytes;
+    for (i64 at = 0; at < header_bytes_; at += kLine) sys::claim_line(next + at);
+  }
+
   u64 step() const { return step_; }
   void begin_step() {
     ++step_;
@@ -114,7 +121,10 @@ class Staging {
   }
   bool await_flags(int spins) {
     for (; first_missing_ < size_; ++first_missing_) {
-      if (first_missing_ != rank_ && !await(flag_of(first_missing_), spins)) return false;
+      if (first_missing_ == rank_) continue;
+      if (!await(flag_of(first_missing_), spins)) return false;
+      // Otherwise each line would be asked for only once the one before has been read.
+      sys::fetch_ahead(header_start(first_missing_) + kLine, kMostBytesAhead - kLine);
     }
     return true;
   }
@@ -130,6 +140,7 @@ class Staging {
 
  private:
   static constexpr int kOwnBuffers = 3, kSpareChunks = 6;
+  static constexpr i64 kMostBytesAhead = 5 * kLine;
 
   struct Control {
     std::atomic<u64> vetoes[2], host_arrivals;
@@ -168,6 +179,7 @@ class Staging {
   const bool uses_tree_, swaps_, is_relay_;
   bool buffers_used_ = false;
   int first_missing_ = 0;
+  i64 header_bytes_ = kLine;
   u64 step_ = 0, arrivals_ = 0, uses_ = 0;
   char *headers_ = nullptr, *buffers_ = nullptr, *results_ = nullptr;
   std::atomic<u64>* release_ = nullptr;

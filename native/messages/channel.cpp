@@ -76,6 +76,10 @@ void ChannelWriter::commit(FrameType type, i64 bytes) {
   filled.bytes = u32(bytes);
   bytes_done_ = end_after(bytes);
   filled.sequence_flag.store(u32(++cells_done_), std::memory_order_release);
+  const i64 like = bytes <= kLargestTiny ? bytes : 0;
+  next_cell_.store(reinterpret_cast<char*>(&cell()), std::memory_order_relaxed);
+  next_body_.store(tail(like), std::memory_order_relaxed);
+  next_bytes_.store(tail_bytes(like), std::memory_order_relaxed);
 }
 
 void ChannelWriter::wake_reader() {

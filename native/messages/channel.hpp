@@ -5,6 +5,7 @@
 // channel has a single writer, a process that dies in mid-frame holds up nobody else's messages.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "messages/frame.hpp"
@@ -14,6 +15,7 @@ namespace rankmesh {
 class Channel {
  public:
   static constexpr i64 kLeastRing = 64 * kKiB;
+  static constexpr i64 kLargestTiny = 8 * kLine;  // Its lines are best moved all at once.
 
   SharedCopy& shared_copy() const { return head_.shared_copy; }
 
@@ -49,6 +51,15 @@ class Channel {
     return bytes <= i64(sizeof(Cell::body)) ? bytes_done_ : place(bytes) + round_up(bytes, kLine);
   }
 
+  // What the next body has outside the cell's first line.
+  char* tail(i64 bytes) const {
+    return bytes <= i64(sizeof(Cell::body)) ? reinterpret_cast<char*>(&cell()) + kLine
+                                            : body(bytes);
+  }
+  static i64 tail_bytes(i64 bytes) {
+    return bytes <= i64(sizeof(Cell::body)) ? bytes + i64(offsetof(Cell, body)) - kLine : bytes;
+  }
+
   const i64 offset_, ring_bytes_, cell_count_;
   sys::Mapping mapping_;
   Head& head_;
@@ -74,6 +85,14 @@ class ChannelWriter final : public Channel, public FrameWriter {
   // Most of a write's time goes on winning its lines back from the reader's cache. So a writer
   // that is waiting anyway claims the ring's next `bytes`, a few lines a call. False once it has.
   bool claim_ahead(i64 bytes);
+  // For a tiny message, the best moment is just before: it claims the next cell, and as much of the
+  // ring as the last frame took. Any thread may call it.
+  void claim_next() const {
+    sys::claim_line(next_cell_.load(std::memory_order_relaxed));
+    char* const next = next_body_.load(std::memory_order_relaxed);
+    for (i64 at = 0; at < next_bytes_.load(std::memory_order_relaxed); at += kLine)
+      sys::claim_line(next + at);
+  }
 
  private:
   bool has_room(i64 cells, i64 end);
@@ -81,6 +100,8 @@ class ChannelWriter final : public Channel, public FrameWriter {
   ProcessSlot& reader_;
   i64 cells_read_ = 0, bytes_read_ = 0;  // As last seen; the reader's line is fetched rarely.
   i64 claimed_ = 0;
+  std::atomic<char*> next_cell_ = nullptr, next_body_ = nullptr;
+  std::atomic<i64> next_bytes_ = 0;
 };
 
 class ChannelReader : public Channel {
@@ -95,6 +116,8 @@ class ChannelReader : public Channel {
     const Cell& next = cell();
     if (next.sequence_flag.load(std::memory_order_acquire) != u32(cells_done_ + 1))
       return std::nullopt;
+    // Otherwise each line would be asked for only once the one before has been read.
+    sys::fetch_ahead(tail(next.bytes), std::min(tail_bytes(next.bytes), kLargestTiny));
     return Frame{FrameType(next.type), body(next.bytes), next.bytes};
   }
   void pop(const Frame& frame);

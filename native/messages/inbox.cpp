@@ -19,12 +19,6 @@ struct Announcement {
   const char* rest;
 };
 
-bool fits_loosely(const Array& out, Description message) {
-  const bool is_same_type = out.dtype == message.dtype() && out.text == message.text();
-  const bool is_untyped = out.dtype == Dtype::uint8 || message.dtype() == Dtype::uint8;
-  return message.bytes() <= out.bytes() && (is_same_type || is_untyped || message.bytes() == 0);
-}
-
 void hand_over(Receive& receive, Description description, Block block) {
   receive.out.take_spec(description);
   receive.out.lay_over(block.get());
@@ -39,6 +33,12 @@ Block allocate_or_throw(i64 bytes) {
 }
 
 }  // namespace
+
+bool fits_loosely(const Array& out, Description message) {
+  const bool is_same_type = out.dtype == message.dtype() && out.text == message.text();
+  const bool is_untyped = out.dtype == Dtype::uint8 || message.dtype() == Dtype::uint8;
+  return message.bytes() <= out.bytes() && (is_same_type || is_untyped || message.bytes() == 0);
+}
 
 Inbox::Inbox(Process& process, Outbox& outbox) : process_(process), outbox_(outbox) {}
 
@@ -86,6 +86,18 @@ std::optional<Inbox::Seen> Inbox::peek(const Address& address) {
   const Message* message = unclaimed_.empty() ? nullptr : unclaimed_.find(address);
   if (!message) return std::nullopt;
   return Seen{message->envelope.source, message->envelope.tag, message->bytes};
+}
+
+std::optional<Inbox::Seen> Inbox::pass_on(const Frame& frame, const Address& address,
+                                          ShortTaker& taker) {
+  if (frame.type != FrameType::short_message) return std::nullopt;
+  const auto [envelope, description, payload] = Announcement(frame);
+  const Address its = envelope_address(envelope);
+  if (!address.covers(its) || (!posted_.empty() && posted_.find(its)) ||
+      !taker.take(description, payload)) {
+    return std::nullopt;
+  }
+  return Seen{envelope.source, envelope.tag, description.bytes()};
 }
 
 // Completes a probe, or a strict receive that the message does not fit, and leaves it queued.

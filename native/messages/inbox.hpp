@@ -9,6 +9,17 @@
 
 namespace rankmesh {
 
+// Where a short message goes, straight from its frame.
+class ShortTaker {
+ public:
+  virtual bool take(Description description, const char* payload) = 0;  // False to leave it.
+
+ protected:
+  ~ShortTaker() = default;
+};
+
+bool fits_loosely(const Array& out, Description message);
+
 class Inbox {
  public:
   Inbox(Process& process, Outbox& outbox);
@@ -33,6 +44,10 @@ class Inbox {
     i64 tag, bytes;
   };
   std::optional<Seen> peek(const Address& address);
+  // Whether no message for that receive has come, and none for another is on its way in.
+  bool is_idle_for(const Address& address) { return incomplete_.empty() && !peek(address); }
+  // Gives a frame to a receive that is not posted, if that would match it.
+  std::optional<Seen> pass_on(const Frame& frame, const Address& address, ShortTaker& taker);
 
  private:
   struct Message;

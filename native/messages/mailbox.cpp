@@ -25,12 +25,40 @@ void Mailbox::post(Receive& receive) {
   inbox_.post(receive);
 }
 
-bool Mailbox::send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x) {
+bool Mailbox::send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x,
+                         const ChannelWriter*& channel) {
   const i64 bytes = x.bytes();
   if (bytes > kLargestShort || subcontext & kSynchronous) return false;
   const Envelope envelope{team.context_id(), tag, u16(team.rank()), u16(peer), subcontext, false};
   std::lock_guard lock(lock_);
-  return outbox_.send_short(team, envelope, x, bytes);
+  return outbox_.send_short(team, envelope, x, bytes, channel);
+}
+
+std::optional<Inbox::Seen> Mailbox::receive_short(const Address& address, int spins,
+                                                  ShortTaker& taker) {
+  std::unique_lock lock(lock_, std::try_to_lock);
+  const ProcessSlot& slot = process_.slot();
+  if (!lock || polled_.size() > kChannelsAlwaysPolled || !outbox_.is_idle() ||
+      !inbox_.is_idle_for(address)) {
+    return std::nullopt;
+  }
+  while (slot.newest_channel.load() == newest_channel_ && slot.resumed_writers.load() == 0 &&
+         freed_count_.load() == 0) {
+    for (ChannelReader& channel : polled_) {
+      const std::optional<Frame> frame = channel.peek();
+      if (!frame) continue;
+      const std::optional<Inbox::Seen> seen = inbox_.pass_on(*frame, address, taker);
+      if (!seen) return seen;
+      channel.pop(*frame);
+      channel.empty_passes = 0;
+      process_.segment().slot(channel.writer()).wake();  // It may be waiting for room.
+      return seen;
+    }
+    if (spins-- <= 0) break;
+    outbox_.prepare_next();
+    sys::relax();
+  }
+  return std::nullopt;
 }
 
 std::optional<Inbox::Seen> Mailbox::peek(const Address& address, bool polls_link) {

@@ -14,8 +14,12 @@ class Mailbox {
 
   void post(Send& send);
   void post(Receive& receive);
-  // Both need no operation. The first is false unless the message has gone, whole and at once.
-  bool send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x);
+  // These need no operation. The first is false unless the message has gone, whole and at once. It
+  // then sets `channel`, if it went through one.
+  bool send_short(const Team& team, int peer, i64 tag, u8 subcontext, const Array& x,
+                  const ChannelWriter*& channel);
+  // Only if the very next frame to come is a short message for this receive, and the taker's.
+  std::optional<Inbox::Seen> receive_short(const Address& address, int spins, ShortTaker& taker);
   std::optional<Inbox::Seen> peek(const Address& address, bool polls_link);
   bool abandon(Send& send, bool even_if_accepted);
   bool abandon(Receive& receive, bool even_if_matched);

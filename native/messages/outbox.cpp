@@ -23,8 +23,9 @@ Outbox::Destination& Outbox::destination(Route route) {
 // A packet is read next by this very core.
 void Outbox::copy_in(Destination& destination, const View& from, i64 offset, i64 bytes, char* to,
                      bool from_memory) {
-  destination.channel ? process_.adaptive_copy().copy(from, offset, bytes, to, from_memory)
-                      : from.read(offset, bytes, to);
+  destination.channel&& bytes > Channel::kLargestTiny
+      ? process_.adaptive_copy().copy(from, offset, bytes, to, from_memory)
+      : from.read(offset, bytes, to);
 }
 
 void Outbox::mark_busy(Destination& destination) {
@@ -79,7 +80,7 @@ bool Outbox::write_frame(Destination& destination, const Envelope& envelope, con
   }
   if (to == draft) std::memcpy(body, draft, bytes);
   destination.writer->commit(offer ? FrameType::offer : FrameType::short_message, bytes);
-  if ((!offer || offer->eager) && head + payload > i64(sizeof draft)) {
+  if ((!offer || offer->eager) && head + payload > Channel::kLargestTiny) {
     latest_ = destination.channel;
     latest_bytes_ = head + payload;
   }
@@ -93,7 +94,8 @@ bool Outbox::may_be_eager(Destination& destination, const Array& x, i64 payload)
          (payload <= kLargestShort || fits_now(destination, head, payload));
 }
 
-bool Outbox::send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes) {
+bool Outbox::send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes,
+                        const ChannelWriter*& channel) {
   if (team.broken() || team.has_said_goodbye(envelope.dest)) return false;
   Destination& to = destination(team.route(envelope.dest));
   if (!to.unannounced.empty() || !may_be_eager(to, x, bytes) ||
@@ -101,6 +103,7 @@ bool Outbox::send_short(const Team& team, const Envelope& envelope, const Array&
     return false;
   }
   to.writer->wake_reader();
+  channel = to.channel;
   return true;
 }
 

@@ -17,7 +17,9 @@ class Outbox {
   explicit Outbox(Process& process) : process_(process) {}
 
   void post(Send& send);
-  bool send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes);
+  bool send_short(const Team& team, const Envelope& envelope, const Array& x, i64 bytes,
+                  const ChannelWriter*& channel);
+  bool is_idle() const { return busy_.empty(); }
   void open(Route route) { destination(route); }  // After this, `notify` needs no new mapping.
   void notify(Route route, FrameType type, Notice notice);
   void on_accept(Route route, Notice notice);

@@ -64,12 +64,15 @@ class PerBlock {
   Numbers numbers_;
 };
 
+[[gnu::noinline]] const Shared<Datatype>* ask_for_predefined(Dtype dtype) {
+  return datatype_of(call_python(from_adapter<"datatype_for">(), dtype).ptr());
+}
+
 const Shared<Datatype>* predefined_for(Dtype dtype) {
   static const Shared<Datatype>* known[std::size(kItemsize)];
   if (dtype == Dtype::none || dtype >= Dtype::opaque) return nullptr;
   const Shared<Datatype>*& type = known[int(dtype)];
-  if (!type) type = datatype_of(call_python(from_adapter<"datatype_for">(), dtype).ptr());
-  return type;
+  return type ? type : type = ask_for_predefined(dtype);
 }
 
 Dtype dtype_for_format(const char* format) {
@@ -154,7 +157,9 @@ const Shared<Datatype>* Buffer::find_type(PyObject* given) const {
 }
 
 bool Buffer::place(const Shared<Datatype>& type, i64 offset, i64 count, Region& region) const {
-  region = {type, memory_.data + offset, count};
+  region.type = type;
+  region.origin = memory_.data + offset;
+  region.count = count;
   if (count == 0 || type->size == 0) return true;
   const i64 reach = (count - 1) * type->extent;
   return count < kLargest && offset + type->low + std::min<i64>(reach, 0) >= 0 &&
@@ -163,7 +168,7 @@ bool Buffer::place(const Shared<Datatype>& type, i64 offset, i64 count, Region& 
 
 // Python code may run while a buffer is opened or a datatype described, and change a list. So what
 // is needed after that is either read before, or kept.
-bool Buffer::read(PyObject* spec, bool writable, Region& region, int n) {
+[[gnu::flatten]] bool Buffer::read(PyObject* spec, bool writable, Region& region, int n) {
   Fields fields;
   i64 count = -1, displacement = 0;
   if (!split(spec, true, fields) ||
@@ -179,14 +184,13 @@ bool Buffer::read(PyObject* spec, bool writable, Region& region, int n) {
   if ((extent <= 0 && (displacement > 0 || count < 0)) || offset > memory_.bytes) return false;
   if (count >= 0) return count * n < kLargest && place(*type, offset, count * n, region);
   const i64 room = memory_.bytes - offset;
-  count = std::has_single_bit(u64(extent)) ? room >> std::countr_zero(u64(extent)) : room / extent;
+  count = (extent & (extent - 1)) == 0 ? room >> std::countr_zero(u64(extent)) : room / extent;
   return count * extent == room && count < kLargest && (n == 1 || u32(count) % n == 0) &&
          place(*type, offset, count, region);
 }
 
-bool Buffer::read_blocks(PyObject* spec, bool writable, Blocks blocks, int n,
-                         std::vector<Region>& all) {
-  all.resize(n);
+bool Buffer::read_blocks(PyObject* spec, bool writable, Blocks blocks, int n, Regions& all) {
+  all.make(n);
   if (blocks == Blocks::repeated || blocks == Blocks::equal) {
     const bool is_cut = blocks == Blocks::equal;
     Region whole;
@@ -207,7 +211,7 @@ bool Buffer::read_blocks(PyObject* spec, bool writable, Blocks blocks, int n,
          (blocks == Blocks::vector ? read_vector(fields, n, all) : read_mixed(fields, n, all));
 }
 
-bool Buffer::read_vector(const Fields& fields, int n, std::vector<Region>& all) const {
+bool Buffer::read_vector(const Fields& fields, int n, Regions& all) const {
   const Shared<Datatype>* const type = find_type(fields.datatype);
   PerBlock counts, displacements;
   if (!type || !counts.open(fields.count, n) || !displacements.open(fields.displacement, n)) {
@@ -230,7 +234,7 @@ bool Buffer::read_vector(const Fields& fields, int n, std::vector<Region>& all) 
   return true;
 }
 
-bool Buffer::read_mixed(const Fields& fields, int n, std::vector<Region>& all) const {
+bool Buffer::read_mixed(const Fields& fields, int n, Regions& all) const {
   for (int block = 0; block < n; ++block) {
     if (!is_sequence(fields.datatype) || PySequence_Fast_GET_SIZE(fields.datatype) != n)
       return false;
@@ -256,7 +260,8 @@ bool Buffer::read_mixed(const Fields& fields, int n, std::vector<Region>& all) c
   return true;
 }
 
-void Buffer::as_source(const Region& region, Form form, Operand& operand, Array& array) const {
+[[gnu::noinline]] void Buffer::as_any_source(const Region& region, Form form, Operand& operand,
+                                             Array& array) const {
   if (region.view(array) && has_form(array, form)) return operand.take_part(object_, holder_);
   const nb::object scratch = new_scratch(region.bytes());
   region.pack(PyBytes_AS_STRING(scratch.ptr()));
@@ -264,8 +269,8 @@ void Buffer::as_source(const Region& region, Form form, Operand& operand, Array&
   operand.take_part(object_, scratch);
 }
 
-void Buffer::as_target(const Region& region, Form form, Operand& operand, Array& array,
-                       Invocation& invocation) const {
+[[gnu::noinline]] void Buffer::as_any_target(const Region& region, Form form, Operand& operand,
+                                             Array& array, Invocation& invocation) const {
   if (region.view(array) && has_form(array, form) &&
       (region.type->is_dense || has_nested_strides(array))) {
     return operand.take_part(object_, holder_);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "calls/invocation.hpp"
+#include "calls/small_vector.hpp"
 #include "mpi/datatype.hpp"
 #include "mpi/entry.hpp"
 #include "python/numpy.hpp"
@@ -19,17 +20,24 @@ enum class Blocks : u8 { repeated, equal, vector, mixed };
 // What an operation needs of the array that stands for a region.
 enum class Form : u8 { strided, one_axis, copy };
 
+using Regions = SmallVector<Region, 8>;
+
 class Buffer {
  public:
   // One region over `n` equal blocks. A count in `spec` is that of one block.
   bool read(PyObject* spec, bool writable, Region& region, int n = 1);
-  bool read_blocks(PyObject* spec, bool writable, Blocks blocks, int n, std::vector<Region>& all);
+  bool read_blocks(PyObject* spec, bool writable, Blocks blocks, int n, Regions& all);
 
   // Each makes `array` stand for a region that was read here, and `operand` keep its memory. Data
   // that does not have the form is packed, or unpacked once the invocation has succeeded.
-  void as_source(const Region& region, Form form, Operand& operand, Array& array) const;
+  void as_source(const Region& region, Form form, Operand& operand, Array& array) const {
+    if (!lend_dense(region, form, operand, array)) as_any_source(region, form, operand, array);
+  }
   void as_target(const Region& region, Form form, Operand& operand, Array& array,
-                 Invocation& invocation) const;
+                 Invocation& invocation) const {
+    if (!lend_dense(region, form, operand, array))
+      as_any_target(region, form, operand, array, invocation);
+  }
 
   bool is_writable() const { return memory_.is_writable; }
 
@@ -38,13 +46,22 @@ class Buffer {
     PyObject *buffer, *count = Py_None, *displacement = Py_None, *datatype = Py_None;
   };
 
+  bool lend_dense(const Region& region, Form form, Operand& operand, Array& array) const {
+    if (!region.type->is_dense || form == Form::copy) return false;
+    region.lay_over(region.origin + region.type->offset, array);
+    operand.take_part(object_, holder_);
+    return true;
+  }
+  void as_any_source(const Region& region, Form form, Operand& operand, Array& array) const;
+  void as_any_target(const Region& region, Form form, Operand& operand, Array& array,
+                     Invocation& invocation) const;
   static bool split(PyObject* spec, bool takes_list_as_pair, Fields& fields);
   bool open(PyObject* buffer, bool writable);
   bool open_other(PyObject* buffer);
   const Shared<Datatype>* find_type(PyObject* given) const;
   bool place(const Shared<Datatype>& type, i64 offset, i64 count, Region& region) const;
-  bool read_vector(const Fields& fields, int n, std::vector<Region>& all) const;
-  bool read_mixed(const Fields& fields, int n, std::vector<Region>& all) const;
+  bool read_vector(const Fields& fields, int n, Regions& all) const;
+  bool read_mixed(const Fields& fields, int n, Regions& all) const;
 
   nb::object object_, holder_;  // The second has the memory, where the first does not.
   Memory memory_;

@@ -204,6 +204,7 @@ nb::object collective(const Arguments& arguments) {
   const Comm comm(arguments.raw[0]);
   const int variant = arguments.method.variant;
   if (!comm || (comm->is_inter && Kind(variant & kKind) != Kind::barrier)) return {};
+  comm.prepare_collective();
   Operands operands(arguments, comm);
   if (!operands.read()) return {};
   return run_collective(variant & kAsync,

@@ -40,6 +40,9 @@ class Comm {
         family == Family::messages ? description_->message_plans : description_->collective_plans;
     return nb::inst_ptr<PlanCache>(cache)->find(family, key, make);
   }
+  void prepare_collective() const {
+    nb::inst_ptr<PlanCache>(description_->collective_plans)->prepare_collective();
+  }
   i64 max_bytes() const {
     return nb::inst_ptr<PlanCache>(description_->message_plans)->limits.max_bytes;
   }

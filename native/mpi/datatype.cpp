@@ -32,16 +32,6 @@ void for_each_run(const Region& region, Copy copy) {
 
 }  // namespace
 
-void Region::lay_over(char* packed, Array& array) const {
-  const Array& element = type->element;
-  array.data = packed;
-  array.dtype = element.dtype;
-  if (element.dtype == Dtype::opaque) array.text = element.text;
-  array.ndim = 1;
-  array.strides[0] = array.itemsize = element.itemsize;
-  array.shape[0] = type->size == element.itemsize ? count : bytes() / element.itemsize;
-}
-
 bool Region::view(Array& array) const {
   lay_over(origin + type->offset, array);
   if (type->is_dense || bytes() == 0) return true;

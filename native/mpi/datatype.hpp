@@ -43,4 +43,14 @@ struct Region {
   i64 count = 0;
 };
 
+inline void Region::lay_over(char* packed, Array& array) const {
+  const Array& element = type->element;
+  array.data = packed;
+  array.dtype = element.dtype;
+  if (element.dtype == Dtype::opaque) array.text = element.text;
+  array.ndim = 1;
+  array.strides[0] = array.itemsize = element.itemsize;
+  array.shape[0] = type->size == element.itemsize ? count : bytes() / element.itemsize;
+}
+
 }  // namespace rankmesh::mpi

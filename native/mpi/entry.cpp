@@ -4,8 +4,6 @@
 
 #include <map>
 
-#include "python/numpy.hpp"
-
 namespace rankmesh::mpi {
 namespace {
 
@@ -40,9 +38,12 @@ nb::object try_handler(nb::handle method, nb::handle all) {
   return run_handler(arguments);
 }
 
-bool read_plain_integer(PyObject* object, i64& value) {
-  return (PyLong_CheckExact(object) || (is_numpy_scalar(object) && is_plain_numpy(object))) &&
-         read_integer(object, value);
+[[gnu::noinline]] PyObject* ask_for_description(PyObject* state, nb::handle type) {
+  const nb::object kept = nb::borrow(state);
+  nb::object made = call_method<"describe">(state);
+  if (!made.type().is(type) || Py_REFCNT(state) == 1) return nullptr;
+  PyObject*& slot = slot_of<"DESCRIPTION_SLOT">(state);
+  return slot ? slot : slot = made.release().ptr();
 }
 
 void bind_entries(nb::module_& module) {
@@ -60,6 +61,7 @@ void bind_entries(nb::module_& module) {
   bind_requests(module);
   bind_status(module);
   define_collectives();
+  define_completion();
   define_exchanges();
   define_messages();
 }

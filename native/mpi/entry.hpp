@@ -9,6 +9,7 @@
 
 #include "calls/method.hpp"
 #include "python/callbacks.hpp"
+#include "python/numpy.hpp"
 
 namespace rankmesh::mpi {
 
@@ -49,21 +50,22 @@ PyObject* state_of(PyObject* handle) {
 
 // What the `describe` of a state that is `Described` has made, which is asked for once. It is null
 // for as long as that gives None, and lasts as long as the state.
+PyObject* ask_for_description(PyObject* state, nb::handle type);
 template <class Native>
-Native* description_of(PyObject* state) {
+[[gnu::always_inline]] inline Native* description_of(PyObject* state) {
   if (!state) return nullptr;
-  if (PyObject* const known = slot_of<"DESCRIPTION_SLOT">(state))
-    return nb::inst_ptr<Native>(known);
-  const nb::object kept = nb::borrow(state);
-  nb::object made = call_method<"describe">(state);
-  if (!nb::isinstance<Native>(made) || Py_REFCNT(state) == 1) return nullptr;
-  PyObject*& slot = slot_of<"DESCRIPTION_SLOT">(state);
-  if (!slot) slot = made.release().ptr();
-  return nb::inst_ptr<Native>(slot);
+  PyObject* known = slot_of<"DESCRIPTION_SLOT">(state);
+  if (!known) [[unlikely]]
+    known = ask_for_description(state, nb::type<Native>());
+  return known ? nb::inst_ptr<Native>(known) : nullptr;
 }
 
 // Of an int or one of NumPy's, for which no code of the program's runs.
-bool read_plain_integer(PyObject* object, i64& value);
+inline bool read_plain_integer(PyObject* object, i64& value) {
+  return read_short_int(object, value) ||
+         ((PyLong_CheckExact(object) || (is_numpy_scalar(object) && is_plain_numpy(object))) &&
+          read_any_integer(object, value));
+}
 
 void bind_entries(nb::module_& module);
 void bind_buffers(nb::module_& module);
@@ -71,6 +73,7 @@ void bind_comm(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_status(nb::module_& module);
 void define_collectives();
+void define_completion();
 void define_exchanges();
 void define_messages();
 

@@ -31,7 +31,7 @@ struct Side {
   }
 
   Buffer buffer;
-  std::vector<Region> blocks;
+  Regions blocks;
   const std::vector<Port>* ports = nullptr;  // If not, block i is for the i-th rank from `first`.
   int first = 0, skipped = -1;
 };
@@ -80,12 +80,14 @@ bool Edges::read_everyone() {
     return sends_.read(arguments_.at(0), false, variant_.sent, comm_->peers);
   }
   receives_.skipped = comm_->rank;
-  sends_ = receives_;
-  if (variant_.sent == Blocks::repeated) {
-    std::ranges::fill(sends_.blocks, receives_.blocks[comm_->rank]);
-  } else {
-    sent_form_ = Form::copy;
+  sends_.skipped = comm_->rank;
+  sends_.buffer = receives_.buffer;
+  sends_.blocks.make(comm_->peers);
+  const bool repeats = variant_.sent == Blocks::repeated;
+  for (int peer = 0; peer < comm_->peers; ++peer) {
+    sends_.blocks[peer] = receives_.blocks[repeats ? comm_->rank : peer];
   }
+  if (!repeats) sent_form_ = Form::copy;
   return true;
 }
 
@@ -142,6 +144,7 @@ bool Edges::run(Invocation& invocation) {
 nb::object exchange(const Arguments& arguments) {
   const Comm comm(arguments.raw[0]);
   if (!comm) return {};
+  comm.prepare_collective();
   Edges edges(arguments, comm);
   if (!edges.read()) return {};
   return run_collective(ExchangeVariant(arguments.method.variant).is_async,

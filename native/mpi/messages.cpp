@@ -1,4 +1,5 @@
 // The handlers of the adapter's point-to-point calls.
+#include "calls/request.hpp"
 #include "mpi/buffers.hpp"
 #include "mpi/comm.hpp"
 #include "mpi/requests.hpp"
@@ -14,7 +15,8 @@ enum MessageVariant {
   kSynchronousMode = 2,
   kBuffered = 4,
   kReplaces = 8,
-  kHolds = 16
+  kHolds = 16,
+  kPickles = 32
 };
 // Beyond it, an object is unpickled where it has arrived, and not from a copy.
 constexpr i64 kMostCopiedPickle = 16 * kKiB;
@@ -45,9 +47,9 @@ Shared<Plan> find_plan(const Comm& comm, i64 dest, i64 source, Purpose purpose) 
 nb::object finish_receiving(Invocation& invocation, PyObject* status) {
   invocation.keeps_match = status != Py_None || !invocation.unpackers.empty();
   try {
-    invocation.finish();
+    if (!invocation.is_immediate() || !invocation.unpackers.empty()) invocation.finish();
   } catch (nb::python_error& error) {
-    if (invocation.has_started() && invocation.operations()[0]->has_succeeded()) {
+    if (!invocation.operations().empty() && invocation.operations()[0]->has_succeeded()) {
       invocation.deliver({});  // It was interrupted, with the message taken.
     }
     const nb::object reworded = call_python(from_adapter<"as_truncation">(), error.value());
@@ -63,6 +65,12 @@ nb::object finish_receiving(Invocation& invocation, PyObject* status) {
   return nb::none();
 }
 
+nb::object pickle_message(nb::handle object) {
+  const nb::handle pickler = from_adapter<"pickle">();
+  const nb::object dumps = attribute<"_dumps">(pickler), protocol = attribute<"_protocol">(pickler);
+  return protocol.is_none() ? call_python(dumps, object) : call_python(dumps, object, protocol);
+}
+
 // (buf, dest, tag)
 nb::object send(const Arguments& arguments) {
   const int variant = arguments.method.variant;
@@ -70,13 +78,16 @@ nb::object send(const Arguments& arguments) {
   Envelope to;
   if (!read_envelope(comm, arguments.at(1), arguments.at(2), false, to)) return {};
   if (to.peer == kProcNull) return variant & kImmediate ? finished_request() : nb::none();
-  Buffer buffer;
-  Region region;
-  if (!buffer.read(arguments.at(0), false, region) || region.bytes() > comm.max_bytes()) return {};
   Shared<Plan> plan =
       find_plan(comm, to.peer, kProcNull,
                 variant & kSynchronousMode ? Purpose::synchronous : Purpose::transfer);
   if (!plan) return {};
+  const nb::object spec =
+      variant & kPickles ? pickle_message(arguments.at(0)) : nb::borrow(arguments.at(0));
+  plan->prepare_send();
+  Buffer buffer;
+  Region region;
+  if (!buffer.read(spec.ptr(), false, region) || region.bytes() > comm.max_bytes()) return {};
   Array x;
   Operand operand;
   buffer.as_source(region, Form::strided, operand, x);
@@ -148,6 +159,10 @@ nb::object send_and_receive(const Arguments& arguments) {
   }
   const bool sends = to.peer != kProcNull, receives = from.peer != kProcNull;
   if (!sends && !receives) return fill_status(status, kFromNobody), nb::none();
+  Shared<Plan> plan =
+      find_plan(comm, to.peer, from.peer, sends && receives ? Purpose::both : Purpose::transfer);
+  if (!plan || !plan->native_team()) return {};  // An engine in Python takes one tag for both.
+  plan->prepare_send();
   Buffer source, target;
   Region sent, wanted;
   if ((sends && (!source.read(arguments.at(0), false, sent) || sent.bytes() > comm.max_bytes())) ||
@@ -155,18 +170,14 @@ nb::object send_and_receive(const Arguments& arguments) {
                     wanted.bytes() > comm.max_bytes()))) {
     return {};
   }
-  Shared<Plan> plan =
-      find_plan(comm, to.peer, from.peer, sends && receives ? Purpose::both : Purpose::transfer);
-  if (!plan || !plan->native_team()) return {};  // An engine in Python takes one tag for both.
   Invocation invocation(false);
   invocation.plan = std::move(plan);
   Array x, out;
   if (sends) source.as_source(sent, Form::strided, invocation.x, x);
   if (receives) target.as_target(wanted, Form::strided, invocation.out, out, invocation);
-  if (sends && receives && send_at_once(*invocation.plan, x, to.tag)) {
-    x.dtype = Dtype::none;
-  } else if (sends && replaces) {
-    source.as_source(sent, Form::copy, invocation.x, x);
+  if (sends && receives && replaces) {
+    send_at_once(*invocation.plan, x, to.tag) ? void(x.dtype = Dtype::none)
+                                              : source.as_source(sent, Form::copy, invocation.x, x);
   }
   start_message(invocation, x, to.tag, out, from.tag);
   return finish_receiving(invocation, status);
@@ -199,8 +210,61 @@ nb::object probe(const Arguments& arguments) {
   return nb::bool_(outcome == Poll::done);
 }
 
-// (buf, source, tag[, status]). It takes a message of any length, and gives the object in it, a
-// request for that, or with `kHolds` an MPI.Message.
+// Copies a short message of bytes. Making them runs no Python, so the mailbox may be locked.
+class BytesTaker final : public ShortTaker {
+ public:
+  bool take(Description description, const char* payload) override {
+    if (description.dtype() != Dtype::uint8 || description.ndim() != 1) return false;
+    data = nb::steal(PyBytes_FromStringAndSize(payload, description.bytes()));
+    return data.is_valid() || (PyErr_Clear(), false);
+  }
+
+  nb::object data;
+};
+
+// Takes a message of any length, and gives the object in it, or with `holds` an MPI.Message.
+nb::object take_whole(const Comm& comm, Shared<Plan> plan, i64 tag, PyObject* status, bool holds) {
+  constexpr u8 kTraits = kReceives | kUnpickles;
+  const auto hand_over = [&](nb::handle data, Found found) {
+    catch_up();
+    fill_status(status, found);
+    if (!holds) return unpickle_message(data);
+    return call_python(from_adapter<"hold">(), data,
+                       nb::make_tuple(found.source, found.tag, found.bytes));
+  };
+  BytesTaker taker;
+  if (Found found; receive_at_once(*plan, tag, taker, found)) try {
+      return hand_over(taker.data, found);
+    } catch (const std::exception&) {
+      Array array;
+      Operand().take_pickle(taker.data, array);
+      array.dtype = Dtype::uint8;
+      Match match{
+          found.source, found.tag, found.bytes, std::vector<i64>(array.description_words()), {}};
+      array.describe(match.description.data());
+      load_numpy();
+      retract(request_for(received_request(wrap_view(array, taker.data), match), kTraits,
+                          comm->put_back));
+    }
+  auto invocation = Shared<Invocation>::make(true);
+  invocation->plan = std::move(plan);
+  start_message(*invocation, Array(), 0, Array(), tag);
+  const bool is_done =
+      invocation->has_started() && !invocation->plan->is_traced && invocation->finish_soon();
+  const nb::object request = start_request(invocation, kTraits, comm->put_back);
+  try {
+    if (is_done) {
+      const nb::object data = invocation->deliver({});
+      return hand_over(data, invocation->match.found());
+    }
+    if (holds) return call_python(from_adapter<"hold_request">(), request, nb::handle(status));
+    return call_method<"wait">(request, nb::handle(status));
+  } catch (const std::exception&) {
+    retract(request);
+  }
+}
+
+// (buf, source, tag[, status])
 nb::object receive_whole(const Arguments& arguments) {
   const int variant = arguments.method.variant;
   PyObject* const status = variant & kImmediate ? Py_None : arguments.at(3);
@@ -212,43 +276,56 @@ nb::object receive_whole(const Arguments& arguments) {
       from.peer == kProcNull || !is_status_or_none(status)) {
     return {};
   }
+  Shared<Plan> plan = find_plan(comm, kProcNull, from.peer, Purpose::transfer);
+  if (!plan) return {};
+  if (!(variant & kImmediate))
+    return take_whole(comm, std::move(plan), from.tag, status, variant & kHolds);
   auto invocation = Shared<Invocation>::make(true);
-  if (!(invocation->plan = find_plan(comm, kProcNull, from.peer, Purpose::transfer))) return {};
+  invocation->plan = std::move(plan);
   start_message(*invocation, Array(), 0, Array(), from.tag);
-  const auto as_request = [&] {
-    return start_request(std::move(invocation), kReceives | kUnpickles, comm->put_back);
-  };
-  if (variant & kImmediate) return as_request();
-  nb::object request;
-  try {
-    if (!invocation->has_started() || invocation->plan->is_traced || !invocation->finish_soon()) {
-      request = as_request();
-      return variant & kHolds
-                 ? call_python(from_adapter<"hold_request">(), request, nb::handle(status))
-                 : call_method<"wait">(request, nb::handle(status));
-    }
-    const auto& received = static_cast<Receive&>(*invocation->operations()[0]);
-    const Found found{received.found_source + invocation->plan->source_shift, received.found_tag,
-                      received.out.bytes()};
-    catch_up();
-    fill_status(status, found);
-    if (variant & kHolds) {
-      return call_python(from_adapter<"hold">(), invocation->deliver({}), found.source, found.tag);
-    }
-    if (found.bytes == 0 || found.bytes > kMostCopiedPickle) {
-      return call_python(from_adapter<"unpickled">(), invocation->deliver({}));
-    }
-    return call_python(attribute<"_loads">(from_adapter<"pickle">()),
-                       nb::bytes(received.out.data, found.bytes));
-  } catch (const std::exception&) {
-    if (!request.is_valid() && !invocation) throw;
-    retract(request.is_valid() ? request : as_request());
+  return start_request(std::move(invocation), kReceives | kUnpickles, comm->put_back);
+}
+
+// (pickle, dest, sendtag, recvbuf, source, recvtag, status). It declines unless the pickle is
+// short.
+nb::object send_and_receive_whole(const Arguments& arguments) {
+  const Comm comm(arguments.raw[0]);
+  Envelope to, from;
+  if (!read_envelope(comm, arguments.at(1), arguments.at(2), false, to) ||
+      !read_envelope(comm, arguments.at(4), arguments.at(5), true, from) || to.peer == kProcNull ||
+      from.peer == kProcNull || arguments.at(3) != Py_None || !is_status_or_none(arguments.at(6))) {
+    return {};
   }
+  const Shared<Plan> sending = find_plan(comm, to.peer, kProcNull, Purpose::transfer);
+  if (!sending) return {};
+  sending->prepare_send();
+  Shared<Plan> receiving = find_plan(comm, kProcNull, from.peer, Purpose::transfer);
+  Buffer buffer;
+  Region region;
+  if (!receiving || !buffer.read(arguments.at(0), false, region) ||
+      region.bytes() > comm.max_bytes())
+    return {};
+  Array x;
+  Operand operand;
+  buffer.as_source(region, Form::strided, operand, x);
+  if (!send_at_once(*sending, x, to.tag)) return {};
+  return take_whole(comm, std::move(receiving), from.tag, arguments.at(6), false);
 }
 
 }  // namespace
 
+nb::object unpickle_message(nb::handle data) {
+  nb::object bytes = nb::borrow(data);
+  if (Memory memory; read_memory(data, memory) && memory.bytes <= kMostCopiedPickle) {
+    bytes = nb::bytes(memory.data, memory.bytes);
+  }
+  if (!PyBytes_CheckExact(bytes.ptr())) return call_python(from_adapter<"unpickled">(), data);
+  if (PyBytes_GET_SIZE(bytes.ptr()) == 0) return nb::none();
+  return call_python(attribute<"_loads">(from_adapter<"pickle">()), bytes);
+}
+
 void define_messages() {
+  define_handler("send_and_receive_whole", send_and_receive_whole);
   define_handler("send", send);
   define_handler("receive", receive);
   define_handler("send_and_receive", send_and_receive);

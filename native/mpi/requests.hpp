@@ -18,6 +18,7 @@ enum Traits : u8 {
 // An MPI.Request for an asynchronous invocation that has been started. `put_back` is the
 // communicator's, for a receive of an object.
 nb::object start_request(Shared<Invocation> invocation, u8 traits, nb::handle put_back = {});
+nb::object request_for(nb::object core_request, u8 traits, nb::handle put_back);
 nb::object finished_request(u8 traits = 0);
 // Withdraws the receive of a request that the program will not get, since the error that is being
 // handled ends its call. Then it raises that again.
@@ -25,7 +26,9 @@ nb::object finished_request(u8 traits = 0);
 
 // An MPI library writes a receive's buffer during any call, whatever has become of its request. So
 // every call that can tell a rank that a message has come ends with this.
-void catch_up();
+void catch_up(bool has_polled = false);
+
+nb::object unpickle_message(nb::handle data);  // From an array, or from bytes.
 
 // Runs `body(invocation)`, which gives false to decline, as a blocking or as an immediate call.
 template <class Body>

@@ -74,9 +74,19 @@ inline void note_call_ended(Process& process) {
   process.slot().last_call.store(sys::coarse_now(), std::memory_order_relaxed);
 }
 
+// A call this small spins for a few microseconds with the GIL held, which is about what releasing
+// the GIL and finding the user's line would cost it.
+constexpr i64 kSmallBytes = 128 * kKiB;
+constexpr int kSpinsWithGil = 128;
 constexpr i64 kFirstWait = 10 * kMillisecond;
 // Waits as long as a call may without Python's help. True if the operation has succeeded.
 bool finish_soon(Operation& operation, i64 bytes);
+// Likewise, until one of them is done.
+void wait_for_one(std::span<Operation* const> operations, i64 bytes);
+void poll_once(Operation& operation, i64 bytes);
+// True once in each tick of the coarse clock. A loop of polls then does a whole wait's other work,
+// such as looking for lost ranks and taking messages in.
+bool is_time_for_whole_poll();
 // Lets an operation that has been started go on while its caller does.
 void leave_running(Operation& operation);
 // Starts a collective. Gives no operation if it has finished on the spot.

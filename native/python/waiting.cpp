@@ -4,14 +4,6 @@
 #include "python/interpreter.hpp"
 
 namespace rankmesh {
-namespace {
-
-// A call this small spins for a few microseconds with the GIL held, which is about what releasing
-// the GIL and finding the user's line would cost it.
-constexpr i64 kSmallBytes = 128 * kKiB;
-constexpr int kSpinsWithGil = 128;
-
-}  // namespace
 
 OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& call,
                                     InlineResult& result, bool is_async) {
@@ -55,6 +47,34 @@ bool finish_soon(Operation& operation, i64 bytes) {
   }
   note_call_ended(process);
   return operation.has_succeeded();
+}
+
+void wait_for_one(std::span<Operation* const> operations, i64 bytes) {
+  Team& team = operations[0]->team();
+  const auto is_any_done = [&] { return std::ranges::any_of(operations, &Operation::done); };
+  if (bytes <= kSmallBytes) {
+    operations[0]->advance(team.spins(kSpinsWithGil));
+    team.flush();
+  }
+  if (is_any_done()) return;
+  const ReleasedGil released;
+  team.process().wait_any(operations, kFirstWait, true);
+}
+
+bool is_time_for_whole_poll() {
+  static i64 last_tick = 0;
+  const i64 tick = sys::coarse_now();
+  return std::exchange(last_tick, tick) != tick;
+}
+
+void poll_once(Operation& operation, i64 bytes) {
+  Process& process = operation.team().process();
+  const bool is_alone = process.active_teams() == 0 && !process.link();
+  if (bytes <= kSmallBytes && is_alone && !is_time_for_whole_poll())
+    return void(operation.advance(0));
+  const ReleasedGil released;
+  Operation* const polled[] = {&operation};
+  process.wait_any(polled, 0, false);
 }
 
 void leave_running(Operation& operation) {

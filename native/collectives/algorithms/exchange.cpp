@@ -15,6 +15,7 @@ constexpr size_t kMostDiscords = 8;
 constexpr i64 kLeastBytesPerStep = 16 * kKiB, kStepsWanted = 8;
 
 u64 hash_of_edge(int sender, int receiver, int k, const Array& array, i64 bytes) {
+  if (array.dtype == Dtype::pickle) bytes = 0;
   const u64 edge = u64(sender) << 40 | u64(receiver) << 24 | u64(k) << 8 | u64(array.dtype);
   // The hashes are added, so those of evenly spaced lengths must not be evenly spaced.
   return mix(mix(mix(mix(mix(0, edge), bytes), 0), 0), 0);
@@ -97,7 +98,7 @@ i64 Exchange::prepare() {
       is_short ? 8 : std::bit_floor(u64(std::min<i64>(kLine, alignment_slack() / pieces)));
   i64 offset = 0, window = 0;
   for (int index = 0; index < std::ssize(ends); ++index) {
-    const auto& [peer, k, is_send, array] = ends[index];
+    const auto& [peer, k, is_send, array, block] = ends[index];
     const Listing listing{u16(peer), u16(k), array.dtype, array.bytes()};
     if (!is_send) {
       lists.head.balance -= hash_of_edge(peer, rank_, k, array, listing.bytes);
@@ -133,6 +134,7 @@ i64 Exchange::prepare() {
   for (const auto& [edge, each] : edges) {
     const auto &sent = each.sent, &due = each.due;
     const bool is_untyped = sent.dtype == Dtype::uint8 || due.dtype == Dtype::uint8;
+    if (sent.dtype == Dtype::pickle && due.dtype == Dtype::pickle) continue;
     if (sent.bytes == due.bytes && (sent.dtype == due.dtype || is_untyped)) continue;
     if (found.size() < kMostDiscords) found.push_back({edge[0], edge[1], sent, due});
   }
@@ -153,7 +155,9 @@ i64 Exchange::count_steps() {
   if (summary_.longest_staged > 0) staging_.note_buffers_used();
   const i64 steps = steps_for(summary_.longest_staged);
   for (int index = 0; Origin& origin : origins_) {
-    const auto& [peer, k, is_send, array] = ends[sends_ + index++];
+    End& end = ends[sends_ + index++];
+    Array& array = end.array;
+    const int peer = end.peer, k = end.k;
     first_step_.load(peer);
     const Lists lists = lists_of(peer);
     const auto sends = lists.sends();
@@ -161,6 +165,10 @@ i64 Exchange::count_steps() {
     // A rank that sends to all lists them in order.
     auto sent = size_t(rank_) < sends.size() ? sends.begin() + rank_ : sends.end();
     if (sent == sends.end() || !is_its(*sent)) sent = std::ranges::find_if(sends, is_its);
+    if (sent != sends.end() && array.dtype == Dtype::pickle) {
+      if (!(end.block = allocate_block(array.shape[0] = sent->bytes))) return 0;
+      array.lay_over(end.block.get());
+    }
     if (sent == sends.end() || sent->bytes != array.bytes()) return 0;  // The hashes have collided.
     if (peer == rank_) {
       origin = {nullptr, &ends[sent - sends.begin()].array, 0,

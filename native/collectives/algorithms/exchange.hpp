@@ -19,7 +19,8 @@ class Exchange final : public Collective, Extension {
 
     int peer, k;
     bool is_send;
-    Array array;  // Not empty.
+    Array array;  // Not empty. A receive of a pickle has only that dtype, and takes any length.
+    Block block;  // Where that pickle arrives.
   };
 
   // The sends come first. Neighbours among them that have one array are one piece.
@@ -36,7 +37,7 @@ class Exchange final : public Collective, Extension {
     Load sent, due;
   };
 
-  const std::vector<End> ends;
+  std::vector<End> ends;
   std::vector<Discord> discords;  // The first edges whose ends do not fit, if any.
 
  private:

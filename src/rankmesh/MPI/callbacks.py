@@ -19,7 +19,7 @@ from rankmesh.MPI import ops
 from rankmesh.MPI.buffers.addresses import IN_PLACE
 from rankmesh.MPI.buffers.regions import Region
 from rankmesh.MPI.comm.base import Comm
-from rankmesh.MPI.completion.activity import FROM_NOBODY, Activity, TruncationError
+from rankmesh.MPI.completion.activity import FROM_NOBODY, Activity, Found, TruncationError
 from rankmesh.MPI.completion.requests import Request
 from rankmesh.MPI.completion.under_way import settle_activities, under_way, watch
 from rankmesh.MPI.context import Context
@@ -126,8 +126,10 @@ def adopt(state: MpiRequestState, request: Any, traits: int, put_back: Any) -> A
     return activity
 
 
-def hold(data: Array, source: int, tag: int) -> Message:
-    return Message._of(Held(data, (source, tag, data.nbytes)))
+def hold(content: Array | bytes, found: Found) -> Message:
+    message = object.__new__(Message)
+    message._object = Held(content, found)
+    return message
 
 
 def hold_request(request: Request, status: Status | None) -> Message:

@@ -1,12 +1,13 @@
 """What the handles of one communicator share, and the checks of its ranks and tags."""
 
 import operator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankmesh._native import MpiComm
 from rankmesh.comm.base import Base
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.exchange import numbered
+from rankmesh.comm.exchange import Ports, numbered
 from rankmesh.comm.intercomm import Intercommunicator
 from rankmesh.core.arguments import ANY, Wildcard
 from rankmesh.core.request import Request
@@ -58,19 +59,29 @@ class Context(Described):
         self.put_back: dict[Request[Any], bool] = {}
         catch_up()  # Making a communicator may have waited for the other ranks.
 
-    def describe(self) -> MpiComm:
-        topology = self.topology or Topology(c.UNDEFINED, [], [], None)
-        sources, destinations = topology.sources, topology.destinations
-        incoming = ((sources[port], port) for port in topology.receiving_order)
+    @cached_property
+    def ports(self) -> tuple[Ports, Ports]:
+        """Those of its sources and of its destinations that have a peer."""
+        if not self.topology:
+            return (), ()
+        _, sources, destinations, _ = self.topology
+        incoming = ((sources[port], port) for port in self.topology.receiving_order)
         outgoing = ((peer, port) for port, peer in enumerate(destinations))
+        first, second = (
+            tuple(end for end in numbered(ends) if end[0] >= 0) for ends in (incoming, outgoing)
+        )
+        return first, second
+
+    def describe(self) -> MpiComm:
+        topology = self.topology
         return MpiComm(
             self.core._plans,
             self.whole._plans,
             self.put_back,
             (self.local.start, len(self.local)),
             (self.peers.start, len(self.peers)),
-            (len(sources), len(destinations)),
-            *([end for end in numbered(ends) if end[0] >= 0] for ends in (incoming, outgoing)),
+            (len(topology.sources), len(topology.destinations)) if topology else (0, 0),
+            *self.ports,
         )
 
     def free(self) -> None:

@@ -43,7 +43,8 @@ _pack_terms = struct.Struct("5q").pack
 
 T = TypeVar("T")
 Edge: TypeAlias = tuple[int, int, int]  # The sender, the receiver, and k.
-Ends: TypeAlias = Sequence[tuple[int, int, Buffer]]  # Each has the peer and k.
+Ends: TypeAlias = Sequence[tuple[int, int, Any]]  # The peer, k, and a Buffer, or None for a pickle.
+Ports: TypeAlias = Sequence[tuple[int, int, int]]  # The peer, k, and a place in a list.
 Loads: TypeAlias = dict[Edge, Load]
 
 
@@ -80,6 +81,23 @@ def _exchange(comm: Base, purpose: Purpose, xs: Any, out: Any, async_op: bool, o
     return plan_exchange(comm, purpose, op)
 
 
+@planned(Family.exchange, kind=Kind.all_gather)
+def exchange_objects(
+    comm: Base,
+    purpose: Purpose,
+    xs: Sequence[object],
+    counts: Ports,
+    out: list[Any],
+    recv_counts: Ports,
+    pickler: object,
+) -> Plan:
+    """Sends `xs` through the ports `counts`, and gives `out` filled from those of `recv_counts`.
+
+    The parameters have the names by which native code knows to read them on every call.
+    """
+    return plan_exchange(comm, purpose)
+
+
 class _ExchangePlan(Plan):
     """Its operands are the ends of the sends, and those of the receives."""
 
@@ -88,20 +106,24 @@ class _ExchangePlan(Plan):
         self.purpose, self.team = purpose, engine.team
         self.note, self.op_name = op, zlib.crc32(op.encode())
 
-    def _start(self, operands: Operands) -> Transfer[None]:
+    def _start(self, operands: Operands) -> Transfer[Any]:
         steps = _agree_and_move(self.engine, self.purpose, self._describe(()), *operands)
         return Task(self.engine, steps, lambda: self._describe(()))
 
-    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[None]:
-        def steps() -> Steps[None]:
+    def _carry_on(self, operands: Operands, operation: Operation) -> Transfer[Any]:
+        def steps() -> Steps[Any]:
             agreed = yield self.engine.resume(operation)
             if operation.outcome is Outcome.deferred:
-                yield _move(self.engine, agreed.tag, *operands)
+                return (yield _move(self.engine, agreed.tag, *operands))
 
         return Task(self.engine, steps(), lambda: self._describe(()))
 
     def _describe(self, operands: Operands) -> str:
         return f"{self.purpose.name}({self.note and f'op={self.note}'})"
+
+
+def _load(x: Buffer | None) -> Load:
+    return (Dtype.pickle, 0) if x is None or x.code is Dtype.pickle else (x.code, x.array.nbytes)
 
 
 def _total_hash(loads: Loads) -> int:
@@ -112,10 +134,10 @@ def _total_hash(loads: Loads) -> int:
 
 def _agree_and_move(
     engine: Engine, purpose: Purpose, call: str, sends: Ends, receives: Ends
-) -> Steps[None]:
+) -> Steps[Any]:
     rank, site = engine.rank, name_site(*find_site())
-    sent = {(rank, peer, k): (x.code, x.array.nbytes) for peer, k, x in sends}
-    due = {(peer, rank, k): (x.code, x.array.nbytes) for peer, k, x in receives}
+    sent = {(rank, peer, k): _load(x) for peer, k, x in sends}
+    due = {(peer, rank, k): _load(x) for peer, k, x in receives}
     hashes = [[(_total_hash(sent) - _total_hash(due)) % 2**64, zlib.crc32(call.encode())]]
     agreed: Arrival = yield engine.collective(
         Call(Kind.all_gather, purpose, buffer_of(np.array(hashes, np.uint64)))
@@ -133,12 +155,12 @@ def _agree_and_move(
         if discords := _find_discords(all_sent, all_due):
             place = agreed.tag, engine.label, engine.members
             raise Verdict(edges_disagree(purpose, discords, sites, *place))
-    yield _move(engine, agreed.tag, sends, receives)
+    return (yield _move(engine, agreed.tag, sends, receives))
 
 
 def _move(engine: Engine, tag: int, sends: Ends, receives: Ends) -> Transfer[Any]:
     subcontext = Subcontext.LOOSE_COLLECTIVE
-    parts = [engine.receive(x, source, tag, subcontext) for source, _, x in receives]
+    parts = [engine.receive(x, source, tag, subcontext, pickle=not x) for source, _, x in receives]
     parts += [engine.send(x, dest, tag, subcontext) for dest, _, x in sends]
     return Together(engine, parts)
 

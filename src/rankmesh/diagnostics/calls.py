@@ -60,6 +60,13 @@ class Purpose(IntEnum):
     Neighbor_alltoall = 79
     Neighbor_alltoallv = 80
     Neighbor_alltoallw = 81
+    bcast = 82
+    scatter = 83
+    gather = 84
+    alltoall = 85
+    reduce = 86
+    neighbor_allgather = 87
+    neighbor_alltoall = 88
 
 
 class Call(NamedTuple):
@@ -242,6 +249,8 @@ def edges_disagree(
 
 
 def _name_load(code: Dtype, nbytes: int) -> str:
+    if code is Dtype.pickle:
+        return "an object"
     if code in (Dtype.none, Dtype.opaque):
         return f"{nbytes} bytes of another type" if nbytes else "nothing"
     return f"{code.name}[{nbytes // dtype_named(code.name).itemsize}]".replace("boolean", "bool")

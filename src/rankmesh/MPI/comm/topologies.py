@@ -38,10 +38,13 @@ class Topocomm(Intracomm):
     )
 
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:
-        return along_topology(self._live(), "neighbor_allgather", [sendobj] * self.outdegree)
+        context = self._object or self._live()
+        assert context.topology
+        objects = [sendobj] * len(context.topology.destinations)
+        return along_topology(context, Purpose.neighbor_allgather, objects)
 
     def neighbor_alltoall(self, sendobj: Iterable[Any] | None) -> list[Any]:
-        return along_topology(self._live(), "neighbor_alltoall", sendobj)
+        return along_topology(self._live(), Purpose.neighbor_alltoall, sendobj)
 
     @property
     def _topology(self) -> Topology:

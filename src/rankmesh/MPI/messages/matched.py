@@ -14,6 +14,7 @@ from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import HasContext
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.messages import steps as steps
+from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.status import Status
 
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
@@ -22,15 +23,18 @@ T = TypeVar("T")
 
 
 class Held:
-    def __init__(self, data: Array | None, found: Found) -> None:
-        self._data, self.found = data, found
+    __slots__ = ("__weakref__", "content", "found")
+
+    def __init__(self, content: Array | bytes, found: Found) -> None:
+        self.content, self.found = content, found
 
     @property
     def data(self) -> Array:
-        return np.empty(0, np.uint8) if self._data is None else self._data
+        content = self.content
+        return np.frombuffer(content, np.uint8) if isinstance(content, bytes) else content
 
 
-_NO_MESSAGE = Held(None, FROM_NOBODY)
+_NO_MESSAGE = Held(b"", FROM_NOBODY)
 
 
 class Message(Handle[Held]):
@@ -80,7 +84,7 @@ class Message(Handle[Held]):
 
     def _use_up(self, result: T) -> T:
         """Last of all, so that an interrupted call can be made again."""
-        held, left = self._object, self._object if self._is_constant() else None
+        held, left = self._object, self._object if self is MESSAGE_NO_PROC else None
         try:
             self._object = left
             return result
@@ -105,10 +109,12 @@ class Message(Handle[Held]):
         return self._use_up(started(self._activity()))
 
     def recv(self, status: Status | None = None) -> Any:
-        held = self._live()
+        held = self._object or self._live()
         catch_up()
         if status is not None:
             status._fill(*held.found)
+        if type(content := held.content) is bytes and content:
+            return self._use_up(pickle._loads(content))
         return self._use_up(steps.unpickled(held.data))
 
 

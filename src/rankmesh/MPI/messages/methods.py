@@ -18,7 +18,7 @@ from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.status import Status
 
 # The variants of the handlers, as in native/mpi/messages.cpp.
-_IMMEDIATE, _REPLACES, _HOLDS = 1, 8, 16
+_IMMEDIATE, _REPLACES, _HOLDS, _PICKLES = 1, 8, 16, 32
 _MODES = {steps.STANDARD: 0, steps.SYNCHRONOUS: 2, steps.BUFFERED: 4}
 
 
@@ -52,11 +52,17 @@ def _send_variants(mode: int) -> tuple[Any, Any, Any]:
     return blocking, immediate, repeatable
 
 
-def _on_objects(send: Callable[..., Any]) -> Callable[..., Any]:
-    def send_object(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Any:
-        return send(self, None if dest == PROC_NULL else pickle.dumps(obj), dest, tag)
+def _object_send_variants(mode: int, *sends: Callable[..., Any]) -> tuple[Any, Any]:
+    """From the blocking and the immediate send of a buffer."""
 
-    return send_object
+    def on_objects(send: Callable[..., Any], variant: int) -> Any:
+        @handled("send", _MODES[mode] | _PICKLES | variant)
+        def send_object(self: HasContext, obj: Any, dest: int, tag: int = 0) -> Any:
+            return send(self, None if dest == PROC_NULL else pickle.dumps(obj), dest, tag)
+
+        return send_object
+
+    return on_objects(sends[0], 0), on_objects(sends[1], _IMMEDIATE)
 
 
 def _block(start: Start, status: Status | None) -> Any:
@@ -79,6 +85,22 @@ def _probe_matched(self: HasContext, _: None, source: int, tag: int, status: Sta
     return Message.Probe(self, source, tag, status)
 
 
+def _exchange_pickle(
+    self: HasContext,
+    data: bytes | None,
+    dest: int,
+    sendtag: int,
+    recvbuf: Any,
+    source: int,
+    recvtag: int,
+    status: Status | None,
+) -> Any:
+    send = _sender(steps.STANDARD)(self, data, dest, sendtag)
+    receive = steps.object_receiver(self._live(), recvbuf, source, recvtag)
+    return _block(lambda activity: send(receive(activity)), status)
+
+
+_sendrecv = entry(_exchange_pickle, "send_and_receive_whole")
 _Irecv = entry(_irecv_into, "receive", _IMMEDIATE)
 _irecv = entry(_irecv_object, "receive_whole", _IMMEDIATE)
 _recv = entry(_recv_object, "receive_whole")
@@ -90,9 +112,9 @@ class Messages(HasContext):
     Bsend, Ibsend, Bsend_init = _send_variants(steps.BUFFERED)
     Ssend, Issend, Ssend_init = _send_variants(steps.SYNCHRONOUS)
     Rsend, Irsend, Rsend_init = Send, Isend, Send_init
-    send, isend = _on_objects(Send), _on_objects(Isend)
-    bsend, ibsend = _on_objects(Bsend), _on_objects(Ibsend)
-    ssend, issend = _on_objects(Ssend), _on_objects(Issend)
+    send, isend = _object_send_variants(steps.STANDARD, Send, Isend)
+    bsend, ibsend = _object_send_variants(steps.BUFFERED, Bsend, Ibsend)
+    ssend, issend = _object_send_variants(steps.SYNCHRONOUS, Ssend, Issend)
 
     @handled("receive")
     def Recv(
@@ -198,17 +220,8 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        if source != ANY_SOURCE or recvtag != ANY_TAG:  # Nothing is sent if these are bad.
-            self._live().source(source), receive_tag(recvtag)
-        if (sending := Messages.isend(self, sendobj, dest, sendtag)).Test():
-            return _recv[self, recvbuf, source, recvtag, status]
-        receive = steps.object_receiver(self._live(), recvbuf, source, recvtag)
-
-        def both(activity: Activity) -> Activity:
-            receive(activity).requests += sending._live().current.requests
-            return activity
-
-        return _block(both, status)
+        data = None if dest == PROC_NULL else pickle.dumps(sendobj)
+        return _sendrecv[self, data, dest, sendtag, recvbuf, source, recvtag, status]
 
     @handled("probe")
     def Probe(

@@ -1,19 +1,21 @@
 """The collectives on picklable objects."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rankmesh._native import Kind, find_site
+from rankmesh._native import Kind
+from rankmesh.comm.exchange import exchange_objects
 from rankmesh.core.arguments import listed
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.diagnostics.wording import name_site
-from rankmesh.MPI import constants as c
 from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import Context, HasContext
-from rankmesh.MPI.objects.folds import Fold
+from rankmesh.MPI.objects.folds import Fold, fold_numbers, offer_number
 from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.ops import SUM
+
+# Looking a member up in an enum is slow.
+_BROADCAST, _GATHER, _ALL_GATHER = Kind.broadcast, Kind.gather, Kind.all_gather
+_SCATTER, _ALL_TO_ALL = Kind.scatter, Kind.all_to_all
 
 
 def _run(
@@ -41,91 +43,97 @@ def _one_each(context: Context, objects: Iterable[Any] | None, peers: Sequence[i
         )
 
 
-def exchange_objects(
+def _across(
     context: Context,
-    name: str,
+    purpose: Purpose,
     dests: Sequence[int],
     objects: Sequence[Any],
     sources: Sequence[int],
     pickler: object = pickle,
 ) -> list[Any]:
     """What each of the sources sends. All ranks find out if their lists do not go together."""
-    whole, parcels = context.whole, defaultdict(list)
-    for dest, each in zip(dests, objects, strict=True):
-        parcels[dest].append(each)
-    label = name, name_site(*find_site()), list(dests), list(sources)
-    labelled = [(label, parcels[to]) for to in range(whole.size)]
-    arrived = _run(context, Kind.all_to_all, labelled, 0, pickler)
-    names, sites, said, heard = zip(*(each[0] for each in arrived), strict=True)
-    sent = sorted((rank, to) for rank, each in enumerate(said) for to in each if to >= 0)
-    due = sorted((by, rank) for rank, each in enumerate(heard) for by in each if by >= 0)
-    if len(set(names)) > 1 or sent != due:
-        calls = {r: f"{names[r]}(to {said[r]}, from {heard[r]})" for r in range(whole.size)}
-        raise whole._discord("ranks", calls, sites)
-    return [None if source == c.PROC_NULL else arrived[source][1].pop(0) for source in sources]
+    sent, due = ([(peer, 0, at) for at, peer in enumerate(each)] for each in (dests, sources))
+    received: list[Any] = [None] * len(due)
+    exchange_objects(context.whole, purpose, objects, sent, received, due, pickler)
+    catch_up()
+    return received
 
 
-def _from_root(context: Context, name: str, objects: Any, is_root: bool, served: list[int]) -> Any:
+def _from_root(
+    context: Context, purpose: Purpose, objects: Any, is_root: bool, served: list[int]
+) -> Any:
     dests = context.peers if is_root else ()
-    received = exchange_objects(
-        context, name, dests, _one_each(context, objects, dests) if dests else (), served
-    )
+    sent = _one_each(context, objects, dests) if dests else ()
+    received = _across(context, purpose, dests, sent, served)
     return received[0] if received else None
 
 
 def _gather(
-    context: Context, name: str, obj: object, is_root: bool, served: list[int], pickler: object
+    context: Context,
+    purpose: Purpose,
+    obj: object,
+    is_root: bool,
+    served: list[int],
+    pickler: object,
 ) -> Any:
     if not context.is_inter:
-        return _run(context, Kind.gather, obj, served[0], pickler)
+        return _run(context, _GATHER, obj, served[0], pickler)
     sources = context.peers if is_root else ()
-    return exchange_objects(context, name, served, [obj] * len(served), sources, pickler) or None
+    return _across(context, purpose, served, [obj] * len(served), sources, pickler) or None
 
 
 class ObjectCollectives(HasContext):
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
         context = self._object or self._live()
         if type(root) is int and 0 <= root < context.roots:
-            return _run(context, Kind.broadcast, obj, root)
+            return _run(context, _BROADCAST, obj, root)
         is_root, served = _role(context, Kind.broadcast, root)
         if context.is_inter:
-            return _from_root(context, "bcast", [obj] * len(context.peers), is_root, served)
-        return _run(context, Kind.broadcast, obj, served[0])
+            return _from_root(context, Purpose.bcast, [obj] * len(context.peers), is_root, served)
+        return _run(context, _BROADCAST, obj, served[0])
 
     def scatter(self, sendobj: Iterable[Any] | None = None, root: int = 0) -> Any:
         context = self._object or self._live()
         if type(root) is not int or not 0 <= root < context.roots:
             is_root, served = _role(context, Kind.scatter, root)
             if context.is_inter:
-                return _from_root(context, "scatter", sendobj, is_root, served)
+                return _from_root(context, Purpose.scatter, sendobj, is_root, served)
             root = served[0]
         objects = _one_each(context, sendobj, context.peers) if root == context.core.rank else None
-        return _run(context, Kind.scatter, objects, root)
+        return _run(context, _SCATTER, objects, root)
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
         context = self._object or self._live()
         if type(root) is int and 0 <= root < context.roots:
-            return _run(context, Kind.gather, sendobj, root)
-        return _gather(context, "gather", sendobj, *_role(context, Kind.gather, root), pickle)
+            return _run(context, _GATHER, sendobj, root)
+        return _gather(context, Purpose.gather, sendobj, *_role(context, Kind.gather, root), pickle)
 
     def allgather(self, sendobj: Any) -> list[Any]:
         context = self._object or self._live()
-        everyone: list[Any] = _run(context, Kind.all_gather, sendobj)
+        everyone: list[Any] = _run(context, _ALL_GATHER, sendobj)
         return everyone[context.peers.start : context.peers.stop] if context.is_inter else everyone
 
     def alltoall(self, sendobj: Iterable[Any] | None) -> Any:
         context = self._object or self._live()
         objects = _one_each(context, sendobj, context.peers)
         if context.is_inter:
-            return exchange_objects(context, "alltoall", context.peers, objects, context.peers)
-        return _run(context, Kind.all_to_all, objects)
+            return _across(context, Purpose.alltoall, context.peers, objects, context.peers)
+        return _run(context, _ALL_TO_ALL, objects)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
-        context = self._live()
+        context, offers = self._object or self._live(), None
+        if type(root) is int and 0 <= root < context.roots and (offer := offer_number(sendobj, op)):
+            offers = context.whole._objects(_GATHER, offer, root)
+            catch_up()
+            if not offers:
+                return None
+            if (total := fold_numbers(offers, op)) is not None:
+                return total
         is_root, served = _role(context, Kind.gather, root)
         fold = Fold(context.whole, Kind.gather, sendobj if served else None, op)
         try:
-            if offers := _gather(context, "reduce", fold.offer, is_root, served, None):
+            offers = offers or _gather(context, Purpose.reduce, fold.offer, is_root, served, None)
+            if offers:
                 return fold.at_root(offers, context.peers)
             return fold.give(served[0] if served else None)
         except BaseException as error:
@@ -133,10 +141,17 @@ class ObjectCollectives(HasContext):
             raise
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
-        context = self._object or self._live()
+        context, offers = self._object or self._live(), None
+        if context.roots and (offer := offer_number(sendobj, op)):
+            offers = context.whole._objects(_ALL_GATHER, offer)
+            catch_up()
+            if (total := fold_numbers(offers, op)) is not None:
+                return total
         fold = Fold(context.whole, Kind.all_gather, sendobj, op)
         try:
-            offers = _run(context, Kind.all_gather, fold.offer, 0, None)
+            if offers:
+                fold.offer = offers[context.whole.rank]
+            offers = offers or _run(context, _ALL_GATHER, fold.offer, 0, None)
             return fold.for_all(offers, context.peers, context.local)
         except BaseException as error:
             fold.give_up(error)
@@ -148,7 +163,7 @@ class ObjectScans(ObjectCollectives):
         context = self._live()
         fold = Fold(context.whole, Kind.all_gather, sendobj, op)
         try:
-            return fold.prefix(_run(context, Kind.all_gather, fold.offer, 0, None), beyond)
+            return fold.prefix(_run(context, _ALL_GATHER, fold.offer, 0, None), beyond)
         except BaseException as error:
             fold.give_up(error)
             raise
@@ -160,11 +175,10 @@ class ObjectScans(ObjectCollectives):
         return self._prefix(sendobj, op, 0)
 
 
-def along_topology(context: Context, name: str, objects: Iterable[Any] | None) -> list[Any]:
+def along_topology(context: Context, purpose: Purpose, objects: Iterable[Any] | None) -> list[Any]:
     assert context.topology
-    (_, sources, destinations, _), ports = context.topology, context.topology.receiving_order
-    sent = _one_each(context, objects, destinations)
-    received = exchange_objects(
-        context, name, destinations, sent, [sources[port] for port in ports]
-    )
-    return [received[port] for port in ports]
+    (_, sources, destinations, _), (due, sent) = context.topology, context.ports
+    each, received = _one_each(context, objects, destinations), [None] * len(sources)
+    exchange_objects(context.whole, purpose, each, sent, received, due, pickle)
+    catch_up()
+    return received

@@ -53,6 +53,24 @@ def _require_one_op(names: Sequence[str | None]) -> None:
         raise MismatchError(f"ranks reduce with different ops ({ops}) at {name_site(*find_site())}")
 
 
+def offer_number(obj: object, op: object) -> Offer | None:
+    """The commonest case needs no `Fold`: a number, and a predefined operation."""
+    if type(obj) in _NUMBERS and type(op) is Op and (state := op._object) and not state.function:
+        return state.name, True, next(_tags), obj
+    return None
+
+
+def fold_numbers(offers: Sequence[Offer], op: Any) -> Any:
+    """None unless all have offered a number for that operation."""
+    state, total = op._object, None
+    for name, _, _, term in offers:
+        if name != state.name or type(term) not in _NUMBERS:
+            return None
+    for _, _, _, term in offers:
+        total = term if total is None else state.on_objects(total, term)
+    return total
+
+
 class Fold:
     """One rank's part in one call. Ranks are those of `comm`."""
 
