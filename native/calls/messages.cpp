@@ -138,7 +138,7 @@ bool receive_at_once(const Plan& plan, i64 tag, ShortTaker& taker, Found& found)
   Team& team = **plan.native_team();
   if (team.broken()) return false;
   const auto seen = team.process().mailbox().receive_short(
-      {tag, team.context_id(), plan.source, plan.subcontext}, team.spins(kSpinsWithGil), taker);
+      {tag, team.context_id(), plan.source, plan.subcontext}, team.spins(3 * kSpinsWithGil), taker);
   if (!seen) return false;
   found = {seen->source + plan.source_shift, seen->tag, seen->bytes};
   team.process().streams().count_call();

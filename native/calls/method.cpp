@@ -212,13 +212,13 @@ bool Arguments::is_async() const {
   return truth;
 }
 
-nb::object Arguments::call_body() const {
+[[gnu::noinline]] nb::object Arguments::call_body() const {
   has_called_body = true;
   return own(guard_shutdown(
       [&] { return PyObject_Vectorcall(method.body, raw, flagged_count, keywords); }));
 }
 
-nb::python_error current_error() {
+[[gnu::noinline]] nb::python_error current_error() {
   try {
     throw;
   } catch (const nb::python_error& error) {

@@ -1,77 +1,46 @@
 #include "calls/pickling.hpp"
 
-#include <marshal.h>
-
+#include "calls/plain_pickle.hpp"
 #include "python/callbacks.hpp"
 #include "python/numpy.hpp"
 
 namespace rankmesh {
 namespace {
 
-constexpr int kMostInspected = 256;
-constexpr i64 kLongestMarshalled = kMiB;  // marshal counts in 32 bits.
-constexpr int kPickleProtocol = 5, kMarshalVersion = 4;
-constexpr char kPickleStart = '\x80';  // No marshalled object starts with it.
+constexpr int kMostInspected = 256, kPickleProtocol = 5;
 
-// Follows what is marshalled in place of a front end's pickler, since another rank's may have any
-// format. marshal ignores it.
-constexpr std::string_view kMarshalled("\0\xffmarsh\0", 8);
-
-// Most objects that programs send are small and made of data alone. cloudpickle takes several
-// microseconds to set up, and pickle one, so each goes to the quickest that rebuilds it exactly.
-struct Inspection {
-  bool is_plain_data(PyObject* object);
-
-  int budget = kMostInspected;  // Of items to look at.
-  bool has_numpy = false;
-};
-
-bool Inspection::is_plain_data(PyObject* object) {
+// cloudpickle takes several microseconds to set up, and data alone does not need it.
+bool is_data_alone(PyObject* object, int& budget) {
   if (--budget < 0) return false;
   if (object == Py_None || PyBool_Check(object) || PyLong_CheckExact(object) ||
-      PyFloat_CheckExact(object)) {
+      PyFloat_CheckExact(object) || PyUnicode_CheckExact(object) || PyBytes_CheckExact(object)) {
     return true;
   }
-  if (PyUnicode_CheckExact(object)) return PyUnicode_GET_LENGTH(object) <= kLongestMarshalled;
-  if (PyBytes_CheckExact(object)) return PyBytes_GET_SIZE(object) <= kLongestMarshalled;
   if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
     PyObject** const items = PySequence_Fast_ITEMS(object);
     return std::all_of(items, items + PySequence_Fast_GET_SIZE(object),
-                       [&](PyObject* item) { return is_plain_data(item); });
+                       [&](PyObject* item) { return is_data_alone(item, budget); });
   }
-  if (PyDict_CheckExact(object)) {
-    PyObject *key, *value;
-    for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value);) {
-      if (!is_plain_data(key) || !is_plain_data(value)) return false;
-    }
-    return true;
+  if (!PyDict_CheckExact(object)) return is_plain_numpy(object);
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(object, &position, &key, &value);) {
+    if (!is_data_alone(key, budget) || !is_data_alone(value, budget)) return false;
   }
-  has_numpy = true;
-  return is_plain_numpy(object);
+  return true;
 }
 
-nb::object with_suffix(nb::object bytes, std::string_view suffix) {
-  const Py_ssize_t length = PyBytes_GET_SIZE(bytes.ptr());
-  nb::object longer = own(PyBytes_FromStringAndSize(nullptr, length + suffix.size()));
-  std::ranges::copy(
-      suffix, std::copy_n(PyBytes_AS_STRING(bytes.ptr()), length, PyBytes_AS_STRING(longer.ptr())));
-  return longer;
+bool is_standard(nb::handle pickler) {
+  return !pickler || pickler.is_none() || attribute<"_is_standard">(pickler).is(Py_True);
 }
 
 }  // namespace
 
 nb::object pickle_object(nb::handle object, i64 max_bytes, nb::handle pickler) {
-  Inspection inspection;
-  nb::object data;
-  const bool is_own = pickler.is_none();
-  if (!(is_own || attribute<"_is_standard">(pickler).is(Py_True)) ||
-      !inspection.is_plain_data(object.ptr()) || (inspection.has_numpy && !is_own)) {
-    data = callback<"pickle_fully">(object, pickler);
-  } else if (inspection.has_numpy) {
-    data = callback<"dumps">(object, kPickleProtocol);
-  } else {
-    data = own(PyMarshal_WriteObjectToString(object.ptr(), kMarshalVersion));
-    if (!is_own) data = with_suffix(std::move(data), kMarshalled);
+  nb::object data = is_standard(pickler) ? write_plain_pickle(object) : nb::object();
+  if (int budget = kMostInspected; !data.is_valid()) {
+    data = pickler.is_none() && is_data_alone(object.ptr(), budget)
+               ? callback<"dumps">(object, kPickleProtocol)
+               : callback<"pickle_fully">(object, pickler);
   }
   const i64 bytes = PyBytes_GET_SIZE(data.ptr());
   if (bytes > max_bytes) raise_from_callback<"oversized_pickle">(bytes, max_bytes);
@@ -80,12 +49,9 @@ nb::object pickle_object(nb::handle object, i64 max_bytes, nb::handle pickler) {
 
 nb::object unpickle(std::string_view data, nb::handle pickler) {
   // A program's own `loads` may keep what it is given.
-  if (pickler && !pickler.is_none() && !data.ends_with(kMarshalled)) {
+  if (!is_standard(pickler))
     return call_method<"loads">(pickler, nb::bytes(data.data(), data.size()));
-  }
-  if (!data.starts_with(kPickleStart)) {
-    return own(PyMarshal_ReadObjectFromString(data.data(), data.size()));
-  }
+  if (nb::object plain = read_plain_pickle(data); plain.is_valid()) return plain;
   return callback<"loads">(
       own(PyMemoryView_FromMemory(const_cast<char*>(data.data()), data.size(), PyBUF_READ)));
 }

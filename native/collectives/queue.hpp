@@ -56,7 +56,7 @@ class CollectiveQueue {
 
   Team& team_;
   sys::Mutex driver_;  // Held by the thread that runs the head.
-  std::mutex links_;   // Held briefly, so that issuing never waits for a copy.
+  sys::Mutex links_;   // Held briefly, so that issuing never waits for a copy.
   std::atomic<Collective*> head_ = nullptr;
   Collective* tail_ = nullptr;
   i64 issued_ = 0;

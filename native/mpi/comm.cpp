@@ -15,7 +15,7 @@ std::vector<Port> read_ports(const std::vector<std::array<int, 3>>& fields) {
 template <int CommDescription::* field>
 nb::object get_number(const Arguments& arguments) {
   const auto* comm = description_of<CommDescription>(state_of<"Comm">(arguments.raw[0]));
-  return comm ? nb::int_(comm->*field) : nb::object();
+  return comm ? own(PyLong_FromLong(comm->*field)) : nb::object();
 }
 
 }  // namespace

@@ -209,7 +209,18 @@ nb::object Completion::run(PyObject* requests, PyObject* statuses) {
   return made;
 }
 
+// What a loop of tests mostly finds.
+bool is_still_pending(PyObject* request) {
+  PyObject* const held = state_of<"Request">(request);
+  if (!held || !Py_IS_TYPE(held, state_type)) return false;
+  const Shared<Invocation> invocation = as_state(held).invocation;
+  return invocation && invocation->poll() == Poll::pending;
+}
+
 nb::object complete(const Arguments& arguments) {
+  if (arguments.method.variant == kOne && is_still_pending(arguments.raw[0])) {
+    return catch_up(true), nb::bool_(false);
+  }
   return Completion(arguments.method.variant).run(arguments.raw[0], arguments.at(0));
 }
 

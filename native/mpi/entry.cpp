@@ -11,16 +11,18 @@ auto& handlers = *new std::map<std::string, Handler>;
 
 nb::object run_handler(Arguments& arguments) {
   if (!bind_arguments(arguments)) return {};
-  note_thread();
+  if (arguments.method.variant != kQuery) note_thread();
   return arguments.method.handler(arguments);
 }
 
-PyObject* enter_handler(PyObject* self, PyObject* const* raw, size_t flagged_count,
-                        PyObject* keywords) {
+[[gnu::flatten]] PyObject* enter_handler(PyObject* self, PyObject* const* raw, size_t flagged_count,
+                                         PyObject* keywords) {
   Arguments arguments(*reinterpret_cast<Method*>(self), raw, flagged_count, keywords);
   try {
     nb::object result = run_handler(arguments);
-    return (result.is_valid() ? std::move(result) : arguments.call_body()).release().ptr();
+    return (result.is_valid() ? as_handle(std::move(result)) : arguments.call_body())
+        .release()
+        .ptr();
   } catch (const std::exception&) {
     current_error().restore();
     return nullptr;
@@ -63,7 +65,7 @@ void bind_entries(nb::module_& module) {
   define_collectives();
   define_completion();
   define_exchanges();
-  define_messages();
+  define_messages(module);
 }
 
 }  // namespace rankmesh::mpi

@@ -18,10 +18,15 @@ constexpr int kProcNull = -1, kAnySource = -2, kRoot = -3, kMpiAnyTag = -1, kUnd
 
 // Gives null to decline. `raw[0]` is `self`, and `at(0)` the parameter after it.
 using Handler = nb::object (*)(const Arguments&);
+constexpr int kQuery = -1;  // The variant of a call that involves no other rank.
 // Python then finds it by that name.
 void define_handler(const char* name, Handler handler);
 // Runs only the handler of such a method, on a tuple of all its arguments.
 nb::object try_handler(nb::handle method, nb::handle arguments);
+
+// A handler gives a request as its bare state, which is all that a persistent request needs. This
+// makes an MPI.Request of that, and leaves any other result as it is.
+nb::object as_handle(nb::object result);
 
 template <Name name>
 nb::handle from_adapter() {
@@ -75,6 +80,6 @@ void bind_status(nb::module_& module);
 void define_collectives();
 void define_completion();
 void define_exchanges();
-void define_messages();
+void define_messages(nb::module_& module);
 
 }  // namespace rankmesh::mpi

@@ -1,4 +1,5 @@
 // The handlers of the adapter's point-to-point calls.
+#include "calls/pickling.hpp"
 #include "calls/request.hpp"
 #include "mpi/buffers.hpp"
 #include "mpi/comm.hpp"
@@ -18,8 +19,6 @@ enum MessageVariant {
   kHolds = 16,
   kPickles = 32
 };
-// Beyond it, an object is unpickled where it has arrived, and not from a copy.
-constexpr i64 kMostCopiedPickle = 16 * kKiB;
 
 struct Envelope {
   i64 peer = kProcNull, tag = 0;
@@ -66,9 +65,7 @@ nb::object finish_receiving(Invocation& invocation, PyObject* status) {
 }
 
 nb::object pickle_message(nb::handle object) {
-  const nb::handle pickler = from_adapter<"pickle">();
-  const nb::object dumps = attribute<"_dumps">(pickler), protocol = attribute<"_protocol">(pickler);
-  return protocol.is_none() ? call_python(dumps, object) : call_python(dumps, object, protocol);
+  return pickle_object(object, INT64_MAX, from_adapter<"pickle">());
 }
 
 // (buf, dest, tag)
@@ -258,7 +255,7 @@ nb::object take_whole(const Comm& comm, Shared<Plan> plan, i64 tag, PyObject* st
       return hand_over(data, invocation->match.found());
     }
     if (holds) return call_python(from_adapter<"hold_request">(), request, nb::handle(status));
-    return call_method<"wait">(request, nb::handle(status));
+    return call_method<"wait">(as_handle(request), nb::handle(status));
   } catch (const std::exception&) {
     retract(request);
   }
@@ -286,8 +283,7 @@ nb::object receive_whole(const Arguments& arguments) {
   return start_request(std::move(invocation), kReceives | kUnpickles, comm->put_back);
 }
 
-// (pickle, dest, sendtag, recvbuf, source, recvtag, status). It declines unless the pickle is
-// short.
+// (obj, dest, sendtag, recvbuf, source, recvtag, status)
 nb::object send_and_receive_whole(const Arguments& arguments) {
   const Comm comm(arguments.raw[0]);
   Envelope to, from;
@@ -300,31 +296,36 @@ nb::object send_and_receive_whole(const Arguments& arguments) {
   if (!sending) return {};
   sending->prepare_send();
   Shared<Plan> receiving = find_plan(comm, kProcNull, from.peer, Purpose::transfer);
-  Buffer buffer;
-  Region region;
-  if (!receiving || !buffer.read(arguments.at(0), false, region) ||
-      region.bytes() > comm.max_bytes())
-    return {};
+  if (!receiving) return {};
   Array x;
-  Operand operand;
-  buffer.as_source(region, Form::strided, operand, x);
-  if (!send_at_once(*sending, x, to.tag)) return {};
+  const nb::object data = pickle_message(arguments.at(0));
+  Operand().take_pickle(data, x);
+  x.dtype = Dtype::uint8;
+  if (x.bytes() > comm.max_bytes() || !send_at_once(*sending, x, to.tag)) {
+    const auto at = [&](int place) { return nb::handle(arguments.at(place)); };
+    return call_python(from_adapter<"exchange_pickle">(), nb::handle(arguments.raw[0]), data, at(1),
+                       at(2), at(3), at(4), at(5), at(6));
+  }
   return take_whole(comm, std::move(receiving), from.tag, arguments.at(6), false);
 }
 
 }  // namespace
 
 nb::object unpickle_message(nb::handle data) {
-  nb::object bytes = nb::borrow(data);
-  if (Memory memory; read_memory(data, memory) && memory.bytes <= kMostCopiedPickle) {
-    bytes = nb::bytes(memory.data, memory.bytes);
+  Memory memory{};
+  if (PyBytes_CheckExact(data.ptr())) {
+    memory.data = PyBytes_AS_STRING(data.ptr());
+    memory.bytes = PyBytes_GET_SIZE(data.ptr());
+  } else if (load_numpy(); !read_memory(data, memory)) {
+    throw nb::type_error("expected a message's bytes");
   }
-  if (!PyBytes_CheckExact(bytes.ptr())) return call_python(from_adapter<"unpickled">(), data);
-  if (PyBytes_GET_SIZE(bytes.ptr()) == 0) return nb::none();
-  return call_python(attribute<"_loads">(from_adapter<"pickle">()), bytes);
+  return memory.bytes == 0
+             ? nb::none()
+             : unpickle({memory.data, size_t(memory.bytes)}, from_adapter<"pickle">());
 }
 
-void define_messages() {
+void define_messages(nb::module_& module) {
+  module.def("unpickle_message", &unpickle_message);
   define_handler("send_and_receive_whole", send_and_receive_whole);
   define_handler("send", send);
   define_handler("receive", receive);

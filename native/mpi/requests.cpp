@@ -14,17 +14,13 @@ State *in_place = nullptr, *to_unpack = nullptr;
 
 nb::object new_request(Shared<Invocation> invocation, u8 traits, nb::handle put_back) {
   nb::object held = own(PyType_GenericAlloc(state_type, 0));
-  nb::object handle = own(PyType_GenericAlloc(adapter_class<"Request">(), 0));
   State& state = as_state(held);
   state.is_native = true;
   state.invocation = std::move(invocation);
   state.traits = traits;
   state.put_back = put_back.inc_ref().ptr();
-  slot_of<"STATE_SLOT">(handle.ptr()) = held.release().ptr();
-  return handle;
+  return held;
 }
-
-State& state_in(nb::handle request) { return as_state(slot_of<"STATE_SLOT">(request.ptr())); }
 
 // Whether it has left its ring. With `polls`, everything advances once.
 bool settle_if_done(State& state, bool polls) {
@@ -44,6 +40,7 @@ bool settle_if_done(State& state, bool polls) {
 }
 
 [[gnu::noinline]] void catch_up_natively(bool has_polled) {
+  if (has_polled && !to_unpack && in_place->next == in_place) return;
   // One poll advances them all.
   while (in_place && settle_if_done(*in_place, !has_polled)) continue;
   if (in_place) in_place = in_place->next;
@@ -71,7 +68,7 @@ bool restart(PyObject* handle) {
   if (state.is_native || state.activity || !state.method) return false;
   const nb::object started = try_handler(state.method, state.arguments);
   if (!started.is_valid()) return false;
-  State& fresh = state_in(started);
+  State& fresh = as_state(started);
   state.is_native = fresh.is_native;
   state.invocation = fresh.invocation;
   state.traits = fresh.traits;
@@ -86,7 +83,7 @@ nb::object start_one(const Arguments& arguments) {
 }
 
 nb::object start_all(const Arguments& arguments) {
-  PyObject* const requests = arguments.raw[0];
+  PyObject* const requests = arguments.at(0);
   if (!PyList_CheckExact(requests) && !PyTuple_CheckExact(requests)) return {};
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(requests); ++index) {
     const nb::object request = nb::borrow(PySequence_Fast_ITEMS(requests)[index]);
@@ -191,27 +188,31 @@ nb::object start_request(Shared<Invocation> invocation, u8 traits, nb::handle pu
   for (Operation* operation : invocation->operations()) {
     operation->team().process().streams().adopt(*operation);
   }
-  nb::object handle = new_request(std::move(invocation), traits, put_back);
-  state_in(handle).list();
-  return handle;
+  nb::object held = new_request(std::move(invocation), traits, put_back);
+  as_state(held).list();
+  return held;
 }
 
 nb::object request_for(nb::object core_request, u8 traits, nb::handle put_back) {
-  nb::object handle = new_request({}, traits, put_back);
-  state_in(handle).request = core_request.release().ptr();
-  if (traits & kWrites) state_in(handle).list();
-  return handle;
+  nb::object held = new_request({}, traits, put_back);
+  as_state(held).request = core_request.release().ptr();
+  if (traits & kWrites) as_state(held).list();
+  return held;
 }
 
 nb::object finished_request(u8 traits) { return new_request({}, traits, {}); }
 
+nb::object as_handle(nb::object result) {
+  if (!Py_IS_TYPE(result.ptr(), state_type)) return result;
+  nb::object handle = own(PyType_GenericAlloc(adapter_class<"Request">(), 0));
+  slot_of<"STATE_SLOT">(handle.ptr()) = result.release().ptr();
+  return handle;
+}
+
 void retract(nb::handle request) {
   const nb::python_error error = current_error();
-  const nb::object held = nb::borrow(state_of<"Request">(request.ptr()));
-  if (held.is_valid()) {
-    const nb::object activity = as_state(held).current();
-    if (activity.is_valid()) call_method<"retract">(activity, error.value());
-  }
+  const nb::object activity = as_state(request).current();
+  if (activity.is_valid()) call_method<"retract">(activity, error.value());
   throw error;
 }
 

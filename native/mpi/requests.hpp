@@ -15,7 +15,7 @@ enum Traits : u8 {
   kHasNoPeer = 16,
 };
 
-// An MPI.Request for an asynchronous invocation that has been started. `put_back` is the
+// The state of a request for an asynchronous invocation that has been started. `put_back` is the
 // communicator's, for a receive of an object.
 nb::object start_request(Shared<Invocation> invocation, u8 traits, nb::handle put_back = {});
 nb::object request_for(nb::object core_request, u8 traits, nb::handle put_back);

@@ -176,10 +176,10 @@ std::shared_ptr<Link> make_mpi_link(int rank, int size, std::array<std::uintptr_
                    byte,
                    any_source,
                    source_index};
-  sys::Mutex::lock_without_gil = [](std::timed_mutex& mutex) {
+  sys::Mutex::lock_without_gil = [](sys::Mutex& mutex) {
     std::optional<ReleasedGil> released;
     if (PyGILState_Check()) released.emplace();
-    mutex.lock();
+    mutex.lock_however_long();
   };
   return std::make_shared<MpiLink>(rank, size, api);
 }

@@ -275,7 +275,7 @@ comm.Iallreduce(x, y).Wait(); comm.Iallgatherv(x, y).Test()
 request = comm.Irecv(y); comm.Send(x, 0); MPI.Request.Waitany([request])
 MPI.Prequest.Startall(persistent); MPI.Request.Waitall(persistent)
 """.strip().splitlines()
-THIN = {"Irecv", "Wait", "Test", "Waitall", "Waitany", "Startall"}
+THIN = {"Irecv", "Wait", "Test", "Waitall", "Waitany"}
 
 
 @pytest.mark.by_default_on("shm")

@@ -29,6 +29,7 @@ from rankmesh.MPI.entries import Described
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.messages.matched import Held, Message
+from rankmesh.MPI.messages.methods import exchange_pickle
 from rankmesh.MPI.messages.steps import unpickled
 from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.ops import Combine, Op, OpState
@@ -42,10 +43,10 @@ __all__ = [
     "Op",
     "Request",
     "Status",
+    "exchange_pickle",
     "pickle",
     "settle_activities",
     "under_way",
-    "unpickled",
 ]
 
 STATE_SLOT, DESCRIPTION_SLOT = vars(Handle)["_object"], vars(Described)["_description"]
@@ -132,8 +133,8 @@ def hold(content: Array | bytes, found: Found) -> Message:
     return message
 
 
-def hold_request(request: Request, status: Status | None) -> Message:
-    return Message._holding(request._live().current, status)
+def hold_request(state: MpiRequestState, status: Status | None) -> Message:
+    return Message._holding(state.current, status)
 
 
 def as_truncation(error: BaseException) -> Exception | None:

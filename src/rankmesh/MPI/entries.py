@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from rankmesh import _native
 
 F = TypeVar("F", bound=Callable[..., Any])
+QUERY = -1  # The variant of a call that involves no other rank.
 
 
 class Described:
@@ -37,7 +38,8 @@ def parameters_of(function: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
 def entry(function: Callable[..., Any], handler: str, variant: int = 0, like: object = None) -> Any:
     """It has the parameters of `like`, if that is given. `variant` is for the handler to read."""
     method = _native.make_mpi_method(function, handler, variant, *parameters_of(like or function))
-    functools.update_wrapper(method, function).__wrapped__ = like or function
+    functools.update_wrapper(method, function)
+    method.__wrapped__ = like or function
     return method
 
 

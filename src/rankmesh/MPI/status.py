@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rankmesh._native import MpiStatus
 from rankmesh.MPI.constants import ERR_COUNT, UNDEFINED
-from rankmesh.MPI.entries import handled
+from rankmesh.MPI.entries import QUERY, handled
 from rankmesh.MPI.exceptions import MPIException
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Status(MpiStatus):
     def Set_error(self, error: int) -> None:
         self.error = error
 
-    @handled("count")
+    @handled("count", QUERY)
     def Get_count(self, datatype: Datatype | None = None) -> int:
         """The number of whole items of `datatype` (bytes by default), or UNDEFINED."""
         nbytes = self._size_and_flag()[0]

@@ -13,7 +13,7 @@ from rankmesh.MPI.collectives.methods import Collectives
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Request, started
 from rankmesh.MPI.context import Context
-from rankmesh.MPI.entries import handled
+from rankmesh.MPI.entries import QUERY, handled
 from rankmesh.MPI.errhandlers import ERRORS_RETURN, Errhandler
 from rankmesh.MPI.exceptions import MPIException, last_used_code
 from rankmesh.MPI.groups import COMPARISONS, Group
@@ -48,11 +48,11 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         kind = CLASSES["inter" if self._live().is_inter else "intra"]
         return kind._of(None if core is None else Context(core))
 
-    @handled("rank")
+    @handled("rank", QUERY)
     def Get_rank(self) -> int:
         return self._live().core.rank
 
-    @handled("size")
+    @handled("size", QUERY)
     def Get_size(self) -> int:
         return self._live().core.size
 

@@ -340,12 +340,6 @@ class Request(Handle[_RequestState]):
     )
 
 
-@handled("start_all")
-def _start_all(requests: Sequence["Prequest"]) -> None:
-    for request in requests:
-        request.Start()
-
-
 class Prequest(Request):
     @classmethod
     def _accepts(cls, state: _RequestState) -> bool:
@@ -366,8 +360,10 @@ class Prequest(Request):
             watch(activity, state)
 
     @classmethod
+    @handled("start_all")
     def Startall(cls, requests: Sequence[Self]) -> None:
-        _start_all(requests)
+        for request in requests:
+            request.Start()
 
 
 class Grequest(Request):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self, TypeVar
 
+from rankmesh._native import unpickle_message
 from rankmesh.buffers.dtypes import Array
 from rankmesh.deferred import np
 from rankmesh.MPI import constants as c
@@ -14,7 +15,6 @@ from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.context import HasContext
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.messages import steps as steps
-from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.status import Status
 
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
@@ -113,9 +113,7 @@ class Message(Handle[Held]):
         catch_up()
         if status is not None:
             status._fill(*held.found)
-        if type(content := held.content) is bytes and content:
-            return self._use_up(pickle._loads(content))
-        return self._use_up(steps.unpickled(held.data))
+        return self._use_up(unpickle_message(held.content))
 
 
 MESSAGE_NULL = Message._predefined("MESSAGE_NULL", None)

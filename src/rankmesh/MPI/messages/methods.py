@@ -85,7 +85,7 @@ def _probe_matched(self: HasContext, _: None, source: int, tag: int, status: Sta
     return Message.Probe(self, source, tag, status)
 
 
-def _exchange_pickle(
+def exchange_pickle(
     self: HasContext,
     data: bytes | None,
     dest: int,
@@ -100,7 +100,21 @@ def _exchange_pickle(
     return _block(lambda activity: send(receive(activity)), status)
 
 
-_sendrecv = entry(_exchange_pickle, "send_and_receive_whole")
+def _exchange_objects(
+    self: HasContext,
+    obj: Any,
+    dest: int,
+    sendtag: int,
+    recvbuf: Any,
+    source: int,
+    tag: int,
+    status: Any,
+) -> Any:
+    data = None if dest == PROC_NULL else pickle.dumps(obj)
+    return exchange_pickle(self, data, dest, sendtag, recvbuf, source, tag, status)
+
+
+_sendrecv = entry(_exchange_objects, "send_and_receive_whole")
 _Irecv = entry(_irecv_into, "receive", _IMMEDIATE)
 _irecv = entry(_irecv_object, "receive_whole", _IMMEDIATE)
 _recv = entry(_recv_object, "receive_whole")
@@ -220,8 +234,7 @@ class Messages(HasContext):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        data = None if dest == PROC_NULL else pickle.dumps(sendobj)
-        return _sendrecv[self, data, dest, sendtag, recvbuf, source, recvtag, status]
+        return _sendrecv[self, sendobj, dest, sendtag, recvbuf, source, recvtag, status]
 
     @handled("probe")
     def Probe(

@@ -14,6 +14,7 @@ __all__ = ["Pickle", "pickle"]
 
 _PROTOCOL = int(os.environ.get("MPI4PY_PICKLE_PROTOCOL", standard.HIGHEST_PROTOCOL))
 _THRESHOLD = int(os.environ.get("MPI4PY_PICKLE_THRESHOLD", 256 * 1024))
+_STANDARD = standard.dumps, standard.loads, 5
 
 
 class Pickle:
@@ -26,8 +27,6 @@ class Pickle:
     ) -> None:
         self._dumps: Callable[..., bytes] = dumps or standard.dumps
         self._loads: Callable[..., Any] = loads or standard.loads
-        # A collective may then send plain data in a quicker format.
-        self._is_standard = self._dumps is standard.dumps and self._loads is standard.loads
         self.PROTOCOL = protocol
         self.THRESHOLD = threshold
 
@@ -40,6 +39,8 @@ class Pickle:
     def PROTOCOL(self, protocol: int | None) -> None:
         is_default = protocol is None and self._dumps is standard.dumps
         self._protocol = _PROTOCOL if is_default else protocol
+        # Native code then writes and reads the pickles of plain data itself.
+        self._is_standard = (self._dumps, self._loads, self._protocol) == _STANDARD
 
     @property
     def THRESHOLD(self) -> int:
