@@ -1,14 +1,6 @@
-"""File I/O."""
+"""File I/O. It rests on messages and on the file system's locks, so it works across hosts too."""
 
-from rankmesh.MPI.handles import Handle
-from rankmesh.MPI.unsupported import _AlwaysNull, refusing
+from rankmesh.MPI.files.file import FILE_NULL, File
+from rankmesh.MPI.files.representations import Register_datarep
 
 __all__ = ["FILE_NULL", "File", "Register_datarep"]
-
-
-class File(_AlwaysNull, Handle[object]):
-    _feature = "file I/O"
-
-
-FILE_NULL = File._predefined("FILE_NULL", None)
-Register_datarep = refusing("Register_datarep", "file I/O")

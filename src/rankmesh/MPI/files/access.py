@@ -1,0 +1,137 @@
+"""One read or write: its checks, where it starts, and which ranks carry it out."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from typing import Any
+
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.buffers import specs
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.files import aggregation, independent, pieces
+from rankmesh.MPI.files.state import OpenFile
+from rankmesh.MPI.files.streams import Stream, stream_of
+from rankmesh.MPI.files.view import Range
+
+
+class Pointer(enum.Enum):
+    """Stands in for an explicit offset."""
+
+    INDIVIDUAL = enum.auto()
+    SHARED = enum.auto()
+
+
+def _stream(file: OpenFile, buf: Any, writes: bool) -> Stream:
+    if writes:
+        file.require_writable()
+    else:
+        file.require_readable()
+    view, region = file.view, specs.region(buf, writable=not writes)
+    given, wanted = region.dtype, view.etype.typemap.signature.dtype
+    if given != wanted and wanted != "u1" and given != "u1" and region.nbytes:
+        detail = f"the buffer holds {given}, and the etype of the view {wanted}"
+        raise MPIException(c.ERR_TYPE, f"{detail}. MPI.BYTE, on either side, matches any type")
+    stream = stream_of(region, view.datarep)
+    if stream.nbytes % view.etype_size:
+        detail = f"{stream.nbytes} bytes are no whole number of etypes of {view.etype_size}"
+        raise MPIException(c.ERR_IO, detail)
+    return stream
+
+
+def _range(file: OpenFile, offset: int | Pointer, nbytes: int, writes: bool) -> Range:
+    view = file.view
+    if offset is Pointer.SHARED:
+        index = file.shared_pointer.update(lambda old: old + nbytes // view.etype_size)
+    else:
+        file.require_random_access()
+        index = file.pointer if offset is Pointer.INDIVIDUAL else operator.index(offset)
+    return view.range(index, nbytes, writes)
+
+
+def _transfer(file: OpenFile, where: Range, stream: Stream, writes: bool) -> int:
+    """By this rank alone. Gives how many of the file's bytes it has moved."""
+    descriptor, move = file.descriptor, independent.write if writes else independent.read
+    if not (file.is_atomic and where.nbytes):
+        return move(descriptor, where, stream, file.hints.buffer_size)
+
+    def move_locked(has_lock: bool) -> int:
+        if not has_lock:
+            raise descriptor.no_locks("atomic mode")
+        return move(descriptor, where, stream, file.hints.buffer_size)
+
+    return descriptor.locked(*pieces.bounds(where.pieces()), writes, move_locked)
+
+
+def alone(file: OpenFile, offset: int | Pointer, buf: Any, writes: bool) -> int:
+    """Like the other ways of access, it gives how many bytes of the buffer it has moved."""
+    stream = _stream(file, buf, writes)
+    if offset is Pointer.INDIVIDUAL:
+        with file.descriptor.mutex:
+            done = _transfer(file, _range(file, offset, stream.nbytes, writes), stream, writes)
+            file.pointer += done // file.view.etype_size
+    else:
+        _transfer(file, _range(file, offset, stream.nbytes, writes), stream, writes)
+    return stream.moved
+
+
+def unchecked(file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes: bool) -> int:
+    """A non-blocking collective may not wait for the other ranks, so they hear of it later."""
+    try:
+        moved = alone(file, offset, buf, writes)
+    except Exception as error:
+        file.unchecked.add(name, error)
+        raise
+    file.unchecked.add(name, None)
+    return moved
+
+
+def _require_no_split(file: OpenFile, name: str) -> None:
+    if file.split:
+        raise MPIException(c.ERR_IO, f"{name} must not come before {file.split[0]}_end")
+
+
+def together(file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes: bool) -> int:
+    call = file.collective(name)
+    with call:
+        _require_no_split(file, name)
+        stream = _stream(file, buf, writes)
+        where = _range(file, offset, stream.nbytes, writes)
+        call.offer = aggregation.summarize(where), file.hints.aggregates, file.hints.buffer_size
+    summaries = [summary for summary, _, _ in call.offers if summary]
+    _, wanted, buffer_size = call.offers[0]
+    if file.is_atomic or not aggregation.is_chosen(summaries, writes, wanted):
+        with call:
+            done = _transfer(file, where, stream, writes)
+    else:
+        if not writes:
+            with call:
+                where = where.before(file.descriptor.status().st_size)
+        rounds = aggregation.Aggregation(file.core, file.descriptor, buffer_size)
+        try:
+            (rounds.write if writes else rounds.read)(where, stream, min(summaries)[0])
+        except BaseException as error:
+            file.core._break(error)  # The others are in the middle of a round.
+            raise
+        with call:
+            rounds.check()
+        done = where.nbytes
+    if offset is Pointer.INDIVIDUAL:
+        file.pointer += done // file.view.etype_size
+    return stream.moved
+
+
+def ordered(file: OpenFile, name: str, buf: Any, writes: bool) -> int:
+    call, rank = file.collective(name), file.core.rank
+    with call:
+        _require_no_split(file, name)
+        stream = _stream(file, buf, writes)
+        call.offer = stream.nbytes // file.view.etype_size
+    counts = call.offers
+    with call:
+        if rank == 0:
+            call.offer = file.shared_pointer.update(lambda old: old + sum(counts), alone=True)
+    index = call.offers[0] + sum(counts[:rank])
+    with call:
+        _transfer(file, file.view.range(index, stream.nbytes, writes), stream, writes)
+    return stream.moved

@@ -1,0 +1,73 @@
+"""What the handles of one open file share."""
+
+from __future__ import annotations
+
+from rankmesh.comm.communicator import Communicator
+from rankmesh.MPI import constants as c
+from rankmesh.MPI.datatypes.predefined import BYTE
+from rankmesh.MPI.errhandlers import ERRORS_RETURN
+from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.files.agreement import Collective, Unchecked
+from rankmesh.MPI.files.descriptor import Descriptor
+from rankmesh.MPI.files.hints import Hints
+from rankmesh.MPI.files.shared_pointer import SharedPointer
+from rankmesh.MPI.files.view import View
+
+
+class OpenFile:
+    """Attributes:
+    core: A communicator for this file's calls alone.
+    pointer: This rank's own file pointer, in etypes of the view.
+    split: The split collective that has begun, and how many bytes it has moved.
+    """
+
+    def __init__(
+        self,
+        core: Communicator,
+        descriptor: Descriptor,
+        amode: int,
+        hints: Hints,
+        shared_pointer: SharedPointer,
+    ) -> None:
+        self.core, self.descriptor, self.amode, self.hints = core, descriptor, amode, hints
+        self.view = View(0, BYTE, BYTE, "native", self.is_writable)
+        self.pointer, self.shared_pointer = 0, shared_pointer
+        self.is_atomic = self.is_closed = False
+        self.split: tuple[str, int] | None = None
+        self.unchecked = Unchecked(core)
+        self.errhandler = ERRORS_RETURN
+
+    def collective(self, name: str) -> Collective:
+        return Collective(self.core, name, self.unchecked.take_error())
+
+    @property
+    def is_writable(self) -> bool:
+        return not self.amode & c.MODE_RDONLY
+
+    def require_writable(self) -> None:
+        if self.amode & c.MODE_RDONLY:
+            raise MPIException(c.ERR_READ_ONLY, f"{self.descriptor.path!r} has MODE_RDONLY")
+
+    def require_readable(self) -> None:
+        if self.amode & c.MODE_WRONLY:
+            raise MPIException(c.ERR_ACCESS, f"{self.descriptor.path!r} has MODE_WRONLY")
+
+    def require_random_access(self) -> None:
+        if self.amode & c.MODE_SEQUENTIAL:
+            raise MPIException(
+                c.ERR_UNSUPPORTED_OPERATION,
+                "with MODE_SEQUENTIAL, a file is only read or written at the shared pointer",
+            )
+
+    def sought(self, offset: int, whence: int, current: int) -> int:
+        """Where a seek leads."""
+        if whence == c.SEEK_END:
+            offset += self.view.index_at(self.descriptor.status().st_size)
+        elif whence == c.SEEK_CUR:
+            offset += current
+        elif whence != c.SEEK_SET:
+            detail = f"whence is MPI.SEEK_SET, MPI.SEEK_CUR or MPI.SEEK_END, not {whence}"
+            raise MPIException(c.ERR_ARG, detail)
+        if not 0 <= offset < 2**63:
+            raise MPIException(c.ERR_ARG, f"a file pointer cannot move to {offset}")
+        return offset
