@@ -1,6 +1,7 @@
 """MPI.File on real processes, against NumPy and against mpi4py on MPICH."""
 
 import errno
+import fcntl
 import os
 import pickle
 import resource
@@ -92,6 +93,24 @@ def test_a_checkpoint_with_ghost_cells_takes_few_system_calls(comm, path):
         assert np.array_equal(back, own) and np.array_equal(np.fromfile(path), whole.ravel())
 
 
+@pytest.mark.ranks(3)
+def test_a_rank_that_owns_nothing_takes_part(comm, path):
+    whole = np.arange(10.0).reshape(5, 2)
+    own = whole[:, comm.rank : comm.rank + 1].flatten()
+    for way in WAYS:
+        MPI, file = create(comm, path, collective_buffering=way, cb_buffer_size=16)
+        kinds, blocks = [MPI.DISTRIBUTE_BLOCK] * 2, [MPI.DISTRIBUTE_DFLT_DARG] * 2
+        column = MPI.DOUBLE.Create_darray(3, comm.rank, whole.shape, kinds, blocks, [1, 3])
+        file.Set_size(0)
+        file.Set_view(0, MPI.DOUBLE, column.Commit())
+        back = np.zeros_like(own)
+        file.Write_all(own)
+        file.Read_at_all(0, back)
+        assert np.array_equal(back, own) and path.read_bytes() == whole.tobytes()
+        with fails(MPI, "TYPE", "rank 2 +an empty filetype"):
+            file.Write_all(np.zeros(1))
+
+
 @pytest.mark.ranks(2)
 def test_ranks_that_write_the_same_bytes_leave_the_holes_as_they_were(comm, path):
     """Their sizes add up to the length of what they span."""
@@ -124,9 +143,18 @@ def test_a_sieved_write_undoes_no_write_through_another_handle(comm, path):
     assert path.read_bytes() == b"abc\0e"
 
 
+def no_locks(number, command, lock):
+    raise OSError(errno.ENOLCK, "no locks")
+
+
+def locks_of_this_host(number, command, lock):
+    return struct.pack("h", fcntl.F_UNLCK) + lock[2:]
+
+
+@pytest.mark.parametrize("locking", [no_locks, locks_of_this_host])
 @pytest.mark.ranks(3)
-def test_without_locks_no_hole_is_written(comm, path):
-    with mock.patch("fcntl.fcntl", side_effect=OSError(errno.ENOLCK, "no locks")):
+def test_unless_all_ranks_see_the_locks_no_hole_is_written(comm, path, locking):
+    with mock.patch("fcntl.fcntl", locking if comm.rank == 1 else fcntl.fcntl):
         MPI, file = create(comm, path)
         deal(MPI, file, comm, MPI.INT)
         with mock.patch("os.pwrite", wraps=os.pwrite) as writes:
@@ -141,6 +169,39 @@ def test_without_locks_no_hole_is_written(comm, path):
         with fails(MPI, "UNSUPPORTED_OPERATION", "atomic mode needs locks"):
             file.Write(np.zeros(1, "i"))
     assert np.fromfile(path, "i").tolist() == list(range(33))
+
+
+@pytest.mark.ranks(2)
+def test_a_lock_of_the_programs_own_makes_no_rank_wait_for_good(comm, path):
+    MPI, file = create(comm, path)
+    with open(path, "r+b") as plain:
+        if comm.rank == 0:
+            fcntl.lockf(plain, fcntl.LOCK_EX)
+        with (
+            mock.patch("rankmesh.MPI.files.locks.SECONDS_FOR_OTHER_LOCKS", 0.02),
+            fails(MPI, "FILE_IN_USE", f"rank 1 .* process {comm.broadcast_object(os.getpid())} "),
+        ):
+            file.Write_at_all(comm.rank, b"a")
+    file.Write_at_all(1 + comm.rank, b"b")
+    assert path.read_bytes() == b"abb"
+
+
+@pytest.mark.ranks(2)
+def test_copies_on_hosts_that_share_no_directory_can_only_be_read(comm, path):
+    MPI, world = adapted(comm)
+    own, open_any = path.with_name(str(comm.rank)), os.open
+    own.mkdir()
+    (own / "data").write_bytes(b"ab")
+
+    def open_on_own_disk(name, *arguments):
+        return open_any(own / os.path.basename(name), *arguments)
+
+    with mock.patch("os.open", open_on_own_disk):
+        with fails(MPI, "NOT_SAME", "rank 1 .* is not the file that rank 0 has"):
+            MPI.File.Open(world, path, MPI.MODE_RDWR)
+        file, back = MPI.File.Open(world, path), bytearray(2)
+    file.Read_all(back)
+    assert back == b"ab"
 
 
 @pytest.mark.ranks(2)
@@ -469,6 +530,23 @@ def test_an_error_of_one_ranks_system_call_reaches_all(comm, path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
         file.Set_size(0)
+
+
+@pytest.mark.ranks(1)
+def test_short_system_calls_are_continued(comm, path):
+    _, file = create(comm, path)
+    write, read, data, back = os.pwrite, os.preadv, np.arange(5.0), np.zeros(5)
+
+    def first_bytes(array):
+        return memoryview(array).cast("B")[:3]
+
+    with (
+        mock.patch("os.pwrite", lambda number, x, at: write(number, first_bytes(x), at)),
+        mock.patch("os.preadv", lambda number, xs, at: read(number, [first_bytes(*xs)], at)),
+    ):
+        file.Write(data)
+        file.Read_at(0, back)
+    assert np.fromfile(path).tolist() == back.tolist() == data.tolist()
 
 
 @pytest.mark.ranks(2)

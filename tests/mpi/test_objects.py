@@ -172,7 +172,7 @@ def test_operations_apply_to_objects():
     [
         (lambda: MPI.Win.Allocate(8), "one-sided windows"),
         (lambda: MPI.WIN_NULL.Free(), "one-sided windows"),
-        (lambda: MPI.File.Open(None, "x"), "file I/O"),
+        (lambda: MPI.Register_datarep("mine", print, print, len), "conversion functions"),
         (lambda: MPI.Session.Init(), "sessions"),
         (MPI.Open_port, "ports"),
     ],

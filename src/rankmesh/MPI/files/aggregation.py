@@ -40,7 +40,7 @@ def is_chosen(summaries: Sequence[Summary], writes: bool, wanted: bool | None) -
     lows, highs, sizes, runs, ascending = zip(*summaries, strict=True)
     if wanted or not all(ascending):
         return all(ascending)
-    if sum(runs) == len(summaries) or sum(sizes) >= sum(runs) * 2 * sieving.BYTES_WORTH_A_CALL:
+    if sum(runs) == len(summaries) or sum(sizes) >= sum(runs) * sieving.BYTES_WORTH_A_CALL:
         return False
     covered = reach = 0
     for low, high in sorted(zip(lows, highs, strict=True)):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -13,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.datatypes.layout import Array
 from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.files import locks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,8 +27,13 @@ _CLASSES = {
     **dict.fromkeys([errno.EBUSY, errno.ETXTBSY], c.ERR_FILE_IN_USE),
     **dict.fromkeys([errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG], c.ERR_BAD_FILE),
 }
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
-_flock = struct.Struct("hhqqi4x").pack
+
+
+def _translated(error: OSError, action: str, path: str) -> Exception:
+    if error.errno is None:  # A signal's handler has raised it.
+        return error
+    detail = f"cannot {action} {path!r}: {error.strerror}"
+    return MPIException(_CLASSES.get(error.errno, c.ERR_IO), detail)
 
 
 def system_call(
@@ -38,15 +42,13 @@ def system_call(
     try:
         return function(*args, **kwargs)
     except OSError as error:
-        if error.errno is None:  # A signal's handler has raised it.
-            raise
-        detail = f"cannot {action} {path!r}: {error.strerror}"
-        raise MPIException(_CLASSES.get(error.errno, c.ERR_IO), detail) from None
+        raise _translated(error, action, path) from None
 
 
 class Descriptor:
     """Attributes:
     mutex: Keeps apart this process's threads, which the file's locks do not.
+    has_locks: Whether a lock keeps out all ranks. If not, none is taken.
     """
 
     number = -1
@@ -54,9 +56,10 @@ class Descriptor:
     def __init__(self, path: str, flags: int, permissions: int = 0o666) -> None:
         self.path, self.mutex = path, threading.RLock()
         self.is_readable = flags & os.O_ACCMODE != os.O_WRONLY
-        self._has_locks, self._is_locked, self._is_dirty = True, False, False
+        self._is_locked = self._is_dirty = False
         # Without O_NONBLOCK, opening a named pipe would wait for its other end.
         self.number = system_call("open", path, os.open, path, flags | os.O_NONBLOCK, permissions)
+        self.has_locks = system_call("lock", path, locks.are_supported, self.number)
 
     def close(self) -> None:
         number, self.number = self.number, -1
@@ -85,56 +88,54 @@ class Descriptor:
                 system_call("sync", self.path, os.fsync, self.number)
             self._is_dirty = False
 
-    def read(self, into: Array | memoryview, offset: int) -> int:
+    def read(self, into: Any, offset: int) -> int:
         """Gives how many bytes it has read, which are too few only at the end of the file."""
-        done = 0
-        while done < len(into):
-            rest: Any = [into[done:] if done else into]
-            count = system_call("read", self.path, os.preadv, self.number, rest, offset + done)
-            if not count:
-                break
-            done += count
+        try:
+            done = count = os.preadv(self.number, [into], offset)
+            while count and done < into.nbytes:
+                done += (count := os.preadv(self.number, [_bytes(into)[done:]], offset + done))
+        except OSError as error:
+            raise _translated(error, "read", self.path) from None
         return done
 
-    def write(self, data: Array | memoryview, offset: int) -> None:
+    def write(self, data: Any, offset: int) -> None:
         """One call writes less than 2 GiB, and a full disk fails only the one after a short one."""
         self._is_dirty = True
-        while True:
-            count = system_call("write", self.path, os.pwrite, self.number, data, offset)  # type: ignore[arg-type]
-            if count == len(data):
-                return
-            if not count:
-                raise MPIException(c.ERR_IO, f"{self.path!r} takes no more data at byte {offset}")
-            data, offset = data[count:], offset + count
-
-    def locked(self, low: int, high: int, exclusive: bool, action: Callable[[bool], T]) -> T:
-        """Calls `action` under a lock on those bytes, and tells it whether there are locks at all.
-
-        A lock that is held already must cover them. No holder may wait for another rank. The
-        kernel releases the locks of a process that dies.
-        """
-        with self.mutex:
-            if self._is_locked or not self._has_locks:
-                return action(self._has_locks)
-            try:
-                self._is_locked = True
-                kind = fcntl.F_WRLCK if exclusive or not self.is_readable else fcntl.F_RDLCK
-                system_call("lock", self.path, self._set_lock, kind, low, high - low)
-                return action(self._has_locks)
-            finally:
-                self._is_locked = False
-                if self._has_locks:
-                    system_call("unlock", self.path, self._set_lock, fcntl.F_UNLCK, low, high - low)
-
-    def _set_lock(self, kind: int, offset: int, length: int) -> None:
-        # A classic POSIX lock would end when the process closes any other descriptor of the file.
         try:
-            fcntl.fcntl(self.number, fcntl.F_OFD_SETLKW, _flock(kind, 0, offset, length, 0))
+            while (count := os.pwrite(self.number, data, offset)) < data.nbytes:
+                if not count:
+                    raise OSError(errno.EIO, f"it takes no more data at byte {offset}")
+                data, offset = _bytes(data)[count:], offset + count
         except OSError as error:
-            if error.errno not in _NO_LOCKS or kind == fcntl.F_UNLCK:
-                raise
-            self._has_locks = False
+            raise _translated(error, "write", self.path) from None
 
-    def no_locks(self, feature: str) -> MPIException:
-        detail = f"{feature} needs locks, and the file system of {self.path!r} has none"
-        return MPIException(c.ERR_UNSUPPORTED_OPERATION, detail)
+    def locked(
+        self, low: int, high: int, exclusive: bool, action: Callable[..., T], *args: object
+    ) -> T:
+        """Calls `action` under a lock on those bytes. One that is held already must cover them."""
+        with self.mutex:
+            if self._is_locked or not self.has_locks:
+                return action(*args)
+            try:
+                try:
+                    self._is_locked = True
+                    locks.acquire(self.number, low, high, exclusive or not self.is_readable)
+                    return action(*args)
+                finally:
+                    self._is_locked = False
+                    locks.release(self.number, low, high)
+            except OSError as error:
+                raise _translated(error, "lock", self.path) from None
+
+    def write_run(self, data: Array, offset: int) -> None:
+        """The shared lock keeps a sieved write from undoing it."""
+        self.locked(offset, offset + data.nbytes, False, self.write, data, offset)
+
+    def require_locks(self, feature: str) -> None:
+        if not self.has_locks:
+            detail = f"{feature} needs locks that all ranks see, and {self.path!r} has none"
+            raise MPIException(c.ERR_UNSUPPORTED_OPERATION, detail)
+
+
+def _bytes(data: Array | memoryview) -> Any:
+    return data if isinstance(data, memoryview) else data.view("u1")

@@ -12,7 +12,7 @@ from rankmesh.MPI.files.view import Range
 
 def write(descriptor: Descriptor, where: Range, stream: Stream, buffer_size: int) -> int:
     if where.layout.is_contiguous and stream.is_direct and where.nbytes:
-        sieving.write_run(descriptor, stream.take(where.nbytes), where.layout.offset + where.start)
+        descriptor.write_run(stream.take(where.nbytes), where.layout.offset + where.start)
     else:
         for part in _parts(where, buffer_size):
             sieving.write(descriptor, part.pieces(), stream.take(part.nbytes))

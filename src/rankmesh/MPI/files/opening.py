@@ -13,7 +13,7 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files.agreement import Collective, Opening
 from rankmesh.MPI.files.descriptor import Descriptor, system_call
-from rankmesh.MPI.files.hints import DEFAULTS
+from rankmesh.MPI.files.hints import DEFAULTS, Hints
 from rankmesh.MPI.files.shared_pointer import FilePointer, SharedPointer
 from rankmesh.MPI.files.state import OpenFile
 from rankmesh.MPI.info import Info
@@ -83,34 +83,54 @@ def open_file(core: Communicator, filename: Any, amode: int, info: Info) -> Open
         amode, hints = operator.index(amode), DEFAULTS.updated(info)
         call.arguments = f"{os.path.realpath(path)!r}, {_name_amode(amode)}"
 
-    pointer = FilePointer() if core.size > 1 else SharedPointer()
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(pointer.close)
-        with contextlib.ExitStack() as once_attached:
-            with call:
-                if core.rank == 0:
-                    descriptor = _open(path, amode, hints.permissions)
-                    on_failure.callback(descriptor.close)
-                    own = pointer.create(descriptor) if isinstance(pointer, FilePointer) else None
-                    if own:
-                        once_attached.callback(_discard, own)
-                    start = descriptor.status().st_size if amode & c.MODE_APPEND else 0
-                    pointer.reset(start)
-                    call.offer = own, start
-            pointer_path, start = call.offers[0]
-            with call:
-                if core.rank:
-                    # If the hosts share no file system, this fails and makes no second file.
-                    descriptor = _open(path, amode & ~c.MODE_CREATE, hints.permissions)
-                    on_failure.callback(descriptor.close)
-                    if pointer_path and isinstance(pointer, FilePointer):
-                        pointer.attach(pointer_path)
-        with call:  # So that no rank finds the pointer's file in the directory.
-            pass
+        if core.size == 1:
+            descriptor, pointer = _open(path, amode, hints.permissions), SharedPointer()
+            pointer.reset(start := _start(descriptor, amode))
+        else:
+            descriptor, pointer, start = _open_on_all(call, path, amode, hints, on_failure)
         file = OpenFile(core.dup(), descriptor, amode, hints, pointer)
         on_failure.pop_all()
     file.core.name, file.pointer = f"file {os.path.basename(path)}", start
     return file
+
+
+def _start(descriptor: Descriptor, amode: int) -> int:
+    return descriptor.status().st_size if amode & c.MODE_APPEND else 0
+
+
+def _open_on_all(
+    call: Collective, path: str, amode: int, hints: Hints, on_failure: contextlib.ExitStack
+) -> tuple[Descriptor, SharedPointer, int]:
+    """Rank 0 goes first, and is the only one that may create the file."""
+    pointer, is_first = FilePointer(), call.core.rank == 0
+    on_failure.callback(pointer.close)
+    with contextlib.ExitStack() as once_attached:
+        with call:
+            if is_first:
+                descriptor = _open(path, amode, hints.permissions)
+                on_failure.callback(descriptor.close)
+                if pointer_path := pointer.create(descriptor):
+                    once_attached.callback(_discard, pointer_path)
+                pointer.mark()
+                pointer.reset(start := _start(descriptor, amode))
+                call.offer = pointer_path, start, descriptor.status().st_ino
+        pointer_path, start, inode = call.offers[0]
+        with call:
+            if not is_first:
+                descriptor = _open(path, amode & ~c.MODE_CREATE, hints.permissions)
+                on_failure.callback(descriptor.close)
+                problem = pointer.attach(pointer_path) if pointer_path else None
+                # Neither sign alone is proof: not all file systems number their files alike.
+                is_copy = problem == c.ERR_NO_SUCH_FILE and descriptor.status().st_ino != inode
+                if is_copy and not amode & c.MODE_RDONLY:
+                    raise MPIException(c.ERR_NOT_SAME, f"{path!r} is not the file that rank 0 has")
+    with call:  # After this step, no rank can find the pointer's file in the directory.
+        call.offer = descriptor.has_locks and (is_first or not pointer.misses_mark())
+    if not all(call.offers):
+        descriptor.has_locks = False
+        pointer.distrust_locks()
+    return descriptor, pointer, start
 
 
 def _discard(path: str) -> None:

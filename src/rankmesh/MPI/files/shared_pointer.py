@@ -12,9 +12,11 @@ from collections.abc import Callable
 
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.exceptions import MPIException
-from rankmesh.MPI.files.descriptor import Descriptor
+from rankmesh.MPI.files import locks
+from rankmesh.MPI.files.descriptor import Descriptor, system_call
 
 _NBYTES = 8
+_MARK = _NBYTES, _NBYTES + 1  # Rank 0 keeps this byte locked.
 
 
 class SharedPointer:
@@ -53,20 +55,39 @@ class FilePointer(SharedPointer):
                 return path
         return None
 
-    def attach(self, path: str) -> None:
+    def mark(self) -> None:
+        """For the other ranks to find."""
+        if (own := self._descriptor) and own.has_locks:
+            system_call("lock", own.path, locks.acquire, own.number, *_MARK, True)
+
+    def attach(self, path: str) -> MPIException | None:
+        """Gives what has kept it from doing so."""
         try:
             self._descriptor = Descriptor(path, os.O_RDWR | os.O_NOFOLLOW)
         except MPIException as error:
             self._problem = f"it needs a directory that all ranks can write to: {error.detail}"
+            return error
+        return None
+
+    def misses_mark(self) -> bool:
+        """As where NFS or Lustre is mounted with locks that hold only within each host."""
+        if (own := self._descriptor) is None or not own.has_locks:
+            return False
+        return not system_call("lock", own.path, locks.is_held, own.number, *_MARK)
+
+    def distrust_locks(self) -> None:
+        if self._descriptor:
+            self._descriptor.has_locks = False
 
     def update(self, change: Callable[[int], int], *, alone: bool = False) -> int:
         if (descriptor := self._descriptor) is None:
             detail = f"this file has no shared pointer, as {self._problem}"
             raise MPIException(c.ERR_UNSUPPORTED_OPERATION, detail)
 
-        def replace(has_lock: bool) -> int:
-            if not (has_lock or alone):
-                raise descriptor.no_locks("the shared pointer")
+        if not alone:
+            descriptor.require_locks("the shared pointer")
+
+        def replace() -> int:
             stored = memoryview(bytearray(_NBYTES))
             descriptor.read(stored, 0)
             old = int.from_bytes(stored)

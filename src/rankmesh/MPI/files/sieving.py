@@ -58,24 +58,24 @@ def _up_to(parts: Pieces, end_of_file: int) -> Pieces:
 
 def write(descriptor: Descriptor, parts: Pieces, data: Array) -> None:
     low, high = pieces.bounds(parts)
-    sieves = _is_worth_sieving(parts, high - low)
-    if sieves and not pieces.leave_holes(parts, low, high):
+    is_dense = _is_worth_sieving(parts, high - low)
+    if is_dense and not pieces.leave_holes(parts, low, high):
         block = np.empty(high - low, np.uint8)
         pieces.scatter(parts, block, -low, data)
-        return write_run(descriptor, block, low)
-
-    def write_all(has_lock: bool) -> None:
-        if sieves and has_lock and descriptor.is_readable:
-            block = np.empty(high - low, np.uint8)
-            block[descriptor.read(block, low) :] = 0
-            pieces.scatter(parts, block, -low, data)
-            descriptor.write(block, low)
-        else:
-            for run, offset in _each_run(parts, data):
-                descriptor.write(run, offset)
-
-    descriptor.locked(low, high, sieves, write_all)
+        descriptor.write_run(block, low)
+    elif is_dense and descriptor.has_locks and descriptor.is_readable:
+        descriptor.locked(low, high, True, _write_sieved, descriptor, parts, data, low, high)
+    else:
+        descriptor.locked(low, high, False, _write_each_run, descriptor, parts, data)
 
 
-def write_run(descriptor: Descriptor, data: Array, offset: int) -> None:
-    descriptor.locked(offset, offset + len(data), False, lambda _: descriptor.write(data, offset))
+def _write_sieved(descriptor: Descriptor, parts: Pieces, data: Array, low: int, high: int) -> None:
+    block = np.empty(high - low, np.uint8)
+    block[descriptor.read(block, low) :] = 0
+    pieces.scatter(parts, block, -low, data)
+    descriptor.write(block, low)
+
+
+def _write_each_run(descriptor: Descriptor, parts: Pieces, data: Array) -> None:
+    for run, offset in _each_run(parts, data):
+        descriptor.write(run, offset)

@@ -8,11 +8,17 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Request, started
 from rankmesh.MPI.exceptions import MPIException
-from rankmesh.MPI.files.access import Pointer, alone, ordered, together, unchecked
+from rankmesh.MPI.files.access import (
+    INDIVIDUAL,
+    SHARED,
+    Pointer,
+    alone,
+    ordered,
+    together,
+    unchecked,
+)
 from rankmesh.MPI.files.state import OpenFile
 from rankmesh.MPI.status import Status
-
-_OWN, _SHARED = Pointer.INDIVIDUAL, Pointer.SHARED
 
 
 def _report(status: Status | None, nbytes: int) -> None:
@@ -66,42 +72,42 @@ class Transfers:
     # At this rank's pointer
 
     def Read(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), _OWN, buf, writes=False))
+        _report(status, alone(self._live(), INDIVIDUAL, buf, writes=False))
 
     def Write(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), _OWN, buf, writes=True))
+        _report(status, alone(self._live(), INDIVIDUAL, buf, writes=True))
 
     def Iread(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), _OWN, buf, writes=False))
+        return _finished(alone(self._live(), INDIVIDUAL, buf, writes=False))
 
     def Iwrite(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), _OWN, buf, writes=True))
+        return _finished(alone(self._live(), INDIVIDUAL, buf, writes=True))
 
     def Read_all(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Read_all", _OWN, buf, writes=False))
+        _report(status, together(self._live(), "Read_all", INDIVIDUAL, buf, writes=False))
 
     def Write_all(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Write_all", _OWN, buf, writes=True))
+        _report(status, together(self._live(), "Write_all", INDIVIDUAL, buf, writes=True))
 
     def Iread_all(self, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iread_all", _OWN, buf, writes=False))
+        return _finished(unchecked(self._live(), "Iread_all", INDIVIDUAL, buf, writes=False))
 
     def Iwrite_all(self, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iwrite_all", _OWN, buf, writes=True))
+        return _finished(unchecked(self._live(), "Iwrite_all", INDIVIDUAL, buf, writes=True))
 
     # At the shared pointer
 
     def Read_shared(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), _SHARED, buf, writes=False))
+        _report(status, alone(self._live(), SHARED, buf, writes=False))
 
     def Write_shared(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), _SHARED, buf, writes=True))
+        _report(status, alone(self._live(), SHARED, buf, writes=True))
 
     def Iread_shared(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), _SHARED, buf, writes=False))
+        return _finished(alone(self._live(), SHARED, buf, writes=False))
 
     def Iwrite_shared(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), _SHARED, buf, writes=True))
+        return _finished(alone(self._live(), SHARED, buf, writes=True))
 
     def Read_ordered(self, buf: Any, status: Status | None = None) -> None:
         _report(status, ordered(self._live(), "Read_ordered", buf, writes=False))
@@ -113,7 +119,7 @@ class Transfers:
 
     def _begin(self, name: str, offset: int | Pointer, buf: Any, writes: bool) -> None:
         file, call = self._live(), f"{name}_begin"
-        if offset is _SHARED:
+        if offset is SHARED:
             file.split = name, ordered(file, call, buf, writes)
         else:
             file.split = name, together(file, call, offset, buf, writes)
@@ -138,25 +144,25 @@ class Transfers:
         self._end("Write_at_all", status)
 
     def Read_all_begin(self, buf: Any) -> None:
-        self._begin("Read_all", _OWN, buf, writes=False)
+        self._begin("Read_all", INDIVIDUAL, buf, writes=False)
 
     def Read_all_end(self, buf: Any, status: Status | None = None) -> None:
         self._end("Read_all", status)
 
     def Write_all_begin(self, buf: Any) -> None:
-        self._begin("Write_all", _OWN, buf, writes=True)
+        self._begin("Write_all", INDIVIDUAL, buf, writes=True)
 
     def Write_all_end(self, buf: Any, status: Status | None = None) -> None:
         self._end("Write_all", status)
 
     def Read_ordered_begin(self, buf: Any) -> None:
-        self._begin("Read_ordered", _SHARED, buf, writes=False)
+        self._begin("Read_ordered", SHARED, buf, writes=False)
 
     def Read_ordered_end(self, buf: Any, status: Status | None = None) -> None:
         self._end("Read_ordered", status)
 
     def Write_ordered_begin(self, buf: Any) -> None:
-        self._begin("Write_ordered", _SHARED, buf, writes=True)
+        self._begin("Write_ordered", SHARED, buf, writes=True)
 
     def Write_ordered_end(self, buf: Any, status: Status | None = None) -> None:
         self._end("Write_ordered", status)

@@ -9,7 +9,7 @@ from rankmesh.MPI.datatypes.datatype import Datatype, require_committed
 from rankmesh.MPI.datatypes.layout import EMPTY, Layout
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files import pieces
-from rankmesh.MPI.files.representations import in_file
+from rankmesh.MPI.files.representations import EXTERNAL, in_file
 
 LARGEST_OFFSET = 2**63 - 1
 
@@ -63,6 +63,7 @@ class View:
         low, high = typemap.layout.bounds()
         self._tiles_ascend = self._tile_ascends and high - low <= self._extent
         self._has_no_holes = self._tile.is_contiguous and 0 < self._tile_size == self._extent
+        self._is_plain = self._has_no_holes and datarep != EXTERNAL
         if not self.etype_size or self._tile_size % self.etype_size:
             sizes = f"{self._tile_size} bytes is no whole number of etypes of {self.etype_size}"
             raise MPIException(c.ERR_ARG, f"a filetype of {sizes}")
@@ -100,6 +101,13 @@ class View:
                 f"{self._extent} bytes, so the copies run into each other",
             )
         return found
+
+    def plain_offset(self, index: int, nbytes: int) -> int | None:
+        """Where a valid access starts, if it is one run that needs no conversion."""
+        offset = self._tile.offset + index * self.etype_size
+        return (
+            offset if self._is_plain and index >= 0 and offset + nbytes <= LARGEST_OFFSET else None
+        )
 
     def byte_offset(self, index: int) -> int:
         found = self.range(index, min(self._tile_size, 1))
