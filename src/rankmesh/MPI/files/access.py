@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import enum
 import operator
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any
 
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.buffers import specs
 from rankmesh.MPI.buffers.regions import Region
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files import aggregation, independent, pieces
-from rankmesh.MPI.files.state import OpenFile
+from rankmesh.MPI.files.offsets import INDIVIDUAL, SHARED, Pointer
 from rankmesh.MPI.files.streams import Stream, stream_of
 from rankmesh.MPI.files.view import Range
 
-
-class Pointer(enum.Enum):
-    """Stands in for an explicit offset."""
-
-    INDIVIDUAL = enum.auto()
-    SHARED = enum.auto()
-
-
-INDIVIDUAL: Final = Pointer.INDIVIDUAL
-SHARED: Final = Pointer.SHARED
+if TYPE_CHECKING:
+    from rankmesh.MPI.files.state import OpenFile
 
 
 def _region(file: OpenFile, buf: Any, writes: bool) -> Region:
@@ -99,7 +90,9 @@ def alone(file: OpenFile, offset: int | Pointer, buf: Any, writes: bool) -> int:
     return moved
 
 
-def unchecked(file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes: bool) -> int:
+def without_waiting(
+    file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes: bool
+) -> int:
     """A non-blocking collective may not wait for the other ranks, so they hear of it later."""
     try:
         moved = alone(file, offset, buf, writes)

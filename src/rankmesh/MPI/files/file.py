@@ -1,10 +1,13 @@
-"""The File handle: everything but reading and writing."""
+"""The File handle: everything but reading and writing.
+
+What an open file needs is imported with the first one, since that takes 5 ms of every start.
+"""
 
 from __future__ import annotations
 
 import operator
 import os
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.comm.base import Comm
@@ -12,15 +15,16 @@ from rankmesh.MPI.datatypes.datatype import Datatype
 from rankmesh.MPI.datatypes.predefined import BYTE
 from rankmesh.MPI.errhandlers import ERRORS_RETURN, Errhandler
 from rankmesh.MPI.exceptions import MPIException
-from rankmesh.MPI.files import opening
+from rankmesh.MPI.files.offsets import LARGEST_OFFSET
 from rankmesh.MPI.files.representations import in_file
-from rankmesh.MPI.files.state import OpenFile
 from rankmesh.MPI.files.transfers import Transfers
-from rankmesh.MPI.files.view import LARGEST_OFFSET, View
 from rankmesh.MPI.groups import Group
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.info import INFO_NULL, Info, text
 from rankmesh.MPI.unsupported import refusing
+
+if TYPE_CHECKING:
+    from rankmesh.MPI.files.state import OpenFile
 
 Path: TypeAlias = "os.PathLike[Any] | str | bytes"
 
@@ -42,7 +46,7 @@ def _byte_count(value: int, what: str) -> int:
     return number
 
 
-class File(Handle[OpenFile], Transfers):
+class File(Handle["OpenFile"], Transfers):
     __slots__ = ()
     _error_class = c.ERR_FILE
 
@@ -56,17 +60,21 @@ class File(Handle[OpenFile], Transfers):
     def Open(
         cls, comm: Comm, filename: Path, amode: int = c.MODE_RDONLY, info: Info = INFO_NULL
     ) -> Self:
+        from rankmesh.MPI.files.opening import open_file
+
         context = Comm._checked(comm)._live()
         if context.whole is not context.core:
             raise MPIException(c.ERR_COMM, "an intercommunicator cannot open a file")
-        file = opening.open_file(context.core, filename, amode, info)
+        file = open_file(context.core, filename, amode, info)
         file.errhandler = _defaults.errhandler
         return cls._of(file)
 
     def Close(self) -> None:
+        from rankmesh.MPI.files.opening import close_file
+
         file = self._live()
         try:
-            opening.close_file(file)
+            close_file(file)
         finally:
             if file.is_closed:
                 self._object = None
@@ -79,8 +87,10 @@ class File(Handle[OpenFile], Transfers):
 
     @classmethod
     def Delete(cls, filename: Path, info: Info = INFO_NULL) -> None:
+        from rankmesh.MPI.files.opening import delete, path_of
+
         Info._checked(info)
-        opening.delete(opening.path_of(filename))
+        delete(path_of(filename))
 
     def _resize(self, name: str, size: int, shrinks: bool) -> None:
         file = self._live()
@@ -147,6 +157,8 @@ class File(Handle[OpenFile], Transfers):
         datarep: str = "native",
         info: Info = INFO_NULL,
     ) -> None:
+        from rankmesh.MPI.files.view import View
+
         file = self._live()
         call = file.collective("Set_view")
         if file.amode & c.MODE_SEQUENTIAL:
@@ -158,7 +170,9 @@ class File(Handle[OpenFile], Transfers):
                     call.offer = file.shared_pointer.update(lambda old: old, alone=True)
             disp = file.view.byte_offset(call.offers[0])
         with call:
-            disp = _byte_count(disp, "the displacement of a file without MODE_SEQUENTIAL")
+            if disp == c.DISPLACEMENT_CURRENT:
+                raise MPIException(c.ERR_ARG, "DISPLACEMENT_CURRENT needs MODE_SEQUENTIAL")
+            disp = _byte_count(disp, "a view's displacement")
             filetype = etype if filetype is None else filetype
             Datatype._checked(etype)
             Datatype._checked(filetype)

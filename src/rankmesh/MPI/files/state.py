@@ -7,9 +7,11 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.datatypes.predefined import BYTE
 from rankmesh.MPI.errhandlers import ERRORS_RETURN
 from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.files import access
 from rankmesh.MPI.files.agreement import Collective, Unchecked
 from rankmesh.MPI.files.descriptor import Descriptor
 from rankmesh.MPI.files.hints import Hints
+from rankmesh.MPI.files.offsets import LARGEST_OFFSET
 from rankmesh.MPI.files.shared_pointer import SharedPointer
 from rankmesh.MPI.files.view import View
 
@@ -36,6 +38,9 @@ class OpenFile:
         self.split: tuple[str, int] | None = None
         self.unchecked = Unchecked(core)
         self.errhandler = ERRORS_RETURN
+
+    alone, together = access.alone, access.together
+    ordered, without_waiting = access.ordered, access.without_waiting
 
     def collective(self, name: str) -> Collective:
         return Collective(self.core, name, self.unchecked.take_error())
@@ -68,6 +73,6 @@ class OpenFile:
         elif whence != c.SEEK_SET:
             detail = f"whence is MPI.SEEK_SET, MPI.SEEK_CUR or MPI.SEEK_END, not {whence}"
             raise MPIException(c.ERR_ARG, detail)
-        if not 0 <= offset < 2**63:
+        if not 0 <= offset <= LARGEST_OFFSET:
             raise MPIException(c.ERR_ARG, f"a file pointer cannot move to {offset}")
         return offset

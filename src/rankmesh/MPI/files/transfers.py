@@ -8,17 +8,11 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Request, started
 from rankmesh.MPI.exceptions import MPIException
-from rankmesh.MPI.files.access import (
-    INDIVIDUAL,
-    SHARED,
-    Pointer,
-    alone,
-    ordered,
-    together,
-    unchecked,
-)
-from rankmesh.MPI.files.state import OpenFile
+from rankmesh.MPI.files.offsets import INDIVIDUAL, SHARED, Pointer
 from rankmesh.MPI.status import Status
+
+if TYPE_CHECKING:
+    from rankmesh.MPI.files.state import OpenFile
 
 
 def _report(status: Status | None, nbytes: int) -> None:
@@ -46,83 +40,83 @@ class Transfers:
     # At explicit offsets
 
     def Read_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), offset, buf, writes=False))
+        _report(status, self._live().alone(offset, buf, writes=False))
 
     def Write_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), offset, buf, writes=True))
+        _report(status, self._live().alone(offset, buf, writes=True))
 
     def Iread_at(self, offset: int, buf: Any) -> Request:
-        return _finished(alone(self._live(), offset, buf, writes=False))
+        return _finished(self._live().alone(offset, buf, writes=False))
 
     def Iwrite_at(self, offset: int, buf: Any) -> Request:
-        return _finished(alone(self._live(), offset, buf, writes=True))
+        return _finished(self._live().alone(offset, buf, writes=True))
 
     def Read_at_all(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Read_at_all", offset, buf, writes=False))
+        _report(status, self._live().together("Read_at_all", offset, buf, writes=False))
 
     def Write_at_all(self, offset: int, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Write_at_all", offset, buf, writes=True))
+        _report(status, self._live().together("Write_at_all", offset, buf, writes=True))
 
     def Iread_at_all(self, offset: int, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iread_at_all", offset, buf, writes=False))
+        return _finished(self._live().without_waiting("Iread_at_all", offset, buf, writes=False))
 
     def Iwrite_at_all(self, offset: int, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iwrite_at_all", offset, buf, writes=True))
+        return _finished(self._live().without_waiting("Iwrite_at_all", offset, buf, writes=True))
 
     # At this rank's pointer
 
     def Read(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), INDIVIDUAL, buf, writes=False))
+        _report(status, self._live().alone(INDIVIDUAL, buf, writes=False))
 
     def Write(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), INDIVIDUAL, buf, writes=True))
+        _report(status, self._live().alone(INDIVIDUAL, buf, writes=True))
 
     def Iread(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), INDIVIDUAL, buf, writes=False))
+        return _finished(self._live().alone(INDIVIDUAL, buf, writes=False))
 
     def Iwrite(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), INDIVIDUAL, buf, writes=True))
+        return _finished(self._live().alone(INDIVIDUAL, buf, writes=True))
 
     def Read_all(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Read_all", INDIVIDUAL, buf, writes=False))
+        _report(status, self._live().together("Read_all", INDIVIDUAL, buf, writes=False))
 
     def Write_all(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, together(self._live(), "Write_all", INDIVIDUAL, buf, writes=True))
+        _report(status, self._live().together("Write_all", INDIVIDUAL, buf, writes=True))
 
     def Iread_all(self, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iread_all", INDIVIDUAL, buf, writes=False))
+        return _finished(self._live().without_waiting("Iread_all", INDIVIDUAL, buf, writes=False))
 
     def Iwrite_all(self, buf: Any) -> Request:
-        return _finished(unchecked(self._live(), "Iwrite_all", INDIVIDUAL, buf, writes=True))
+        return _finished(self._live().without_waiting("Iwrite_all", INDIVIDUAL, buf, writes=True))
 
     # At the shared pointer
 
     def Read_shared(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), SHARED, buf, writes=False))
+        _report(status, self._live().alone(SHARED, buf, writes=False))
 
     def Write_shared(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, alone(self._live(), SHARED, buf, writes=True))
+        _report(status, self._live().alone(SHARED, buf, writes=True))
 
     def Iread_shared(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), SHARED, buf, writes=False))
+        return _finished(self._live().alone(SHARED, buf, writes=False))
 
     def Iwrite_shared(self, buf: Any) -> Request:
-        return _finished(alone(self._live(), SHARED, buf, writes=True))
+        return _finished(self._live().alone(SHARED, buf, writes=True))
 
     def Read_ordered(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, ordered(self._live(), "Read_ordered", buf, writes=False))
+        _report(status, self._live().ordered("Read_ordered", buf, writes=False))
 
     def Write_ordered(self, buf: Any, status: Status | None = None) -> None:
-        _report(status, ordered(self._live(), "Write_ordered", buf, writes=True))
+        _report(status, self._live().ordered("Write_ordered", buf, writes=True))
 
     # Split collectives
 
     def _begin(self, name: str, offset: int | Pointer, buf: Any, writes: bool) -> None:
         file, call = self._live(), f"{name}_begin"
         if offset is SHARED:
-            file.split = name, ordered(file, call, buf, writes)
+            file.split = name, file.ordered(call, buf, writes)
         else:
-            file.split = name, together(file, call, offset, buf, writes)
+            file.split = name, file.together(call, offset, buf, writes)
 
     def _end(self, name: str, status: Status | None) -> None:
         file = self._live()

@@ -9,9 +9,8 @@ from rankmesh.MPI.datatypes.datatype import Datatype, require_committed
 from rankmesh.MPI.datatypes.layout import EMPTY, Layout
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files import pieces
+from rankmesh.MPI.files.offsets import LARGEST_OFFSET
 from rankmesh.MPI.files.representations import EXTERNAL, in_file
-
-LARGEST_OFFSET = 2**63 - 1
 
 
 class Range(NamedTuple):
