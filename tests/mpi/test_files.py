@@ -342,6 +342,26 @@ def test_the_shared_pointer_advances_while_a_rank_is_in_no_call(comm, path):
 
 
 @pytest.mark.ranks(2)
+def test_the_pointer_of_a_read_only_directory_is_kept_in_the_temporary_one(comm, path):
+    open_any, temporary = os.open, path.with_name("temporary")
+    temporary.mkdir(exist_ok=True)
+
+    def open_no_other_here(name, *arguments):
+        if name != str(path) and os.path.dirname(name) == str(path.parent):
+            raise OSError(errno.EROFS, "read-only")
+        return open_any(name, *arguments)
+
+    with (
+        mock.patch("os.open", open_no_other_here),
+        mock.patch.dict(os.environ, TMPDIR=str(temporary)),
+    ):
+        _, file = create(comm, path)
+    file.Write_shared(b"ab"[comm.rank :][:1])
+    file.Sync()
+    assert sorted(path.read_bytes()) == list(b"ab") and os.listdir(temporary) == []
+
+
+@pytest.mark.ranks(2)
 def test_a_file_opens_where_its_pointer_cannot_be_made(comm, path):
     open_any = os.open
 
