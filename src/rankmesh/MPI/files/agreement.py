@@ -79,7 +79,7 @@ class Opening(Collective):
     """It runs on the program's communicator, where it must not match the program's `allgather`."""
 
     def _meet(self, report: tuple[Any, ...]) -> Sequence[tuple[Any, ...]]:
-        reports: Any = self.core._objects(Kind.all_gather, report, purpose=Purpose.exchange)
+        reports: Any = self.core._objects(Kind.all_gather, report, purpose=Purpose.Open)
         return list(reports)
 
 
