@@ -4,9 +4,10 @@ import os
 import socket
 import time
 import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankmesh import errors
 from rankmesh._native import SlotState
@@ -24,6 +25,7 @@ from rankmesh.bootstrap.rendezvous import (
 from rankmesh.bootstrap.shared_file import connect_on_host, whereabouts
 from rankmesh.comm.base import digest
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.mpi_export import mpi_worlds
 from rankmesh.diagnostics.wording import name_ranks, table
 from rankmesh.engines.contract import Engine
 from rankmesh.engines.hierarchical.engine import SpanningEngine
@@ -71,6 +73,8 @@ def join(rendezvous: Rendezvous, settings: Settings, *, ends_job: bool = False) 
         settings = settings._replace(trace=f"{stem}.host{hosts[rendezvous.rank]}{suffix}")
     store = rendezvous.store_among(slots)
     engine = connect_on_host(store, slots.index(rendezvous.rank), slots, rendezvous.size, settings)
+    if rendezvous.mpi_comm is not None:
+        _keep_mpi_world(engine.job, rendezvous.mpi_comm)
     if is_one_host and settings.engine in (None, "shm"):
         if rendezvous.mpi_comm is not None:
             _abort_mpi_after_failure(engine.job)
@@ -184,6 +188,21 @@ def _open_transport(rendezvous: Rendezvous, settings: Settings, is_one_host: boo
 
     store = rendezvous.torch_store(is_one_host)
     return GlooTransport(store, rendezvous.rank, rendezvous.size, is_one_host)
+
+
+def _keep_mpi_world(job: Job, comm: Any) -> None:
+    """For `to_mpi4py`. A copy, since the program may free the original, or use its tags."""
+    mpi = import_module("mpi4py.MPI")
+    if mpi.get_vendor()[0] == "rankmesh":  # The adapter stands in for it.
+        return
+    copy = comm.Dup()
+
+    def free() -> None:  # The collector may run in any thread.
+        if not mpi.Is_finalized() and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+            copy.Free()
+
+    mpi_worlds[job] = lambda: copy
+    weakref.finalize(job, free).atexit = False
 
 
 def _abort_mpi_after_failure(job: Job) -> None:

@@ -15,7 +15,8 @@ from rankmesh.errors import UnsupportedError
 
 WAY_OUT = (
     "Run the program with the real mpi4py, under the mpiexec of its MPI library; "
-    "rankmesh.world() works there too"
+    "rankmesh.world() and rankmesh.MPI work there too, and comm.to_mpi4py() gives the "
+    "communicator to pass to compiled code"
 )
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STAND_IN = os.path.join(_PACKAGE, "MPI", "stand_in")
@@ -116,6 +117,7 @@ class Guard:
             print(
                 f"rankmesh: the program has started MPI ({library}), in which each of the "
                 f"{self._size} ranks was alone. Run an mpi4py program with `rankmesh run "
-                "--mpi4py`, and one that calls MPI from compiled code with mpiexec",
+                "--mpi4py`, and one that calls MPI from compiled code with mpiexec, where "
+                "comm.to_mpi4py() gives the communicator to pass to it",
                 file=sys.stderr,
             )

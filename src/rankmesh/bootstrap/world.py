@@ -11,6 +11,7 @@ from rankmesh.bootstrap.attach import check_engine, claim_slot
 from rankmesh.bootstrap.launch_info import LaunchInfo, read_launch_info
 from rankmesh.bootstrap.named_engine import on_named_engine
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.mpi_export import mpi_worlds
 from rankmesh.diagnostics.user_warnings import warn_caller
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.job import SlotTaken
@@ -86,8 +87,17 @@ def _join(settings: Settings) -> Communicator:
     else:
         comm = on_named_engine(_alone(settings))
         _state.may_be_outgrown = True
+        if launch and not launch.is_torchs:
+            mpi_worlds[comm._engine.origin] = _mpi_world_of_one
     inheritance.note_joined(comm.rank, comm.size)
     return comm
+
+
+def _mpi_world_of_one() -> Any:
+    """A single rank joins without MPI, so that starts only when it is needed."""
+    from rankmesh.bootstrap.rendezvous import start_mpi
+
+    return start_mpi("to_mpi4py needs").COMM_SELF
 
 
 def _warn_if_outgrown() -> None:

@@ -11,6 +11,7 @@ from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array, dtype_named
 from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
+from rankmesh.comm.mpi_export import Shaping, export
 from rankmesh.core.arguments import flag, ranks_in
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
@@ -186,6 +187,17 @@ class Communicator(Calls):
         elif layout.size != self.size:
             raise ValueError(f"{layout} has {layout.size} ranks, and must have {self.size}")
         return Mesh(self, layout, self._next_identity("mesh", repr(layout)))
+
+    def to_mpi4py(self) -> Any:
+        """Collective: a real mpi4py communicator with the same ranks, order and topology.
+
+        It needs a job that an MPI launcher has started. Later calls give the same object, and wait
+        for nobody. That outlives this communicator, until the program calls its `Free`.
+        """
+        return export(self, self._mpi_shaping())
+
+    def _mpi_shaping(self) -> Shaping | None:
+        return None
 
     def _part(self, how: str, ranks: Iterable[int], identity: bytes) -> Communicator:
         return Communicator(*self._derive(how, list(ranks), identity))

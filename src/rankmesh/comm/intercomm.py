@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rankmesh._native import Kind
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.mpi_export import Shaping
 from rankmesh.core.arguments import flag, rank_in
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.engines.contract import Engine
@@ -63,6 +64,16 @@ class Intercommunicator(Communicator):
         leading, trailing = sorted(self._sides, key=lambda side: wishes[side.start])
         return Communicator(*super()._derive("merged", [*leading, *trailing]))
 
+    def _mpi_shaping(self) -> Shaping:
+        def face(both: Any) -> Any:
+            own = both.Split(self._local.start, self.rank)
+            try:
+                return own.Create_intercomm(0, both, self._remote.start)
+            finally:
+                own.Free()
+
+        return face
+
     def _groups(self) -> tuple[Group, ...]:
         return self.group, self.remote_group
 
@@ -71,7 +82,7 @@ class Intercommunicator(Communicator):
 
     def _engine_for(self, kind: Kind, purpose: Purpose = Purpose.ARRAYS) -> Engine:
         engine = self._live()
-        if kind is not Kind.barrier and purpose is not Purpose.merge:
+        if kind is not Kind.barrier and purpose not in (Purpose.merge, Purpose.to_mpi4py):
             self._unsupported(purpose.name if purpose > Purpose.OBJECTS else kind.name)
         return engine
 

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any, Literal, Self, TypeVar, overload
 
 from rankmesh._native import Family, Kind
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.mpi_export import Shaping
 from rankmesh.comm.neighborhood import Neighborhood, NeighborPlan, Peers
 from rankmesh.core.methods import planned
 from rankmesh.core.plans import Plan
@@ -105,6 +107,9 @@ class CartesianCommunicator(Topology):
         neighbors = [self._grid.neighbors(rank) for rank in range(self.size)]
         return Neighborhood(neighbors, neighbors, crossed=True)
 
+    def _mpi_shaping(self) -> Shaping:
+        return lambda plain: plain.Create_cart(self.dims, self.periodic, reorder=False)
+
     def coords_of(self, rank: int) -> tuple[int, ...]:
         """That rank's place on the grid."""
         return self._grid.coords_of(rank)
@@ -148,6 +153,11 @@ class GraphCommunicator(Topology):
         """That rank's neighbours, in the order given."""
         return self._graph.neighbors_of(rank)
 
+    def _mpi_shaping(self) -> Shaping:
+        lists = self._graph.neighbors
+        ends, edges = list(accumulate(map(len, lists))), list(chain(*lists))
+        return lambda plain: plain.Create_graph(ends, edges, reorder=False)
+
 
 class DistGraphCommunicator(Topology):
     """Ranks as the nodes of a directed graph, of which each names its own edges."""
@@ -157,6 +167,9 @@ class DistGraphCommunicator(Topology):
     def __init__(self, engine: Engine, identity: bytes, neighborhood: Neighborhood) -> None:
         super().__init__(engine, identity)
         self._shape = self._neighborhood = neighborhood
+
+    def _mpi_shaping(self) -> Shaping:
+        return lambda plain: plain.Create_dist_graph_adjacent(self.sources, self.destinations)
 
 
 def join_edges(edges: Sequence[tuple[Peers, Peers]], sites: Sequence[str]) -> Neighborhood:

@@ -42,6 +42,7 @@ class Purpose(IntEnum):
     merge = 10
     spawn = 11
     Open = 32  # Of the adapter's files.
+    to_mpi4py = 12
     # The adapter's calls that are lists of messages.
     Bcast = 64
     Gather = 65
