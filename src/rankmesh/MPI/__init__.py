@@ -17,11 +17,13 @@ from rankmesh.MPI.errhandlers import *  # noqa: F403
 from rankmesh.MPI.exceptions import *  # noqa: F403
 from rankmesh.MPI.files import *  # noqa: F403
 from rankmesh.MPI.groups import *  # noqa: F403
+from rankmesh.MPI.hardware import *  # noqa: F403
 from rankmesh.MPI.info import *  # noqa: F403
 from rankmesh.MPI.internals import *  # noqa: F403
 from rankmesh.MPI.messages.matched import *  # noqa: F403
 from rankmesh.MPI.objects.pickling import *  # noqa: F403
 from rankmesh.MPI.ops import *  # noqa: F403
+from rankmesh.MPI.sessions import *  # noqa: F403
 from rankmesh.MPI.status import *  # noqa: F403
 from rankmesh.MPI.unsupported import *  # noqa: F403
 from rankmesh.MPI.windows import *  # noqa: F403

@@ -1,13 +1,17 @@
 """What MPI says of itself and of the process. Importing the adapter has joined the job already."""
 
 import functools
+import os
 import threading
 import time
 from _socket import gethostname  # `socket`, which only passes it on, takes 3 ms to import.
 from typing import Any
 
 import rankmesh
-from rankmesh.bootstrap.spawned import parent
+from rankmesh.bootstrap.commands import MAX_RANKS
+from rankmesh.bootstrap.cores import usable_cores
+from rankmesh.bootstrap.launch_info import read_launch_info
+from rankmesh.bootstrap.spawned import job_of, parent
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.buffers.addresses import BUFFER_AUTOMATIC
 from rankmesh.MPI.completion.activity import Activity
@@ -118,6 +122,17 @@ def parent_context() -> Context | None:
 
 def forget_parent(context: Context) -> None:
     process.has_left_parent |= context is _parent()
+
+
+def universe_size() -> int | None:
+    """A process for each usable core, and room for at least one more. None if none can spawn."""
+    own = rankmesh.world()
+    if own.engine != "shm":
+        return None
+    # The launcher has bound this rank to its own share of its cores.
+    job = job_of(own)
+    cpus = os.sched_getaffinity(launch.launcher if (launch := read_launch_info()) else 0)
+    return max(min(job.settings.cores or usable_cores(cpus), MAX_RANKS), own.size + 1)
 
 
 def attached(current: Any, buf: Any) -> Any:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import NoReturn, Self
+from typing import Any, Self
 
 import rankmesh
 from rankmesh import geometry
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.handles import Handle
-from rankmesh.MPI.unsupported import SESSIONS, refuse
 
 __all__ = ["GROUP_EMPTY", "GROUP_NULL", "Group"]
 
@@ -128,8 +127,8 @@ class Group(Handle[_Members]):
         return self.Excl(_expand(ranks))
 
     @classmethod
-    def Create_from_session_pset(cls, session: object, pset_name: str) -> NoReturn:
-        refuse("Group.Create_from_session_pset", SESSIONS)
+    def Create_from_session_pset(cls, session: Any, pset_name: str) -> Self:
+        return cls(session.Create_group(pset_name))
 
 
 GROUP_NULL = Group._predefined("GROUP_NULL", None)

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rankmesh.bootstrap.stray_mpi import WAY_OUT
-from rankmesh.MPI.handles import Handle
 
 __all__ = [
-    "SESSION_NULL",
     "Close_port",
     "Lookup_name",
     "Open_port",
     "Publish_name",
-    "Session",
     "Unpublish_name",
     "_addressof",
     "_handleof",
     "_sizeof",
 ]
 
-SESSIONS = "sessions"
 PORTS = "ports or published names"
 C_HANDLES = (
     "MPI's C handles, which a library such as parallel h5py or numba-mpi needs in order to call "
@@ -59,11 +56,12 @@ class _AlwaysNull(metaclass=_Absent):
         refuse(type(self).__name__, type(self)._feature)
 
 
-class Session(_AlwaysNull, Handle[object]):
-    _feature = SESSIONS
+def __getattr__(name: str) -> Any:
+    """Pickles of the first release look for these classes here."""
+    if name not in ("File", "Session", "Win"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(sys.modules["rankmesh.MPI"], name)
 
-
-SESSION_NULL = Session._predefined("SESSION_NULL", None)
 
 Open_port = refusing("Open_port", PORTS)
 Close_port = refusing("Close_port", PORTS)

@@ -5,11 +5,13 @@ from typing import Any, NoReturn, Self
 
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
+from rankmesh.comm.mpi_export import export
 from rankmesh.diagnostics.calls import Purpose
 from rankmesh.MPI import constants as c
-from rankmesh.MPI import environment
+from rankmesh.MPI import environment, hardware
 from rankmesh.MPI.attributes import Attributed
 from rankmesh.MPI.collectives.methods import Collectives
+from rankmesh.MPI.comm import partitioned
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Request, started
 from rankmesh.MPI.context import Context
@@ -132,13 +134,36 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         return self._derived(Intercommunicator(engine, identity, len(first)))
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
-        """Of the hardware, only shared memory is known."""
-        is_shared = split_type == c.COMM_TYPE_SHARED or (
-            split_type in (c.COMM_TYPE_HW_GUIDED, c.COMM_TYPE_RESOURCE_GUIDED)
-            and info.get("mpi_hw_resource_type") == "mpi_shared_memory"
-        )
-        host = min(self._live().whole._engine.ranks_on_host())
-        return self.Split(host if is_shared else c.UNDEFINED, key)
+        color = hardware.color_by_type(self._live().whole, split_type, info)
+        return self.Split(color, key)
+
+    def to_mpi4py(self) -> Any:
+        """Collective: a real mpi4py communicator, as `Communicator.to_mpi4py` describes."""
+        core = self._live().core
+        return export(core, self._repeat_topology if self.is_topo else core._mpi_shaping())
+
+    def _repeat_topology(self: Any, plain: Any) -> Any:
+        if self.topology == c.CART:
+            return plain.Create_cart(*self.Get_topo()[:2], reorder=False)
+        if self.topology == c.GRAPH:
+            return plain.Create_graph(*self.Get_topo(), reorder=False)
+        sources, destinations, weights = self.Get_dist_neighbors()
+        return plain.Create_dist_graph_adjacent(sources, destinations, *(weights or ()))
+
+    def Psend_init(
+        self, buf: Any, partitions: int, dest: int, tag: int = 0, info: Info = INFO_NULL
+    ) -> partitioned.Send:
+        return partitioned.Send._prepare(self, buf, partitions, dest, tag)
+
+    def Precv_init(
+        self,
+        buf: Any,
+        partitions: int,
+        source: int = c.ANY_SOURCE,
+        tag: int = c.ANY_TAG,
+        info: Info = INFO_NULL,
+    ) -> partitioned.Receive:
+        return partitioned.Receive._prepare(self, buf, partitions, source, tag)
 
     def Free(self) -> None:
         context = self._require_created()
@@ -184,6 +209,8 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
             raise MPIException(errorcode, "the program called its error handler")
 
     def _predefined_attribute(self, keyval: int) -> Any:
+        if keyval == c.UNIVERSE_SIZE:
+            return environment.universe_size()
         known = {
             c.TAG_UB: 2**31 - 1,
             c.IO: c.ANY_SOURCE,
@@ -192,7 +219,6 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
         }
         return known.get(keyval)
 
-    Psend_init = Precv_init = refusing("Comm", "partitioned messages")
     Join = refusing("Comm", PORTS)
     Create_errhandler = refusing("Comm", "error handlers of the program's own")
     Revoke = Is_revoked = Get_failed = Ack_failed = refusing("Comm", "fault tolerance")

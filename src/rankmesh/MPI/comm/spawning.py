@@ -21,9 +21,13 @@ def _for_each(value: Any, count: int, argument: str) -> list[Any]:
     return values
 
 
-def _command(program: Any, args: Sequence[Any] | None) -> list[str]:
+def _command(program: Any, args: Sequence[Any] | None, info: Info | None) -> list[str]:
     if isinstance(args, str):
         raise ValueError(f"args must be a sequence of arguments, not the string {args!r}")
+    if info and (path := info.get("path")):
+        import shutil
+
+        program = os.path.abspath(found) if (found := shutil.which(program, path=path)) else program
     try:
         return checked_command([program, *(args or ())])
     except ValueError as error:
@@ -34,10 +38,11 @@ def _read_order(programs: Any, args: Any, maxprocs: Any, info: Any) -> tuple[Any
     if isinstance(programs, str | bytes | os.PathLike):
         raise ValueError(f"command must be a sequence of programs, not {programs!r}")
     n = len(programs)
-    commands = list(map(_command, programs, _for_each(args, n, "args")))
+    infos = _for_each(info, n, "info")
+    commands = list(map(_command, programs, _for_each(args, n, "args"), infos))
     counts = [check_rank_count(1 if x is None else x) for x in _for_each(maxprocs, n, "maxprocs")]
     check_rank_count(sum(counts))
-    directories = {each.get("wdir") if each else None for each in _for_each(info, n, "info")}
+    directories = {each.get("wdir") if each else None for each in infos}
     if len(directories) > 1:
         raise NotImplementedError("rankmesh.MPI starts all of a spawn's commands in one 'wdir'")
     return commands, counts, os.path.abspath(directories.pop() or ".")
