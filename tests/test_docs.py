@@ -3,7 +3,8 @@
 A block that starts with `>>>` is a transcript, which goes on from the page's earlier ones. Any
 other is a whole program. Its first line may be a comment with the command that runs it, `rankmesh
 run` or `pytest`, which ends in the file's name. A `text` block right after a program is what it
-prints, or the error that it must fail with.
+prints, or the error that it must fail with. The programs for `mpiexec` need other libraries, and
+mpi/test_compiled_libraries.py runs them.
 """
 
 import doctest
@@ -21,12 +22,16 @@ BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOT
 COMMAND = re.compile(r"# ((?:rankmesh run|pytest) .*\.py)\n")
 BLOCKS = [(page, *block) for page in PAGES for block in BLOCK.findall(page.read_text())]
 TRANSCRIPTS = [(page, code) for page, code, _ in BLOCKS if code.startswith(">>>")]
+MPIEXEC = re.compile(r"# mpiexec -n (\d+) python (\w+\.py)\n")
+UNDER_MPIEXEC = [
+    (*stated.groups(), code, shown) for _, code, shown in BLOCKS if (stated := MPIEXEC.match(code))
+]
 PROGRAMS = [
     pytest.param(
         code, shown, id=page.name, marks=[pytest.mark.exhaustive] * ("import torch" in code)
     )
     for page, code, shown in BLOCKS
-    if not code.startswith(">>>")
+    if not (code.startswith(">>>") or MPIEXEC.match(code))
 ]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
