@@ -58,7 +58,6 @@ class Recorder(unittest.TestResult):
 def run_rank(directory, name):
     from mpi4py import MPI
 
-    sys.path.insert(0, str(SOURCE / "test"))
     sys.modules.update(cupy=None, numba=None)  # As the suite's own runner does.
     with open(Path(directory, str(MPI.COMM_WORLD.rank)), "w") as file:
 
@@ -99,6 +98,7 @@ def outcomes(library, ranks, name):
     # MPICH must not spin when the ranks outnumber the cores.
     throttle = "MPIR_CVAR_CH4_PROGRESS_THROTTLE"
     variables = os.environ | {throttle: "1", f"{throttle}_NO_PROGRESS_COUNT": "1"}
+    variables["PYTHONPATH"] = str(SOURCE / "test")  # Spawned workers import the tests too.
     with tempfile.TemporaryDirectory() as directory:
         command = [sys.executable, ROOT / "benchmarks/loopback.py", "timeout", SECONDS, *launcher]
         command += ["-m", "mpi4py.futures"] * (name == SHARED)

@@ -1,11 +1,13 @@
-"""Makes the pools of mpi4py.futures raise where, on an MPI library, they would wait for ever.
+"""Fits the pools of mpi4py.futures to rankmesh, so that they raise and never wait for ever.
 
-Both ends of a pool poll with `iprobe`, which a lost peer never answers, and its futures depend on
-a manager thread whose errors reach nobody.
+Both ends of a pool poll with `iprobe`, which a peer that has finished never answers, and its
+futures depend on a manager thread whose errors reach nobody.
 """
 
 import contextlib
 import functools
+import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -37,6 +39,10 @@ def _watched(comm: Comm, role: str) -> Comm:
     iprobe, due = plain.iprobe, 0.0
 
     class Watched(plain):  # type: ignore[misc]
+        # A worker has one task at a time, so no sender can run ahead. Polling until the other
+        # end had accepted each message would only add to both ends' pauses.
+        issend = plain.isend
+
         def iprobe(self, *args: Any) -> bool:
             nonlocal due
             if iprobe(self, *args):
@@ -93,8 +99,23 @@ def _breakable(plain: Any) -> type:
     return Pool
 
 
+def _with_usual_path(import_main: Callable[..., None]) -> Callable[..., None]:
+    """Ranks run under `python -P` and set their own path. Workers get the flag, and no path."""
+    directory = os.getcwd()
+
+    @functools.wraps(import_main)
+    def importing(name: str | None, path: str | None, *args: Any) -> None:
+        if sys.flags.safe_path and not (sys.flags.isolated or os.environ.get("PYTHONSAFEPATH")):
+            home = os.path.dirname(os.path.realpath(path)) if path and not name else directory
+            sys.path.insert(0, home)
+        import_main(name, path, *args)
+
+    return importing
+
+
 def watch_pools(core: Any) -> None:
     """`core` is the module mpi4py.futures._core."""
     core.client_exec = _watching(core.client_exec, "worker")
     core.server_exec = _watching(core.server_exec, "owner")
+    core.import_main = _with_usual_path(core.import_main)
     core.Pool = _breakable(core.Pool)

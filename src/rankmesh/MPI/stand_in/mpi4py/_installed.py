@@ -45,7 +45,7 @@ def require(needer: str) -> str:
     if DIRECTORY is None:
         raise ModuleNotFoundError(
             f"{needer} runs on rankmesh from the files of mpi4py itself, {_LACK}: install "
-            "rankmesh with its [mpi] extra. No MPI library is needed",
+            f"rankmesh with its [mpi] extra, or 'mpi4py=={_MAJOR}.*'. No MPI library is needed",
             name="mpi4py",
         )
     return DIRECTORY
