@@ -8,7 +8,7 @@ from statistics import geometric_mean, median
 
 import click
 import comparison
-from adapter_calls import ADAPTER_CALLS
+from adapter_calls import ADAPTER_CALLS, LARGE_CALLS
 from compare import everyday_job
 from everyday_calls import CALLS
 from libraries import LIBRARIES, loopback_only
@@ -23,11 +23,14 @@ NAMES = ["adapter", "openmpi", "mpich", "intelmpi"]
 @click.command(help=__doc__)
 @click.option("-n", "--ranks", type=click.IntRange(2), default=2, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+@click.option(
+    "--large", is_flag=True, help="Time the v and w collectives on larger blocks instead."
+)
 @click.argument("patterns", nargs=-1)
-def main(ranks: int, rounds: int, patterns: tuple[str, ...]) -> None:
+def main(ranks: int, rounds: int, large: bool, patterns: tuple[str, ...]) -> None:
     names = [
         name
-        for name in ADAPTER_CALLS | CALLS
+        for name in (LARGE_CALLS if large else ADAPTER_CALLS | CALLS)
         if any(fnmatch.fnmatch(name, each) for each in patterns or "*")
     ]
     if not names:

@@ -179,3 +179,35 @@ _ALL = [
     ),
 ]
 ADAPTER_CALLS = {each.name: each for each in _ALL}
+
+
+def _large(label: str, n: int) -> list[Call]:
+    """Each rank has `n` doubles for each other, and touches its input before every call."""
+    shape = {"x": f"filled(r, (size, {n}))", "setup": f"y = np.zeros((size, {n}))"}
+    v, own, touch = f"[{n}] * size", "np.array([each[rank] for each in xs])", "x += 0; comm."
+    rows = max(n // 256, 1)
+    subarrays = lines(
+        f"def block(shape, start): return MPI.DOUBLE.Create_subarray(shape, ({rows}, 256), start)",
+        f"sent = [block(({rows}, 256 * size), (0, 256 * r)).Commit() for r in range(size)]",
+        f"due = [block(({rows} * size, 256), ({rows} * r, 0)).Commit() for r in range(size)]",
+        "places = [1] * size, [0] * size",
+    )
+    firsts = "np.array([each[0] for each in xs])"
+    forms = {
+        "Gatherv": (f"Gatherv(x[0], [y, {v}])", f"{firsts} * (rank == 0)"),
+        "Scatterv": (f"Scatterv([x, {v}], y[0])", "xs[0][rank] * (np.arange(size) == 0)[:, None]"),
+        "Allgatherv": (f"Allgatherv(x[0], [y, {v}])", firsts),
+        "Alltoallv": (f"Alltoallv([x, {v}], [y, {v}])", own),
+        "Alltoallw": (
+            "Alltoallw([x, places, sent], [y, places, due])",
+            "np.array([each.reshape(-1, size, 256)[:, rank].ravel() for each in xs])",
+        ),
+    }
+    return [
+        call("large", f"{name}_{label}", touch + code, expected, mpi_once=subarrays, **shape)
+        for name, (code, expected) in forms.items()
+    ]
+
+
+_SIZES = {"8KiB": 2**10, "64KiB": 2**13, "1MiB": 2**17, "16MiB": 2**21}
+LARGE_CALLS = {each.name: each for size in _SIZES.items() for each in _large(*size)}

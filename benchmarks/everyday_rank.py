@@ -9,14 +9,14 @@ import sys
 from typing import Any
 
 import numpy as np
-from adapter_calls import ADAPTER_CALLS
+from adapter_calls import ADAPTER_CALLS, LARGE_CALLS
 from everyday_calls import CALLS as GRID
 from everyday_calls import Call
 from everyday_torch import IDIOMS
 from numpy.typing import DTypeLike, NDArray
 from peer_rank import MPI_CALLS, TORCH_CALLS, loop
 
-CALLS = GRID | ADAPTER_CALLS
+CALLS = GRID | ADAPTER_CALLS | LARGE_CALLS
 MIN_SAMPLES = 3
 
 Names = dict[str, Any]

@@ -91,6 +91,21 @@ def test_the_executor_of_a_communicator_and_the_collectives_of_pkl5(tmp_path):
     assert run(tmp_path, source, 3).lines == ["2 [1, 2, 3]", "None", "news", "news"]
 
 
+def test_pkl5_has_the_irecv_of_the_first_release(tmp_path):
+    source = """
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+
+        comm = pkl5.Intracomm(MPI.COMM_WORLD)
+        first, second, third = (comm.irecv(source=0, tag=tag) for tag in range(3))
+        assert first and first.test() == (False, None) == pkl5.Request.testall([second])
+        sends = [comm.isend(bytearray(10**6 * tag), 0, tag) for tag in range(3)]
+        got = [first.wait(), *pkl5.Request.waitall([second, third, *sends])[:2]]
+        print(list(map(len, got)), bool(first))
+    """
+    assert run(tmp_path, source, 1).lines == ["[0, 1000000, 2000000] False"]
+
+
 def test_the_universe_has_a_process_for_each_core_and_room_for_a_worker(tmp_path):
     source = "from mpi4py import MPI; print(MPI.COMM_WORLD.Get_attr(MPI.UNIVERSE_SIZE))"
     expected = max(min(usable_cores(os.sched_getaffinity(0)), 256), 3)

@@ -41,8 +41,8 @@ class Purpose(IntEnum):
     intercomm = 9
     merge = 10
     spawn = 11
-    Open = 32  # Of the adapter's files.
     to_mpi4py = 12
+    Open = 32  # Of the adapter's files.
     # The adapter's calls that are lists of messages.
     Bcast = 64
     Gather = 65

@@ -71,8 +71,7 @@ class Pickle:
                 large.append(view)
             return len(view) < self._threshold
 
-        if 0 <= protocol < 5:
-            return self._dumps(obj, protocol), large
+        protocol = 5 if 0 <= protocol < 5 else protocol  # The first that has such buffers.
         return self._dumps(obj, protocol, buffer_callback=stays_inside), large
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:

@@ -3,8 +3,9 @@
 from rankmesh.MPI import Comm, Intercomm, Intracomm, Message, Request, Status, pickle
 
 from .. import _installed
+from ._irecv import add_irecv
 
 __all__ = ["Comm", "Intercomm", "Intracomm", "Message", "Request", "Status", "pickle"]
 
 if _installed.DIRECTORY:
-    _installed.replace(__name__)
+    add_irecv(_installed.replace(__name__))
