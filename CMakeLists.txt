@@ -62,7 +62,8 @@ if(NOT Python_FOUND)
   message(FATAL_ERROR "rankmesh needs Python's C headers: install python3-dev or python3-devel")
 endif()
 find_package(nanobind CONFIG REQUIRED)
-file(GLOB BINDINGS CONFIGURE_DEPENDS native/python/*.cpp native/calls/*.cpp native/mpi/*.cpp)
+file(GLOB BINDINGS CONFIGURE_DEPENDS native/python/*.cpp native/calls/*.cpp native/mpi/*.cpp
+     native/xla/*.cpp)
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${BINDINGS} ${ENGINE} ${KERNELS})
 target_link_libraries(_native PRIVATE flags Python::NumPy)
 # One translation unit builds quickly, and lets the compiler inline along the whole short path.

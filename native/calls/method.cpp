@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "calls/invocation.hpp"
+#include "calls/tracers.hpp"
 #include "python/callbacks.hpp"
 
 namespace rankmesh {
@@ -65,6 +66,9 @@ PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyOb
       throw nb::type_error("the communicator must be passed by position");
     }
     const nb::object cache = plans_of(raw[0]);
+    if (is_jax_imported()) [[unlikely]] {
+      if (nb::object traced = call_if_traced(arguments)) return traced.release().ptr();
+    }
     PlanCache& plans = *nb::inst_ptr<PlanCache>(cache);
     if (arguments.method.family != Family::messages) plans.prepare_collective();
     note_thread();

@@ -113,6 +113,7 @@ class PlanCache {
     }
   }
   void clear();
+  u64 clearings() const { return clearings_; }
   size_t count() const { return plans_.size(); }
 
   const int rank, size;

@@ -223,10 +223,14 @@ i64 Step::even_piece() const {
     return 0;
   }
   if (kind_ == Kind::broadcast) return out_.bytes;
-  if (kind_ == Kind::all_gather) return out_.bytes == size_ * x_.bytes ? x_.bytes : 0;
-  const bool is_even =
-      kind_ == Kind::all_to_all && longer_pieces_ == 0 && out_.bytes == x_.bytes &&
-      std::ranges::all_of(call_.expected, [&](i64 n) { return n == even_length_; });
+  const auto expects = [&](i64 length) {
+    return std::ranges::all_of(call_.expected, [&](i64 n) { return n == length; });
+  };
+  if (kind_ == Kind::all_gather) {
+    return out_.bytes == size_ * x_.bytes && expects(call_.x.shape[0]) ? x_.bytes : 0;
+  }
+  const bool is_even = kind_ == Kind::all_to_all && longer_pieces_ == 0 && out_.bytes == x_.bytes &&
+                       expects(even_length_);
   return is_even ? piece_bytes(0) : 0;
 }
 

@@ -113,7 +113,12 @@ void park_forever() {
   for (std::atomic<u32> never = 0;;) sys::futex_wait(never, 0, 3'600'000 * kMillisecond);
 }
 
+Site lasting_site(const char* file, int line) {
+  return {file_names.insert(file).first->c_str(), line};
+}
+
 Site find_site() {
+  if (compiled_site) return *compiled_site;
   std::optional<Site> library;
   std::optional<Site> program =
       find_program(nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())), library);

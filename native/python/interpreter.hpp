@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include "job/operation.hpp"
+#include "python/gil_free.hpp"
 
 namespace rankmesh {
 
@@ -49,6 +50,9 @@ class PausedGc {
 
 // The innermost frame that belongs to the user's program, and the library's if one made the call.
 Site find_site();
+// While a thread makes a call for compiled code, this is where the call was traced.
+inline thread_local const Site* compiled_site = nullptr;
+Site lasting_site(const char* file, int line);
 void describe_interpreter(std::string library_directory, nb::int_ main_thread_id);
 void skip_frames_under(std::string directory);
 
@@ -57,6 +61,10 @@ void set_thread_hook(nb::callable hook);
 void announce_thread();
 inline void note_thread() {
   static thread_local bool announced = false;
+  if (gil_free_calls.runs() > 0) [[unlikely]] {
+    if (compiled_site) return;  // It acts for the thread that has started the compiled code.
+    gil_free_calls.forbid();
+  }
   if (!std::exchange(announced, true)) announce_thread();
 }
 

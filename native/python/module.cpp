@@ -10,6 +10,7 @@
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
 #include "python/torch.hpp"
+#include "xla/compiled_call.hpp"
 
 namespace rankmesh {
 namespace {
@@ -161,6 +162,7 @@ NB_MODULE(_native, module) {
   bind_methods(module);
   bind_request(module);
   mpi::bind_entries(module);
+  xla::bind_xla(module);
   module.def("set_torch", &set_torch);
   module.def(
       "view_plain_tensor",

@@ -20,6 +20,7 @@ from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.ops import name_foreign_op, name_function
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.comm.base import Base
+from rankmesh.comm.jit.detection import belongs_to_jax, traced_form
 from rankmesh.core.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.core.request import Request, Status, wait_for_all
 from rankmesh.diagnostics.autograd import refuse_tracing, warn_of_cut_gradient
@@ -34,6 +35,7 @@ __all__ = [
     "array_kind_of",
     "as_input",
     "as_output",
+    "belongs_to_jax",
     "counts_of",
     "decode_dtype",
     "dumps",
@@ -47,6 +49,7 @@ __all__ = [
     "refuse_tracing",
     "restore_result",
     "tag_of",
+    "traced_form",
     "wait_for_all",
     "warn_of_cut_gradient",
 ]

@@ -201,15 +201,36 @@ class Calls(Collectives, ObjectCollectives, Messages):
     ) -> Any: ...
     @overload
     def all_gather(
-        self, x: A, *, axis: int = ..., out: Any = ..., return_counts: Yes, async_op: No = ...
+        self,
+        x: A,
+        *,
+        axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
+        out: Any = ...,
+        return_counts: Yes,
+        async_op: No = ...,
     ) -> tuple[A, list[int]]: ...
     @overload
     def all_gather(
-        self, x: A, *, axis: int = ..., out: Any = ..., return_counts: No = ..., async_op: No = ...
+        self,
+        x: A,
+        *,
+        axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
+        out: Any = ...,
+        return_counts: No = ...,
+        async_op: No = ...,
     ) -> A: ...
     @overload
     def all_gather(
-        self, x: A, *, axis: int = ..., out: Any = ..., return_counts: No = ..., async_op: Yes
+        self,
+        x: A,
+        *,
+        axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
+        out: Any = ...,
+        return_counts: No = ...,
+        async_op: Yes,
     ) -> Request[A]: ...
     @overload
     def all_gather(
@@ -217,6 +238,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         x: A,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: bool = ...,
         async_op: bool = ...,
@@ -227,6 +249,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         x: complex,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: No = ...,
         async_op: No = ...,
@@ -237,6 +260,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         x: Plain | complex,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: bool = ...,
         async_op: bool = ...,
@@ -248,6 +272,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: Yes,
         async_op: No = ...,
@@ -259,6 +284,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: No = ...,
         async_op: No = ...,
@@ -270,6 +296,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: No = ...,
         async_op: Yes,
@@ -281,6 +308,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: bool = ...,
         async_op: bool = ...,
@@ -292,6 +320,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: No = ...,
         async_op: No = ...,
@@ -303,6 +332,7 @@ class Calls(Collectives, ObjectCollectives, Messages):
         root: int = ...,
         *,
         axis: int = ...,
+        recv_counts: Iterable[int] | None = ...,
         out: Any = ...,
         return_counts: bool = ...,
         async_op: bool = ...,

@@ -95,6 +95,7 @@ class Collectives(Base):
         x: Any,
         *,
         axis: int = 0,
+        recv_counts: Iterable[int] | None = None,
         out: Any = None,
         return_counts: bool = False,
         async_op: bool = False,
@@ -102,7 +103,8 @@ class Collectives(Base):
         """Every rank's `x`, concatenated. Lengths along `axis` may differ; 0-d counts as length 1.
 
         With `return_counts` it gives `(result, counts)`, the length that came from each rank.
-        `out` may then be longer than needed, and its filled prefix is returned.
+        `out` may then be longer than needed, and its filled prefix is returned. `recv_counts` are
+        those lengths, if this rank knows them. They are checked, and `jax.jit` needs uneven ones.
         """
         return validation.gather(self, Kind.all_gather, x, 0, axis, return_counts)
 
@@ -113,6 +115,7 @@ class Collectives(Base):
         root: int = 0,
         *,
         axis: int = 0,
+        recv_counts: Iterable[int] | None = None,
         out: Any = None,
         return_counts: bool = False,
         async_op: bool = False,

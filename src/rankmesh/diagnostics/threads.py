@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 
 from rankmesh import _native
+from rankmesh.diagnostics.compiled import blocked_with
 
 _local = threading.local()
 # A plain set, which unlike a weak one can be copied while another thread adds to it.
@@ -65,7 +66,8 @@ def _only_joins(thread: int, others: Collection[int]) -> bool:
 def all_blocked(waiting: Collection[int]) -> bool:
     """Whether all non-daemon threads, and all that have called rankmesh, are in `waiting`."""
     able = {thread.ident for thread in threading.enumerate() if not thread.daemon} | _callers
-    others = able - set(waiting)
+    waiting = {*waiting, *blocked_with(waiting)}
+    others = able - waiting
     if threading.get_ident() in others:  # Its frames would hold themselves, and its communicators.
         return False
     return all(ident and _only_joins(ident, waiting) for ident in others)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from rankmesh import errors
+from rankmesh.diagnostics.compiled import raise_if_interrupted
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.engines.composite import Task
 from rankmesh.engines.contract import Engine, Transfer, Wait, engine_to_wait_on
@@ -95,6 +96,7 @@ def wait_for_any(
             if now - since >= _FIRST_SLICE and (not watched_at or now - watched_at >= _SLICE):
                 watched_at = now
                 has_timeout = any(each.engine.settings.timeout for each in transfers)
+                raise_if_interrupted()
                 if meanwhile:
                     meanwhile()
                 _watch(engine, Wait(transfers, since, deadline == math.inf and not has_timeout))

@@ -1,0 +1,52 @@
+"""Whether JAX is tracing a call. Native code asks only once a program has imported JAX."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankmesh.errors import UnsupportedError
+
+_OLDEST_JAX = (0, 6)
+_METHODS = {
+    *("barrier", "broadcast", "all_reduce", "reduce", "scan", "reduce_scatter", "all_gather"),
+    *("gather", "scatter", "all_to_all", "send", "recv", "sendrecv", "isend", "irecv"),
+}
+
+
+def belongs_to_jax(x: object) -> bool:
+    jax = sys.modules["jax"]
+    return isinstance(x, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
+@functools.cache
+def _traces() -> tuple[Callable[[tuple[()]], object], object]:
+    """What gives the current trace, and the one under which nothing is traced."""
+    import jax.extend.core
+
+    find = getattr(jax.extend.core, "find_top_trace", None) or vars(jax.core)["find_top_trace"]
+    with jax.core.eval_context():
+        return find, find(())
+
+
+def is_tracing() -> bool:
+    find, eager = _traces()
+    return find(()) is not eager
+
+
+def traced_form(validator: Callable[..., object], array: object) -> Callable[..., Any] | None:
+    """What to call in place of the method, if anything. `array` is its `x`, or else its `out`."""
+    jax = sys.modules["jax"]
+    if not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) and not is_tracing():
+        return None
+    if validator.__name__ not in _METHODS:
+        return None
+    if array is None and sys._getframe(1).f_globals.get("__name__", "").startswith("rankmesh."):
+        return None  # A barrier that is a step of one of our own calls.
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise UnsupportedError(f"a traced call needs JAX 0.6 or later, not {jax.__version__}")
+    from rankmesh.comm.jit.tracing import trace
+
+    return functools.partial(trace, validator)
