@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "calls/invocation.hpp"
+#include "calls/tree.hpp"
 #include "python/numpy.hpp"
 
 namespace rankmesh {
@@ -87,7 +88,7 @@ void name_function(nb::handle function, Call& call) {
 }
 
 void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& invocation, Call& call,
-                   Array& out, Block& block) {
+                   Array& out, Block& block, bool has_tree) {
   const nb::handle given_x = arguments[Role::x], given_out = arguments[Role::out];
   const Limits limits = plans.array_limits;
   i64 root;
@@ -95,7 +96,10 @@ void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& inv
                          !(read_integer(arguments[Role::root], root) && root == plans.rank);
   if (is_served) {
     invocation.x.classify(given_x);
+    if (has_tree) invocation.x.array_kind = kTree;
     if (!given_out.is_none()) invocation.out.read_out(given_out, limits, out);
+  } else if (has_tree) {
+    read_tree(given_x, limits, invocation.x, call.x);
   } else if (arguments.method.has(Role::x)) {
     invocation.x.read(given_x, limits, call.x);
   }
@@ -176,12 +180,18 @@ void start_on_arrays(Invocation& invocation, Call& call, InlineResult& result) {
 }
 
 nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
+  const Method& method = arguments.method;
+  if (method.takes_known_trees) return call_on_known_tree(plans, arguments, invocation);
+  const bool has_tree =
+      method.takes_trees &&
+      (is_tree(arguments[Role::x]) || (method.is_from_root && is_tree(arguments[Role::out])));
+  if (has_tree && !is_plain_broadcast(arguments)) return call_on_tree(plans, arguments, invocation);
   Call call;
   InlineResult result;
   const nb::handle op = arguments[Role::op];
   std::shared_ptr<Team> folding_team;
   try {
-    read_operands(plans, arguments, invocation, call, result.out, result.block);
+    read_operands(plans, arguments, invocation, call, result.out, result.block, has_tree);
     const bool has_function = call.op == Op::custom;
     if (has_function && !invocation.is_async) name_function(op, call);
     // A request has nobody here to call the function, so Python's task thread does.

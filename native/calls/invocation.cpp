@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "calls/plain_pickle.hpp"
 #include "python/numpy.hpp"
 #include "python/torch.hpp"
 
@@ -270,11 +271,14 @@ nb::object Invocation::start_in_python() const {
 }
 
 nb::object Invocation::fresh_result(Operand& target, const Array& spec, Block& block) const {
-  const int array_kind = x.decides_kind() ? x.array_kind : spec.array_kind;
+  const int array_kind =
+      x.decides_kind() && spec.array_kind != kTree ? x.array_kind : spec.array_kind;
   if (!target.holder.is_valid()) {
     nb::object result;
     if (array_kind == kTorch) {
       result = make_torch_tensor(spec, block);
+    } else if (array_kind == kTree) {
+      result = read_plain_pickle({spec.data, size_t(spec.bytes())});
     } else if (spec.ndim == 0 && array_kind == kNumber) {
       result = make_number(spec);
     } else if (spec.ndim == 0 && array_kind == kNumpyScalar && has_builtin_dtype(spec)) {
@@ -288,9 +292,10 @@ nb::object Invocation::fresh_result(Operand& target, const Array& spec, Block& b
 
 nb::object Invocation::fresh_result(Operand& target, nb::handle arrival) const {
   const nb::object array = made.is_valid() ? made : attribute<"array">(arrival);
-  const int array_kind = made.is_valid() || x.decides_kind()
-                             ? x.array_kind
-                             : nb::cast<int>(attribute<"array_kind">(attribute<"spec">(arrival)));
+  const int senders = made.is_valid()
+                          ? x.array_kind
+                          : nb::cast<int>(attribute<"array_kind">(attribute<"spec">(arrival)));
+  const int array_kind = x.decides_kind() && senders != kTree ? x.array_kind : senders;
   return target.given = as_array_kind(array, 0, array_kind);
 }
 

@@ -78,6 +78,7 @@ PyObject* enter(PyObject* self, PyObject* const* raw, size_t flagged_count, PyOb
     }
     auto invocation = Shared<Invocation>::make(true);
     nb::object transfer = invoke(plans, arguments, *invocation);
+    if (transfer.is_valid() && !invocation->plan) return transfer.release().ptr();  // Python's own.
     if (transfer.is(Py_NotImplemented)) return transfer.release().ptr();
     return make_request(std::move(invocation), std::move(transfer)).release().ptr();
   } catch (const std::exception&) {
@@ -155,8 +156,12 @@ nb::object make_method(nb::callable validator, Family family, nb::tuple names, i
   method.family = family;
   method.declines = declines;
   if (std::popcount(method.by_value) > kMostByValue) throw nb::value_error("the key is too long");
-  if (family == Family::arrays)
-    method.is_from_root = is_from_root(nb::cast<Kind>(constants["kind"]));
+  if (family != Family::arrays) return made;
+  const Kind kind = nb::cast<Kind>(constants["kind"]);
+  method.is_from_root = is_from_root(kind);
+  method.takes_trees =
+      !declines && (kind == Kind::all_reduce || kind == Kind::reduce || kind == Kind::broadcast);
+  method.takes_known_trees = constants.contains("knows_tree");
   return made;
 }
 

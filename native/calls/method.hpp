@@ -32,7 +32,7 @@ struct Method {
   PyObject_HEAD vectorcallfunc entry;
   PyObject *body, *attributes, *weak_references;
   Family family;
-  bool is_from_root;
+  bool is_from_root, takes_trees, takes_known_trees;
   bool declines;  // It gives NotImplemented in place of an error in its arguments.
   // The parameters that may be passed by position come first, and constants last.
   int positional, declared, count;

@@ -23,7 +23,8 @@ enum ArrayKind : u8 {
   kTorch = 3,
   kJax = 4,
   kOther = 9,
-  kCuda = 10
+  kCuda = 10,
+  kTree = 11
 };
 
 struct Limits {

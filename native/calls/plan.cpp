@@ -102,6 +102,10 @@ Plan::Plan(nb::object made, Family family) : python(std::move(made)), family(fam
   wants_counts = call.wants_counts;
   read_field<"sends">(python, sends);
   read_field<"receives">(python, receives);
+  if (const nb::object tree = attribute<"tree">(python); !tree.is_none()) {
+    tree_op = nb::cast<Op>(tree[0]);
+    tree_root = nb::cast<int>(tree[1]);
+  }
   if (!is_reduction(kind)) return;
   read_dtype(attribute<"result_dtype">(python), result_dtype, result);
   read_dtype(attribute<"folded_dtype">(python), folded_dtype, folded);

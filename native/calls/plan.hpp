@@ -62,6 +62,10 @@ struct Plan {
   nb::object result_dtype, folded_dtype, converted_dtype;  // Of a reduction. The last may be null.
   Array result, folded;                                    // The same two, with no shape.
 
+  // Of a tree, whose plan is otherwise that of gathering its heads. The root is negative for all.
+  Op tree_op = Op::none;
+  int tree_root = -1;
+
   // Messages. Peers are ranks of the team.
   int dest = kNobody, source = kNobody, source_shift = 0;
   u8 subcontext = 0;

@@ -44,7 +44,8 @@ std::optional<Inbox::Seen> Mailbox::receive_short(const Address& address, int sp
   }
   while (slot.newest_channel.load() == newest_channel_ && slot.resumed_writers.load() == 0 &&
          freed_count_.load() == 0) {
-    for (ChannelReader& channel : polled_) {
+    for (auto place = polled_.begin(); place != polled_.end(); ++place) {
+      ChannelReader& channel = *place;
       const std::optional<Frame> frame = channel.peek();
       if (!frame) continue;
       const std::optional<Inbox::Seen> seen = inbox_.pass_on(*frame, address, taker);
@@ -52,6 +53,7 @@ std::optional<Inbox::Seen> Mailbox::receive_short(const Address& address, int sp
       channel.pop(*frame);
       channel.empty_passes = 0;
       process_.segment().slot(channel.writer()).wake();  // It may be waiting for room.
+      polled_.splice(polled_.end(), polled_, place);     // So that no sender starves the others.
       return seen;
     }
     if (spins-- <= 0) break;

@@ -140,9 +140,7 @@ bool Buffer::open(PyObject* buffer, bool writable) {
   }
   if (!PyObject_CheckBuffer(buffer)) return false;
   if (!(holder_ = nb::steal(PyMemoryView_FromObject(buffer))).is_valid()) {
-    if (!PyErr_ExceptionMatches(PyExc_BufferError) && !PyErr_ExceptionMatches(PyExc_TypeError)) {
-      throw nb::python_error();
-    }
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
     return PyErr_Clear(), false;
   }
   const Py_buffer& view = *PyMemoryView_GET_BUFFER(holder_.ptr());

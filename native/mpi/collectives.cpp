@@ -63,6 +63,7 @@ class Operands {
   i64 root_ = 0;
   nb::object op_;
   std::vector<i64> bounds_;
+  InlineResult result_;  // It must last until the call has finished.
 };
 
 bool Operands::read_root(int place) {
@@ -171,15 +172,11 @@ bool Operands::run(Invocation& invocation) {
   if (x_.type && out_.type && !have_one_dtype(x_, out_)) return false;
   if (!(invocation.plan = find_plan())) {
     const bool may_fold = kind_ == Kind::all_reduce || kind_ == Kind::reduce;
-    if (!may_fold ||
-        !start_fold(comm_, kind_, root_, op_, {source_, target_, x_, out_}, invocation)) {
-      return false;
-    }
-    if (!invocation.is_async) invocation.finish();
-    return true;
+    return may_fold &&
+           start_fold(comm_, kind_, root_, op_, {source_, target_, x_, out_}, invocation);
   }
   Call call;
-  InlineResult result;
+  InlineResult& result = result_;
   invocation.plan->fill(call);
   call.bounds = std::move(bounds_);
   if (x_.type) source_.as_source(x_, Form::one_axis, invocation.x, call.x);
@@ -194,9 +191,6 @@ bool Operands::run(Invocation& invocation) {
   }
   invocation.bytes = (call.x ? call.x : result.out).bytes();
   start_on_arrays(invocation, call, result);
-  if (!invocation.is_async && !(invocation.is_immediate() && invocation.unpackers.empty())) {
-    invocation.finish();
-  }
   return true;
 }
 
@@ -206,9 +200,9 @@ nb::object collective(const Arguments& arguments) {
   if (!comm || (comm->is_inter && Kind(variant & kKind) != Kind::barrier)) return {};
   comm.prepare_collective();
   Operands operands(arguments, comm);
-  if (!operands.read()) return {};
-  return run_collective(variant & kAsync,
-                        [&](Invocation& invocation) { return operands.run(invocation); });
+  return run_collective(comm.context, variant & kAsync, [&](Invocation& invocation) {
+    return operands.read() && operands.run(invocation);
+  });
 }
 
 }  // namespace

@@ -137,7 +137,6 @@ bool Edges::run(Invocation& invocation) {
     return false;
   }
   start_exchange(invocation, std::move(ends));
-  if (!invocation.is_async) invocation.finish();
   return true;
 }
 
@@ -146,9 +145,9 @@ nb::object exchange(const Arguments& arguments) {
   if (!comm) return {};
   comm.prepare_collective();
   Edges edges(arguments, comm);
-  if (!edges.read()) return {};
-  return run_collective(ExchangeVariant(arguments.method.variant).is_async,
-                        [&](Invocation& invocation) { return edges.run(invocation); });
+  return run_collective(
+      comm.context, ExchangeVariant(arguments.method.variant).is_async,
+      [&](Invocation& invocation) { return edges.read() && edges.run(invocation); });
 }
 
 }  // namespace

@@ -53,6 +53,15 @@ bool settle_if_done(State& state, bool polls) {
   }
 }
 
+// A rank that only sends never catches up, and would keep every request that it has dropped.
+void let_go_of_some() {
+  for (int turn = 0; turn < 2 && in_place; ++turn) {
+    State& oldest = *std::exchange(in_place, in_place->next);
+    const nb::object kept = nb::borrow(&oldest.ob_base);
+    if (oldest.invocation && oldest.invocation->look() == Poll::done) oldest.unlist();
+  }
+}
+
 void hand_all_to_python() {
   while (State* const first = in_place ? in_place : to_unpack) {
     const nb::object kept = nb::borrow(&first->ob_base);
@@ -188,6 +197,7 @@ nb::object start_request(Shared<Invocation> invocation, u8 traits, nb::handle pu
   for (Operation* operation : invocation->operations()) {
     operation->team().process().streams().adopt(*operation);
   }
+  if (!(traits & (kReceives | kWrites))) let_go_of_some();
   nb::object held = new_request(std::move(invocation), traits, put_back);
   as_state(held).list();
   return held;
@@ -213,6 +223,12 @@ void retract(nb::handle request) {
   const nb::python_error error = current_error();
   const nb::object activity = as_state(request).current();
   if (activity.is_valid()) call_method<"retract">(activity, error.value());
+  throw error;
+}
+
+void refuse(nb::handle context) {
+  const nb::python_error error = current_error();
+  call_python(from_adapter<"refuse">(), context, error.value());
   throw error;
 }
 

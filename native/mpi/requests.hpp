@@ -30,15 +30,27 @@ void catch_up(bool has_polled = false);
 
 nb::object unpickle_message(nb::handle data);  // From an array, or from bytes.
 
-// Runs `body(invocation)`, which gives false to decline, as a blocking or as an immediate call.
-template <class Body>
-nb::object run_collective(bool is_async, Body body) {
+// For an error that is being handled before a collective has started. The collective takes its turn
+// all the same, so that the peers hear why. Then it raises the error again.
+[[noreturn]] void refuse(nb::handle context);
+
+// `start(invocation)` reads the arguments and starts the call, or gives false to decline.
+template <class Start>
+nb::object run_collective(nb::handle context, bool is_async, Start start) {
+  const auto begin = [&](Invocation& invocation) {
+    try {
+      return start(invocation);
+    } catch (const std::exception&) {
+      refuse(context);
+    }
+  };
   if (is_async) {
     auto invocation = Shared<Invocation>::make(true);
-    return body(*invocation) ? start_request(std::move(invocation), kWrites) : nb::object();
+    return begin(*invocation) ? start_request(std::move(invocation), kWrites) : nb::object();
   }
   Invocation invocation(false);
-  if (!body(invocation)) return {};
+  if (!begin(invocation)) return {};
+  if (!invocation.is_immediate() || !invocation.unpackers.empty()) invocation.finish();
   catch_up();
   return nb::none();
 }

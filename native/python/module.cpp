@@ -3,6 +3,7 @@
 
 #include <system_error>
 
+#include "calls/tree.hpp"
 #include "mpi/entry.hpp"
 #include "python/callbacks.hpp"
 #include "python/dlpack.hpp"
@@ -163,6 +164,7 @@ NB_MODULE(_native, module) {
   bind_request(module);
   mpi::bind_entries(module);
   xla::bind_xla(module);
+  module.def("is_tree", &is_tree, nb::arg().none());
   module.def("set_torch", &set_torch);
   module.def(
       "view_plain_tensor",

@@ -5,6 +5,7 @@ import functools
 import pickle
 import random
 import sys
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -240,6 +241,62 @@ def test_ranks_may_differ_in_their_picklers(comm):
     finally:
         MPI.pickle.__init__()
     assert bool(seen) == bool(comm.rank)
+
+
+@pytest.mark.ranks(2)
+def test_a_persistent_request_keeps_memory_whose_view_is_released(comm):
+    MPI, world = adapted(comm)
+    for make in (MPI.buffer, memoryview):
+        view, out = make(np.arange(4.0)), np.zeros(4)
+        request = world.Send_init([view, MPI.DOUBLE], 1 - comm.rank)
+        view.release()
+        request.Start()
+        world.Recv(out)
+        assert request.Wait() and out.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["Bcast", "Allgatherv"])
+def test_a_buffer_that_raises_takes_its_turn(comm, name):
+    class Raising(np.ndarray):
+        def __array__(self):
+            raise ValueError("no memory")
+
+    (released := memoryview(bytearray(8))).release()
+    _, world = adapted(comm)
+    for bad in (released, np.zeros(1).view(Raising)):
+        with pytest.raises(rm.MismatchError if comm.rank else ValueError):
+            getattr(world, name)(
+                np.zeros(1) if comm.rank else bad, *[np.zeros(2)][: name != "Bcast"]
+            )
+        assert world.allreduce(1) == 2
+
+
+@pytest.mark.ranks(3)
+def test_an_empty_pickle_leaves_the_next_whole(comm):
+    MPI, world = adapted(comm)
+    ring = world.Create_cart([3], [True])
+    MPI.pickle.__init__(bytes, bytes)
+    try:
+        assert ring.neighbor_alltoall([b"", b"A" * 1000]) == [b"A" * 1000, b""]
+    finally:
+        MPI.pickle.__init__()
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_rank_that_only_sends_lets_go_of_its_buffers(comm):
+    _, world = adapted(comm)
+    sent = []
+    for _ in range(20):
+        if comm.rank:
+            world.Recv(np.empty(2**17), 0)
+            world.recv(source=0)
+        else:
+            world.Isend(x := np.ones(2**17), 1)
+            world.ssend(None, 1)
+            sent.append(weakref.ref(x))
+    assert sum(each() is not None for each in sent) < 10
 
 
 def test_a_bound_method_is_pickled_by_its_own_name():

@@ -132,3 +132,27 @@ def test_more_offers_than_are_in_flight_at_once_all_arrive(comm):
         for tag in reversed(tags):
             x = early[tag].wait() if tag in early else comm.recv(0, tag)
             assert np.array_equal(x, np.full(5000, tag))
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("busy", [1, 2])
+def test_a_stream_of_messages_does_not_starve_another_sender(comm, busy):
+    out, own = np.zeros(1, int), np.array([comm.rank])
+    comm.send(own, 0) if comm.rank else [comm.recv(sender, out=out) for sender in (1, 2)]
+    comm.barrier()
+    if comm.rank == busy:
+        while not comm.probe(0, block=False):
+            comm.send(own, 0)
+        comm.send(-comm.recv(0), 0)
+    elif comm.rank:
+        time.sleep(0.05)
+        comm.send(own, 0)
+    else:
+        deadline = time.monotonic() + 30
+        while comm.recv(out=out)[0] == busy:
+            time.sleep(0.0001)  # So that the stream's channel is never empty.
+            assert time.monotonic() < deadline
+        comm.send(np.ones(1, int), busy)
+        while comm.recv(busy, out=out)[0] == busy:
+            pass

@@ -40,6 +40,8 @@ def signature(function):
                 inspect.Parameter(name, parameter.KEYWORD_ONLY, default=...)
                 for name in keywords.__annotations__
             ]
+        elif parameter.name == "context" and not parameters:  # Of a builder, for its method.
+            parameters.append(parameter.replace(name="self", annotation=parameter.empty))
         else:
             parameters.append(parameter.replace(annotation=parameter.empty))
     return re.sub(r"<[^=]*?>(?=[,)])", "...", str(inspect.Signature(parameters)))

@@ -186,7 +186,8 @@ void Exchange::publish(i64 step, char* to) {
   i64 published = -1;
   for (int index = 0; const SendListing& each : Lists(extension_.data()).sends()) {
     const Array& array = ends[index++].array;
-    if (each.peer == rank_ || std::exchange(published, each.offset) == each.offset) continue;
+    if (each.peer == rank_ || each.bytes == 0) continue;
+    if (std::exchange(published, each.offset) == each.offset) continue;
     const i64 start = step * each.window, bytes = std::min<i64>(each.window, each.bytes - start);
     if (bytes > 0) View(array).read(start, bytes, to + each.offset);
   }

@@ -19,7 +19,7 @@ class Exchange final : public Collective, Extension {
 
     int peer, k;
     bool is_send;
-    Array array;  // Not empty. A receive of a pickle has only that dtype, and takes any length.
+    Array array;  // Empty only if it is a pickle. A receive of one takes any length.
     Block block;  // Where that pickle arrives.
   };
 

@@ -111,6 +111,10 @@ def plan_exchange(context: Context, purpose: int) -> Plan | None:
     return None if context.whole._freed else plan_core_exchange(context.whole, Purpose(purpose))
 
 
+def refuse(context: Context, error: BaseException) -> None:
+    context.whole._refuse(Kind.barrier, Purpose.collective, error)
+
+
 def adopt(state: MpiRequestState, request: Any, traits: int, put_back: Any) -> Activity:
     """Python's side of a request that a handler has started. `request` is the core's, or None."""
     activity = Activity()

@@ -28,6 +28,7 @@ class ArrayKind(IntEnum):
     STDLIB_ARRAY = 8
     OTHER = 9
     CUDA = 10  # A torch tensor on a GPU.
+    TREE = 11  # The bytes of a whole tree, which only a broadcast sends.
 
 
 WRITABLE = {
@@ -68,6 +69,11 @@ def array_kind_of(x: object) -> ArrayKind:
         (array_kind for base, array_kind in _BY_TYPE.items() if isinstance(x, base)),
         ArrayKind.OTHER,
     )
+
+
+def is_array(x: object) -> bool:
+    """Or a number. Whatever else it may be, it is then no tree."""
+    return array_kind_of(x) is not ArrayKind.OTHER or hasattr(x, "__dlpack__")
 
 
 def view_of(x: Any, array_kind: ArrayKind, argument: str, writing: bool = False) -> Array:
@@ -146,6 +152,10 @@ def restore(result: Array, array_kind: int, like: Any = None) -> Any:
             from rankmesh.buffers.jax_arrays import jax_array_of
 
             return jax_array_of(result, like)
+        case ArrayKind.TREE:
+            from rankmesh.buffers.packed_trees import unpack_tree
+
+            return unpack_tree(result, like)
         case ArrayKind.BYTES if result.dtype == np.uint8:
             return result.tobytes()
         case ArrayKind.BYTEARRAY if result.dtype == np.uint8:

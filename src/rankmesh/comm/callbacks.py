@@ -6,7 +6,7 @@ from enum import Enum
 from pickle import dumps, loads
 from typing import Any
 
-from rankmesh.buffers.array_kinds import array_kind_of, restore_result
+from rankmesh.buffers.array_kinds import array_kind_of, is_array, restore_result
 from rankmesh.buffers.buffer import (
     ArraySpec,
     Buffer,
@@ -18,9 +18,12 @@ from rankmesh.buffers.buffer import (
 )
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.ops import name_foreign_op, name_function
+from rankmesh.buffers.packed_trees import pack_tree
 from rankmesh.buffers.tensors import torch_dtype
+from rankmesh.buffers.trees import open_node, plain_key
 from rankmesh.comm.base import Base
 from rankmesh.comm.jit.detection import belongs_to_jax, traced_form
+from rankmesh.comm.trees import call_on_tree, is_traced_tree, report_trees
 from rankmesh.core.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.core.request import Request, Status, wait_for_all
 from rankmesh.diagnostics.autograd import refuse_tracing, warn_of_cut_gradient
@@ -36,17 +39,24 @@ __all__ = [
     "as_input",
     "as_output",
     "belongs_to_jax",
+    "call_on_tree",
     "counts_of",
     "decode_dtype",
     "dumps",
     "encode_dtype",
+    "is_array",
+    "is_traced_tree",
     "listed",
     "loads",
     "name_foreign_op",
     "name_function",
+    "open_node",
     "oversized_pickle",
+    "pack_tree",
     "pickle_fully",
+    "plain_key",
     "refuse_tracing",
+    "report_trees",
     "restore_result",
     "tag_of",
     "traced_form",

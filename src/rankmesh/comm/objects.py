@@ -48,6 +48,7 @@ class ObjectCollectives(Base):
         *,
         purpose: Purpose = Purpose.OBJECTS,
         pickler: Any = None,
+        async_op: bool = False,
     ) -> Plan:
         """Any of the above on behalf of another call, or with that call's `dumps` and `loads`."""
         return on_objects(self, kind, root, purpose)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rankmesh._native import Kind, Op
+from rankmesh._native import Kind, Op, is_tree
 from rankmesh.buffers.buffer import Buffer, as_input, as_output, buffer_of
 from rankmesh.buffers.ops import folded_dtype, parse_op
 from rankmesh.core.arguments import axis_of, rank_in
@@ -82,6 +82,8 @@ def reduction(
     """all_reduce, reduce, scan and reduce_scatter."""
     engine = comm._engine_for(kind)
     root, code = rank_in(engine.size, root, "root"), parse_op(op)
+    if kind in (Kind.all_reduce, Kind.reduce) and is_tree(x):
+        return on_trees(comm, code, root if kind is Kind.reduce else -1)
     counts_truths = type(x) is bool and code is Op.sum
     source = _input(0 if counts_truths else x)
     given = source.array.dtype
@@ -96,6 +98,14 @@ def reduction(
     plan.result_dtype = given if folded == source.array.dtype else folded
     if is_swapped or counts_truths:
         plan.converted_dtype = source.array.dtype
+    return plan
+
+
+def on_trees(comm: Base, op: Op, root: int = -1) -> CollectivePlan:
+    """Gathers the heads that native/calls/tree_calls.cpp describes."""
+    purpose = Purpose.all_reduce_of_a_tree if root < 0 else Purpose.reduce_of_a_tree
+    plan = CollectivePlan(comm._live(), comm._stall_timeout, Call(Kind.all_gather, purpose))
+    plan.tree = op, root
     return plan
 
 

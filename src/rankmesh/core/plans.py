@@ -101,6 +101,9 @@ class CollectivePlan(Plan):
     result_dtype: DType
     folded_dtype: DType
     converted_dtype: DType | None = None
+    tree: tuple[Op, int] | None = (
+        None  # If it gathers the heads of trees: their op, and root or -1.
+    )
 
     def __init__(self, engine: Engine, stall_timeout: float, call: Call) -> None:
         """`call` has no arrays."""

@@ -133,6 +133,14 @@ def merge_requests(
     return Request(Together(engine_to_wait_on(parts), parts, lambda: call), finish)
 
 
+def chain_request(request: Request[Any], then: Callable[[Any], T]) -> Request[T]:
+    """One that gives `then` of that request's result. Nobody has waited for that."""
+    if transfer := request._transfer:
+        return Request(transfer, lambda _: then(request.wait()))
+    finished: Request[T] = _native.finished_request(then(request.wait()))
+    return finished
+
+
 def _check_timeout(timeout: float | None) -> None:
     if timeout is not None and not (
         isinstance(timeout, float | int | Real) and float(timeout) >= 0

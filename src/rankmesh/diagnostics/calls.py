@@ -42,7 +42,12 @@ class Purpose(IntEnum):
     merge = 10
     spawn = 11
     to_mpi4py = 12
+    all_reduce_of_a_tree = 20
+    reduce_of_a_tree = 21
+    tree_request = 22
+    tree_report = 23
     Open = 32  # Of the adapter's files.
+    collective = 33  # Of the adapter, refused before it was known which.
     # The adapter's calls that are lists of messages.
     Bcast = 64
     Gather = 65

@@ -66,6 +66,7 @@ class Schedule:
         self.specs = specs
         groups = group_into_buckets(specs, bucket_bytes)
         self.buckets = [_make_bucket(wire, group, compression) for group in groups]
+        self.nbytes = sum(bucket.gradients.nbytes for bucket in self.buckets)
         self.lossy = [bucket for bucket in self.buckets if isinstance(bucket, LossyBucket)]
         self.placements = {
             name: (bucket, view, view.shape, view.dtype)

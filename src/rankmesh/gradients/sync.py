@@ -17,6 +17,7 @@ from rankmesh.buffers.array_kinds import ArrayKind, array_kind_of, restore, view
 from rankmesh.buffers.buffer import buffer_of
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.buffers.ops import OPS_BY_NAME, folded_dtype
+from rankmesh.buffers.trees import flatten, unflatten
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.errors import Error
@@ -26,7 +27,8 @@ from rankmesh.gradients.buckets import GradientSpec, GradientSpecs
 from rankmesh.gradients.compression import Compression, RandomK, check_compression
 from rankmesh.gradients.schedule import Schedule
 from rankmesh.gradients.state import TENSORS, find_unusable, read_state, write_state
-from rankmesh.gradients.trees import Name, leaves_of, plain_name, with_leaves
+from rankmesh.gradients.trees import Name, name_at, plain_name
+from rankmesh.gradients.whole_steps import WholeSteps
 from rankmesh.gradients.wire import Wire
 
 Tree = TypeVar("Tree")
@@ -78,6 +80,7 @@ class GradientSync:
         self._bucket_bytes, self._compression = int(bucket_bytes), compression
         self._lock = threading.Lock()
         self._schedule: Schedule | None = None
+        self._whole_steps: WholeSteps | None = None  # From when there is a schedule.
         self._step = _Step()
         self._steps = 0
         self._loaded: dict[Name, Array] = {}  # Carried error that has no bucket yet.
@@ -89,12 +92,16 @@ class GradientSync:
         return self._wire.bytes_sent
 
     def reduce(self, tree: Tree) -> Tree:
-        """A whole step on nested dicts, lists and tuples of arrays. A None stays None."""
+        """A whole step on nested dicts, lists, tuples and JAX's pytrees. A None stays None."""
         with self._lock:
             self._check_usable()
             self._check_between_steps("reduce")
+            reduced: Tree = self._try_whole_step(tree)
+            if reduced is not NotImplemented:
+                return reduced
             try:
-                self._add(leaves_of(tree), is_finishing=True)
+                leaves, skeleton = flatten(tree)
+                self._add([(name_at(path), leaf) for path, leaf in leaves], is_finishing=True)
             except BaseException as error:
                 if self._failure or not isinstance(error, Exception):
                     self._end(error)
@@ -102,7 +109,9 @@ class GradientSync:
                     with contextlib.suppress(Error):  # The others hear why, and stay in step.
                         self._finish(refusal=error)
                 raise
-            reduced: Tree = with_leaves(tree, iter(self._finish().values()))
+            reduced = unflatten(skeleton, iter(self._finish().values()))
+            if self._whole_steps:
+                self._whole_steps.accept(tree)
             return reduced
 
     def add(self, name: Name, grad: Any) -> None:
@@ -118,6 +127,7 @@ class GradientSync:
         """Collective: ends the step, and gives each name's result in the order added."""
         with self._lock:
             self._check_usable()
+            self._try_whole_step(NotImplemented)
             return self._finish()
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,6 +152,19 @@ class GradientSync:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
         return f"<GradientSync {self._wire.comm.name!r}: {settings}>"
+
+    def _try_whole_step(self, tree: Any) -> Any:
+        if not (self._whole_steps and self._schedule):
+            return NotImplemented
+        try:
+            reduced = self._whole_steps.reduce(tree)
+        except BaseException as error:
+            self._end(error)
+            raise
+        if reduced is not NotImplemented:
+            self._steps += 1
+            self._wire.bytes_sent += self._schedule.nbytes
+        return reduced
 
     def _add(self, named: Iterable[tuple[Any, Any]], is_finishing: bool) -> None:
         step, schedule = self._step, self._schedule
@@ -229,6 +252,8 @@ class GradientSync:
                 view[...] = step.unplaced.pop(name)
                 bucket.missing = 0
             self._schedule, self._loaded = schedule, {}
+            if self._compression is None:
+                self._whole_steps = WholeSteps(self._wire.dup(), self._wire.op, self._bucket_bytes)
             self._tensors = {
                 name for name, (array_kind, _) in step.kinds.items() if array_kind in TENSORS
             }

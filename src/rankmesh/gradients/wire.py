@@ -66,6 +66,11 @@ class Wire:
         self._owned += [*rounds, everyone]
         return Levels(rounds, places, everyone)
 
+    def dup(self) -> Communicator:
+        self._owned.append(made := self.comm.dup())
+        made.name = self.comm.name
+        return made
+
     def all_reduce(self, x: Array) -> Request[Array]:
         self.bytes_sent += x.nbytes
         request: Request[Array] = self.comm.all_reduce(x, self.op, async_op=True)

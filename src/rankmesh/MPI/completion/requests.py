@@ -11,6 +11,7 @@ from rankmesh._native import MpiRequestState as _RequestState
 from rankmesh.core.request import await_first
 from rankmesh.deferred import np
 from rankmesh.MPI import constants as c
+from rankmesh.MPI.buffers.addresses import IN_PLACE
 from rankmesh.MPI.completion.activity import NOTHING, Activity, Start, await_all
 from rankmesh.MPI.completion.under_way import catch_up, disown, watch
 from rankmesh.MPI.entries import entry, handled
@@ -51,7 +52,21 @@ def persistent(
 
 
 def _copy_spec(spec: Any) -> Any:
-    return [spec[0], *map(_copy, spec[1:])] if isinstance(spec, list | tuple) and spec else spec
+    if isinstance(spec, list | tuple) and spec:
+        return [_pin(spec[0]), *map(_copy, spec[1:])]
+    return _pin(spec)
+
+
+def _pin(buf: Any) -> Any:
+    """A view of the memory that it has now. The handlers decline whatever else this gives."""
+    if buf is None or buf is IN_PLACE:
+        return buf
+    if isinstance(buf, np.ndarray):
+        return buf.__array__().view()
+    try:
+        return memoryview(buf)
+    except (TypeError, ValueError, BufferError):
+        return NotImplemented
 
 
 def _copy(value: Any) -> Any:

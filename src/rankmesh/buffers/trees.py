@@ -1,0 +1,118 @@
+"""Trees: nested containers of arrays and numbers, as leaves and back.
+
+A *path* is the tuple of keys that lead to a leaf. native/calls/tree.cpp does the same more quickly.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from rankmesh.deferred import np
+
+_DEEPEST = 100
+
+Path: TypeAlias = tuple[Any, ...]
+Rebuild: TypeAlias = Callable[[list[Any]], Any]
+
+
+class Node(NamedTuple):
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    rebuild: Rebuild  # The same container around other children. It holds none of these.
+
+
+class Skeleton(NamedTuple):
+    """A container without its leaves, each of which is None here."""
+
+    rebuild: Rebuild
+    children: list[Skeleton | None]
+
+
+def open_node(x: Any) -> Node | None:
+    """None for a leaf."""
+    kind = type(x)
+    if isinstance(x, list | tuple):
+        if hasattr(x, "_fields"):
+            return Node(x._fields, x, partial(_named_tuple, kind))
+        return Node(range(len(x)), x, kind)
+    if isinstance(x, Mapping):
+        keys = list(x)
+        if kind is dict or not isinstance(x, dict):
+            return Node(keys, list(x.values()), partial(_mapping, kind, keys))
+        # A subclass's constructor may want more, as defaultdict's does.
+        blank = _refilled(x, keys, [None] * len(keys))
+        return Node(keys, list(x.values()), partial(_refilled, blank, keys))
+    # A program that has registered a pytree has imported JAX.
+    if (jax := sys.modules.get("jax")) is None or x is None:
+        return None
+    is_first = iter([False])
+    pairs, treedef = jax.tree_util.tree_flatten_with_path(x, lambda _: next(is_first, True))
+    if pairs and not pairs[0][0]:
+        return None
+    keys = [_name_of(entry) for (entry,), _ in pairs]
+    return Node(keys, [child for _, child in pairs], partial(_unflatten, treedef))
+
+
+def _name_of(entry: Any) -> Any:
+    return next(
+        (getattr(entry, each) for each in ("key", "name", "idx") if hasattr(entry, each)), entry
+    )
+
+
+def _named_tuple(kind: Any, children: list[Any]) -> Any:
+    return kind(*children)
+
+
+def _mapping(kind: Any, keys: list[Any], children: list[Any]) -> Any:
+    return kind(dict(zip(keys, children, strict=True)))
+
+
+def _refilled(like: Any, keys: list[Any], children: list[Any]) -> Any:
+    made = copy.copy(like)
+    for key, child in zip(keys, children, strict=True):
+        made[key] = child
+    return made
+
+
+def _unflatten(treedef: Any, children: list[Any]) -> Any:
+    return treedef.unflatten(children)
+
+
+def plain_key(key: object) -> Any:
+    """An equal key of built-in types, where there is one."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer):
+        return int(key)
+    return tuple(map(plain_key, key)) if isinstance(key, tuple) else key
+
+
+def flatten(tree: Any) -> tuple[list[tuple[Path, Any]], Skeleton | None]:
+    """Each leaf with its path, and what `unflatten` needs. A None is a leaf."""
+    leaves: list[tuple[Path, Any]] = []
+
+    def visit(x: Any, path: Path) -> Skeleton | None:
+        if type(x) is np.ndarray or not (node := open_node(x)):
+            leaves.append((path, x))
+            return None
+        if len(path) >= _DEEPEST:
+            raise ValueError(f"the tree is over {_DEEPEST} levels deep, or holds itself")
+        pairs = zip(node.keys, node.children, strict=True)
+        return Skeleton(node.rebuild, [visit(child, (*path, key)) for key, child in pairs])
+
+    return leaves, visit(tree, ())
+
+
+def unflatten(skeleton: Skeleton | None, leaves: Iterator[Any]) -> Any:
+    if skeleton is None:
+        return next(leaves)
+    return skeleton.rebuild([unflatten(child, leaves) for child in skeleton.children])
+
+
+def name_path(path: Path, argument: str = "x") -> str:
+    """ "x['layers'][0]", which is the same for equal paths."""
+    return argument + "".join(f"[{plain_key(key)!r}]" for key in path)
