@@ -88,7 +88,7 @@ void name_function(nb::handle function, Call& call) {
 }
 
 void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& invocation, Call& call,
-                   Array& out, Block& block, bool has_tree) {
+                   Array& out, Block& block, nb::handle packed_tree) {
   const nb::handle given_x = arguments[Role::x], given_out = arguments[Role::out];
   const Limits limits = plans.array_limits;
   i64 root;
@@ -96,10 +96,13 @@ void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& inv
                          !(read_integer(arguments[Role::root], root) && root == plans.rank);
   if (is_served) {
     invocation.x.classify(given_x);
-    if (has_tree) invocation.x.array_kind = kTree;
+    if (packed_tree) invocation.x.array_kind = kTree;
     if (!given_out.is_none()) invocation.out.read_out(given_out, limits, out);
-  } else if (has_tree) {
-    read_tree(given_x, limits, invocation.x, call.x);
+  } else if (packed_tree) {
+    invocation.x.take_pickle(nb::borrow(packed_tree), call.x);
+    invocation.x.given = nb::borrow(given_x);
+    call.x.dtype = Dtype::uint8;
+    call.x.array_kind = invocation.x.array_kind = kTree;
   } else if (arguments.method.has(Role::x)) {
     invocation.x.read(given_x, limits, call.x);
   }
@@ -185,13 +188,18 @@ nb::object call_on_arrays(PlanCache& plans, const Arguments& arguments, Invocati
   const bool has_tree =
       method.takes_trees &&
       (is_tree(arguments[Role::x]) || (method.is_from_root && is_tree(arguments[Role::out])));
-  if (has_tree && !is_plain_broadcast(arguments)) return call_on_tree(plans, arguments, invocation);
+  nb::object packed_tree;
+  if (has_tree) [[unlikely]] {
+    if (!method.is_from_root) return call_on_tree(plans, arguments, invocation);
+    nb::object result = pack_for_broadcast(plans, arguments, invocation, packed_tree);
+    if (result.is_valid()) return result;
+  }
   Call call;
   InlineResult result;
   const nb::handle op = arguments[Role::op];
   std::shared_ptr<Team> folding_team;
   try {
-    read_operands(plans, arguments, invocation, call, result.out, result.block, has_tree);
+    read_operands(plans, arguments, invocation, call, result.out, result.block, packed_tree);
     const bool has_function = call.op == Op::custom;
     if (has_function && !invocation.is_async) name_function(op, call);
     // A request has nobody here to call the function, so Python's task thread does.

@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "calls/plain_pickle.hpp"
+#include "calls/packed_tree.hpp"
 #include "python/numpy.hpp"
 #include "python/torch.hpp"
 
@@ -277,8 +277,6 @@ nb::object Invocation::fresh_result(Operand& target, const Array& spec, Block& b
     nb::object result;
     if (array_kind == kTorch) {
       result = make_torch_tensor(spec, block);
-    } else if (array_kind == kTree) {
-      result = read_plain_pickle({spec.data, size_t(spec.bytes())});
     } else if (spec.ndim == 0 && array_kind == kNumber) {
       result = make_number(spec);
     } else if (spec.ndim == 0 && array_kind == kNumpyScalar && has_builtin_dtype(spec)) {
@@ -304,6 +302,7 @@ nb::object Invocation::as_array_kind(nb::object array, int ndim, int array_kind)
   const bool stays = array_kind == kNumpy || (ndim > 0 && array_kind <= kNumber);
   if (stays && is_ndarray(array)) return array;
   const bool is_like = x.given.is_valid() && x.array_kind == array_kind;
+  if (array_kind == kTree) return unpack_tree(array, is_like ? x.given : nb::object());
   return callback<"restore_result">(array, array_kind, is_like ? x.given : nb::object());
 }
 

@@ -146,11 +146,12 @@ nb::object call_on_neighbors(PlanCache& plans, const Arguments& arguments, Invoc
 nb::object deliver_exchange(Invocation& invocation, nb::handle arrivals);
 nb::object call_exchange(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 
-// Of an `x` that is a tree. A broadcast mostly needs only `read_tree`, and goes on as one of bytes.
+// Of an `x` that is a tree.
 nb::object call_on_tree(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
 nb::object call_on_known_tree(PlanCache& plans, const Arguments& arguments, Invocation& invocation);
-bool is_plain_broadcast(const Arguments& arguments);
-void read_tree(nb::handle tree, Limits limits, Operand& x, Array& array);
+// Gives the result if Python has made the call. If not, it sets `packed`, to None but on the root.
+nb::object pack_for_broadcast(PlanCache& plans, const Arguments& arguments, Invocation& invocation,
+                              nb::object& packed);
 
 // For a front end, which has found the plan and read the operands itself. `finish` comes next.
 void start_on_arrays(Invocation& invocation, Call& call, InlineResult& result);

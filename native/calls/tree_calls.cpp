@@ -4,7 +4,7 @@
 // leaves are few they follow the digest, and each rank folds them itself, so a small tree takes one
 // collective. Otherwise they are packed into "buckets" of one dtype. A long leaf goes on its own.
 #include "calls/invocation.hpp"
-#include "calls/plain_pickle.hpp"
+#include "calls/packed_tree.hpp"
 #include "calls/small_vector.hpp"
 #include "calls/tree.hpp"
 #include "python/numpy.hpp"
@@ -108,19 +108,24 @@ u64 TreeReduction::read(Part& part) {
 u64 TreeReduction::read(i64 most_bucket_bytes) {
   packing_.bucket_bytes = std::min(packing_.bucket_bytes, most_bucket_bytes);
   Tree& tree = tree_.emplace(arguments_[Role::x]);
-  parts_.resize(tree.leaves.size());
+  std::vector<Part> unsorted(tree.leaves.size());
+  // Short leaves first, by dtype, and then in an order that does not depend on the rank's own.
+  using Place = std::tuple<u8, u64, u32>;
+  std::vector<Place> places;
+  places.reserve(unsorted.size());
   u64 digest = tree.hollows;
-  for (size_t index = 0; Part& part : parts_) {
-    part.leaf = &tree.leaves[index++];
+  for (Part& part : unsorted) {
+    part.leaf = &tree.leaves[places.size()];
     digest += read(part);
+    places.emplace_back(part.data ? u8(part.dtype) : UINT8_MAX, part.leaf->path, places.size());
   }
-  // Whatever order each rank has put them in.
-  const auto place = [](const Part& part) {
-    return std::tuple(!part.data, part.dtype, part.leaf->path);
-  };
-  std::ranges::sort(parts_, {}, place);
-  if (std::ranges::adjacent_find(parts_, {}, place) != parts_.end()) {
-    throw nb::value_error("two keys of the tree cannot be told apart by their repr");
+  std::ranges::sort(places);
+  parts_.reserve(places.size());
+  for (const auto& [group, path, index] : places) {
+    if (!parts_.empty() && parts_.back().leaf->path == path) {
+      throw nb::value_error("two keys of the tree cannot be told apart by their repr");
+    }
+    parts_.push_back(std::move(unsorted[index]));
   }
   rides_ = short_bytes_ * plans_.size <= kMostBytesOfAllHeads;
   return mix(digest, u64(op_) << 32 | u32(root_)) | 1;
@@ -249,9 +254,19 @@ nb::object TreeReduction::reduce() {
   return tree_->rebuild();
 }
 
-bool is_of_numbers(nb::handle tree) {
-  return std::ranges::all_of(Tree(tree).leaves, [](const Tree::Leaf& leaf) {
-    return PyFloat_CheckExact(leaf.value.ptr()) || PyLong_CheckExact(leaf.value.ptr());
+nb::object leave_to_python(const Arguments& arguments, const Invocation& invocation,
+                           nb::handle error) {
+  const auto at = [&](Role role) { return nb::handle(arguments[role]); };
+  return callback<"call_on_tree">(nb::handle(arguments.raw[0]), at(Role::kind), at(Role::x),
+                                  at(Role::op), at(Role::root), at(Role::out), invocation.is_async,
+                                  error);
+}
+
+bool may_be_traced(const Tree& tree) {
+  return !std::ranges::all_of(tree.leaves, [](const Tree::Leaf& leaf) {
+    PyObject* const value = leaf.value.ptr();
+    return PyFloat_CheckExact(value) || PyLong_Check(value) || is_ndarray(value) ||
+           is_numpy_scalar(value);
   });
 }
 
@@ -259,20 +274,14 @@ bool is_of_numbers(nb::handle tree) {
 
 nb::object call_on_tree(PlanCache& plans, const Arguments& arguments, Invocation& invocation) {
   const nb::handle comm = arguments.raw[0], x = arguments[Role::x], op = arguments[Role::op];
-  const auto leave_to_python = [&](nb::handle error) {
-    const auto at = [&](Role role) { return nb::handle(arguments[role]); };
-    return callback<"call_on_tree">(comm, at(Role::kind), x, op, at(Role::root), at(Role::out),
-                                    invocation.is_async, error);
-  };
-  if (arguments.method.is_from_root || invocation.is_async || arguments[Role::out] != Py_None) {
-    return leave_to_python({});
-  }
+  if (invocation.is_async || arguments[Role::out] != Py_None)
+    return leave_to_python(arguments, invocation, {});
   std::optional<TreeReduction> reduction;
   u64 digest;
   try {
     digest = reduction.emplace(plans, arguments, invocation).read(INT64_MAX);
   } catch (const std::exception&) {
-    return leave_to_python(current_error().value());
+    return leave_to_python(arguments, invocation, current_error().value());
   }
   if (!reduction->compare(digest))
     callback<"report_trees">(comm, x, op, nb::handle(arguments[Role::root]));
@@ -294,28 +303,21 @@ nb::object call_on_known_tree(PlanCache& plans, const Arguments& arguments,
                                                   : nb::borrow(Py_NotImplemented);
 }
 
-bool is_plain_broadcast(const Arguments& arguments) {
-  if (!arguments.method.is_from_root || arguments[Role::out] != Py_None) return false;
+nb::object pack_for_broadcast(PlanCache& plans, const Arguments& arguments, Invocation& invocation,
+                              nb::object& packed) {
   const nb::handle x = arguments[Role::x];
-  try {
-    return is_of_numbers(x) || callback<"is_traced_tree">(x).is(Py_False);
-  } catch (const std::exception&) {
-    if (nb::python_error error = current_error(); !error.matches(PyExc_Exception)) throw error;
-    return false;  // Python meets the same error, and tells the peers.
-  }
-}
-
-void read_tree(nb::handle tree, Limits limits, Operand& x, Array& array) {
-  nb::object packed = is_of_numbers(tree) ? write_plain_pickle(tree) : nb::object();
-  if (packed.is_valid()) {
-    x.take_pickle(std::move(packed), array);
-    array.dtype = Dtype::uint8;
-  } else {
-    x.read(packed = callback<"pack_tree">(tree), limits, array);
-    x.holder = std::move(packed);
-  }
-  x.given = nb::borrow(tree);
-  array.array_kind = x.array_kind = kTree;
+  if (arguments[Role::out] == Py_None) try {
+      Tree tree(x);
+      if (!may_be_traced(tree) || callback<"is_traced_tree">(x).is(Py_False)) {
+        i64 root;
+        const bool is_root = read_integer(arguments[Role::root], root) && root == plans.rank;
+        packed = is_root ? pack_tree(tree, plans.limits) : nb::none();
+        return {};
+      }
+    } catch (const std::exception&) {
+      return leave_to_python(arguments, invocation, current_error().value());
+    }
+  return leave_to_python(arguments, invocation, {});
 }
 
 }  // namespace rankmesh

@@ -152,10 +152,6 @@ def restore(result: Array, array_kind: int, like: Any = None) -> Any:
             from rankmesh.buffers.jax_arrays import jax_array_of
 
             return jax_array_of(result, like)
-        case ArrayKind.TREE:
-            from rankmesh.buffers.packed_trees import unpack_tree
-
-            return unpack_tree(result, like)
         case ArrayKind.BYTES if result.dtype == np.uint8:
             return result.tobytes()
         case ArrayKind.BYTEARRAY if result.dtype == np.uint8:

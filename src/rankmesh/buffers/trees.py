@@ -5,12 +5,15 @@ A *path* is the tuple of keys that lead to a leaf. native/calls/tree.cpp does th
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from rankmesh.buffers.buffer import pickle_fully
 from rankmesh.deferred import np
 
 _DEEPEST = 100
@@ -22,7 +25,7 @@ Rebuild: TypeAlias = Callable[[list[Any]], Any]
 class Node(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
-    rebuild: Rebuild  # The same container around other children. It holds none of these.
+    rebuild: Rebuild  # The same container around other children.
 
 
 class Skeleton(NamedTuple):
@@ -43,9 +46,7 @@ def open_node(x: Any) -> Node | None:
         keys = list(x)
         if kind is dict or not isinstance(x, dict):
             return Node(keys, list(x.values()), partial(_mapping, kind, keys))
-        # A subclass's constructor may want more, as defaultdict's does.
-        blank = _refilled(x, keys, [None] * len(keys))
-        return Node(keys, list(x.values()), partial(_refilled, blank, keys))
+        return Node(keys, list(x.values()), partial(_refilled, x, keys))
     # A program that has registered a pytree has imported JAX.
     if (jax := sys.modules.get("jax")) is None or x is None:
         return None
@@ -54,7 +55,7 @@ def open_node(x: Any) -> Node | None:
     if pairs and not pairs[0][0]:
         return None
     keys = [_name_of(entry) for (entry,), _ in pairs]
-    return Node(keys, [child for _, child in pairs], partial(_unflatten, treedef))
+    return Node(keys, [child for _, child in pairs], treedef.unflatten)
 
 
 def _name_of(entry: Any) -> Any:
@@ -72,14 +73,10 @@ def _mapping(kind: Any, keys: list[Any], children: list[Any]) -> Any:
 
 
 def _refilled(like: Any, keys: list[Any], children: list[Any]) -> Any:
-    made = copy.copy(like)
+    made = copy.copy(like)  # A subclass's constructor may want more, as defaultdict's does.
     for key, child in zip(keys, children, strict=True):
         made[key] = child
     return made
-
-
-def _unflatten(treedef: Any, children: list[Any]) -> Any:
-    return treedef.unflatten(children)
 
 
 def plain_key(key: object) -> Any:
@@ -111,6 +108,14 @@ def unflatten(skeleton: Skeleton | None, leaves: Iterator[Any]) -> Any:
     if skeleton is None:
         return next(leaves)
     return skeleton.rebuild([unflatten(child, leaves) for child in skeleton.children])
+
+
+def pickle_containers(tree: object) -> bytes:
+    """By name if it can be, so that the classes are the receiver's own. Empty if it cannot be."""
+    for dumps in (pickle.dumps, pickle_fully):
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            return dumps(tree)
+    return b""
 
 
 def name_path(path: Path, argument: str = "x") -> str:

@@ -18,9 +18,8 @@ from rankmesh.buffers.buffer import (
 )
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.ops import name_foreign_op, name_function
-from rankmesh.buffers.packed_trees import pack_tree
 from rankmesh.buffers.tensors import torch_dtype
-from rankmesh.buffers.trees import open_node, plain_key
+from rankmesh.buffers.trees import open_node, pickle_containers, plain_key
 from rankmesh.comm.base import Base
 from rankmesh.comm.jit.detection import belongs_to_jax, traced_form
 from rankmesh.comm.trees import call_on_tree, is_traced_tree, report_trees
@@ -52,7 +51,7 @@ __all__ = [
     "name_function",
     "open_node",
     "oversized_pickle",
-    "pack_tree",
+    "pickle_containers",
     "pickle_fully",
     "plain_key",
     "refuse_tracing",
@@ -96,6 +95,10 @@ def too_many_blocks(most: int) -> Exception:
         f"a rank can send {most} blocks in one collective, and receive as many. The limit is "
         "1024, or half of the setting chunk_bytes if that is less"
     )
+
+
+def oversized_tree(nbytes: int, max_bytes: int) -> Exception:
+    return ValueError(f"the tree takes {nbytes} bytes, and max_message_bytes allows {max_bytes}")
 
 
 def not_a_request(item: object) -> Exception:

@@ -64,9 +64,10 @@ def call_on_tree(
         else:
             root = None if kind is Kind.all_reduce else rank_in(comm.size, root, "root")
             account = None if kind is Kind.broadcast else _account(kind, x, op, root)
-            if error or (kind is Kind.broadcast and out is None):
-                flatten(x)
-                raise error or TypeError("x cannot be read as a tree")
+            if error:
+                for name, leaf in _named_leaves(x).items():  # Theirs names the leaf.
+                    as_input(0 if leaf is None else leaf, _NO_LIMIT, name, lazy=True)
+                raise error
             targets = None if out is None else _targets(out)
             if account and targets is not None and root in (None, comm.rank):
                 _require_fit(targets, _results_of(x, op))
