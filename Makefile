@@ -15,7 +15,7 @@ CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
-	bench-busy bench-everyday-engines mistakes soak tsan asan clean
+	bench-adapter bench-busy compiled-libraries bench-everyday-engines mistakes soak tsan asan clean
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -59,6 +59,9 @@ bench: $(VENV)/tools
 bench-calls: $(VENV)/tools
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
+bench-adapter: $(VENV)/tools
+	$(BIN)/python benchmarks/adapter.py $(ARGS)
+
 bench-busy: $(VENV)/tools
 	$(BIN)/python benchmarks/busy.py $(ARGS)
 
@@ -88,6 +91,10 @@ torch-suite: $(VENV)/tools
 # The tests in mpi4py's source distribution, on MPICH and on our adapter.
 mpi4py-suite: $(VENV)/tools
 	$(BIN)/python tests/mpi/outside_suite.py $(ARGS)
+
+# Against conda-forge's MPI builds of h5py and petsc4py.
+compiled-libraries: $(VENV)/tools
+	$(BIN)/pytest --every-engine tests/mpi/test_compiled_libraries.py
 
 mistakes: $(VENV)/tools
 	$(BIN)/python benchmarks/mistakes.py $(ARGS)

@@ -14,6 +14,7 @@ nav:
       - running.md
       - collectives.md
       - communicators.md
+      - windows.md
       - layouts.md
       - arrays.md
       - training.md
@@ -22,6 +23,9 @@ nav:
       - errors.md
       - migrating.md
       - mpi4py.md
+      - mpi-files.md
+      - mpi4py-package.md
+      - compiled-libraries.md
       - settings.md
       - performance.md
   - Internals:

@@ -175,9 +175,13 @@ void TreeReduction::make_result(Part& part, Fill fill) {
     part.leaf->value = make_ndarray(dtype_of(result), result);
     return fill(result.data);
   }
-  Block block = allocate_block(result.bytes());
-  if (!block) throw std::bad_alloc();
-  result.lay_over(block.get());
+  // A number is made from its value, and anything else over a block of its own.
+  alignas(16) char value[16];
+  const bool is_float_or_int = part.x.array_kind == kNumber && part.ndim == 0 &&
+                               (result.dtype == Dtype::float64 || result.dtype == Dtype::int64);
+  Block block = is_float_or_int ? Block() : allocate_block(result.bytes());
+  if (!block && !is_float_or_int) throw std::bad_alloc();
+  result.lay_over(block ? block.get() : value);
   fill(result.data);
   Operand made;
   invocation_.x = std::move(part.x);

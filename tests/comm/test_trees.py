@@ -194,3 +194,23 @@ def test_tensors_and_registered_pytrees(comm):
     sync = GradientSync(comm)
     for _ in range(3):
         assert_layer(sync.reduce(own), 1.5)
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_tree_under_jit(comm):
+    jax = pytest.importorskip("jax")
+
+    @jax.jit
+    def step(w):
+        items = [("w", w), ("twice", [2 * w[0], None]), ("count", comm.rank + 1), ("flag", True)]
+        tree = dict(items[:: 1 if comm.rank else -1])
+        return comm.all_reduce(tree), comm.broadcast(tree, 1), comm.reduce(tree, root=1)
+
+    w = np.arange(6.0, dtype="f").reshape(2, 3)
+    total, copy, reduced = jax.tree.map(np.ndarray.tolist, jax.device_get(step(w + comm.rank)))
+    assert total == {"w": (2 * w + 1).tolist(), "twice": [[2, 6, 10], None], "count": 3, "flag": 2}
+    assert copy == {"w": (w + 1).tolist(), "twice": [[2, 4, 6], None], "count": 2, "flag": True}
+    assert reduced == (total if comm.rank else None)
+    with pytest.raises(Exception, match="ranks disagree"):
+        jax.block_until_ready(jax.jit(lambda x: comm.all_reduce({comm.rank: x}))(w))

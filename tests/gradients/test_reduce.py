@@ -223,3 +223,20 @@ def test_buckets_take_the_pool_and_do_without_it(comm):
     if comm.rank == 0:
         comm.empty(120_000, "u1")
     del taken
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_change_between_reduce_and_add_in_any_step(comm):
+    sync = GradientSync(comm, op="sum")
+    for step, adders in enumerate([(), (), (0,), (), (0, 1), (1,), ()]):
+        grads = gradients_of(comm.rank, step)
+        if comm.rank in adders:
+            for name, grad in grads.items():
+                sync.add(name, grad)
+        reduced = sync.wait() if comm.rank in adders else sync.reduce(grads)
+        for name, grad in gradients_of(1 - comm.rank, step).items():
+            assert_same(reduced[name], np.asarray(grads[name] + grad))
+    assert sync.bytes_sent == 7 * sum(np.asarray(grad).nbytes for grad in grads.values())
+    with pytest.raises(ValueError, match="must have the gradients of the first"):
+        sync.reduce({"other": np.ones(2)})
+    assert sync.state_dict()["steps"] == 7

@@ -34,7 +34,7 @@ class Collectives(Base):
     def broadcast(
         self, x: Any = None, root: int = 0, *, out: Any = None, async_op: bool = False
     ) -> Plan:
-        """The root's `x`. The other ranks' `x` is ignored and may be None."""
+        """The root's `x`. It may be a tree. The other ranks' `x` may be None."""
         return validation.from_root(self, Kind.broadcast, x, root)
 
     @_collective(Kind.all_reduce)
@@ -42,6 +42,8 @@ class Collectives(Base):
         self, x: Any, op: ReduceOp = "sum", *, out: Any = None, async_op: bool = False
     ) -> Plan:
         """The fold of every rank's `x` in rank order, with the same bits on all ranks.
+
+        `x` may be a tree: a nested dict or a registered JAX pytree, of arrays and numbers.
 
         `op` is "sum", "prod", "min", "max", "mean", "and", "or", "xor", or an associative function
         of two arrays. On other engines than shared memory, floats are folded in that order only
