@@ -154,6 +154,7 @@ _ALL = [
         "max(xs) if rank == 0 else None",
         x="7 + r",
     ),
+    call("objects", "scan_of_an_int", "y = comm.scan(x)", "sum(xs[: rank + 1])", x="7 + r"),
     call("objects", "sendrecv", "y = comm.sendrecv(x, right, source=left)", "xs[left]", x=METRICS),
     call(
         "objects",

@@ -134,7 +134,7 @@ bool Buffer::open(PyObject* buffer, bool writable) {
   }
   if (Array array; read_torch_tensor(buffer, array)) {
     if (!View(array).contiguous() || attribute<"requires_grad">(buffer).is(Py_True)) return false;
-    holder_ = storage_of(buffer);
+    if (outlives_call_) holder_ = storage_of(buffer);
     memory_ = {array.data, array.bytes(), array.dtype, true};
     return true;
   }

@@ -24,6 +24,8 @@ using Regions = SmallVector<Region, 8>;
 
 class Buffer {
  public:
+  explicit Buffer(bool outlives_call = true) : outlives_call_(outlives_call) {}
+
   // One region over `n` equal blocks. A count in `spec` is that of one block.
   bool read(PyObject* spec, bool writable, Region& region, int n = 1);
   bool read_blocks(PyObject* spec, bool writable, Blocks blocks, int n, Regions& all);
@@ -63,6 +65,7 @@ class Buffer {
   bool read_vector(const Fields& fields, int n, Regions& all) const;
   bool read_mixed(const Fields& fields, int n, Regions& all) const;
 
+  bool outlives_call_;          // If so, the program may give a tensor other memory meanwhile.
   nb::object object_, holder_;  // The second has the memory, where the first does not.
   Memory memory_;
 };

@@ -58,7 +58,8 @@ class Operands {
   const Arguments& arguments_;
   const Comm& comm_;
   const Kind kind_;
-  Buffer source_, target_;
+  const bool is_async_ = arguments_.method.variant & kAsync;
+  Buffer source_{is_async_}, target_{is_async_};
   Region x_, out_;
   i64 root_ = 0;
   nb::object op_;
@@ -172,8 +173,7 @@ bool Operands::run(Invocation& invocation) {
   if (x_.type && out_.type && !have_one_dtype(x_, out_)) return false;
   if (!(invocation.plan = find_plan())) {
     const bool may_fold = kind_ == Kind::all_reduce || kind_ == Kind::reduce;
-    return may_fold &&
-           start_fold(comm_, kind_, root_, op_, {source_, target_, x_, out_}, invocation);
+    return may_fold && start_fold(comm_, kind_, root_, op_, {target_, x_, out_}, invocation);
   }
   Call call;
   InlineResult& result = result_;

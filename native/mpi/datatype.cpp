@@ -51,6 +51,7 @@ bool Region::view(Array& array) const {
 }
 
 void Region::pack(char* to) const {
+  if (type->is_dense) return copy_bytes(to, origin + type->offset, bytes());
   if (Array array; view(array)) return View(array).read(0, bytes(), to);
   for_each_run(*this, [&](const char* run, i64 length) {
     copy_bytes(std::exchange(to, to + length), run, length);
@@ -61,6 +62,7 @@ void Region::pack(char* to) const {
 void Region::unpack(const char* from, i64 left) const {
   left = std::min(left, bytes());
   if (left == 0) return;
+  if (type->is_dense) return copy_bytes(origin + type->offset, from, left);
   if (Array array; view(array) && has_nested_strides(array)) {
     return View(array).write(0, left, from);
   }

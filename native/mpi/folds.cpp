@@ -93,23 +93,24 @@ bool start_fold(const Comm& comm, Kind kind, int root, nb::handle op, Terms term
   });
   if (!invocation.plan) return false;
 
+  // The terms lie end to end, and this rank's own is sent from its place among them.
+  const nb::object scratch = new_scratch(size * bytes);
+  char* const first = PyBytes_AS_STRING(scratch.ptr());
+  terms.x.pack(first + comm->rank * bytes);
   std::vector<Exchange::End> ends;
-  ends.reserve(2 * size);
-  invocation.ports.reserve(2 * size);
-  Array x;
-  Operand operand;
-  terms.source.as_source(terms.x, Form::strided, operand, x);
-  for (int rank = 0; rank < size; ++rank) {
-    if (kind == Kind::reduce && rank != root) continue;
-    ends.emplace_back(rank, 0, true).array = x;
-    invocation.ports.push_back(operand);
+  ends.reserve(2 * size - 2);
+  invocation.ports.reserve(2 * size - 2);
+  const auto add = [&](int peer, bool is_send) {
+    terms.x.lay_over(first + (is_send ? comm->rank : peer) * bytes,
+                     ends.emplace_back(peer, 0, is_send).array);
+    invocation.ports.emplace_back().take_part(scratch, {});
+  };
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != comm->rank && (kind != Kind::reduce || peer == root)) add(peer, true);
   }
   if (terms.out.type) {
-    const nb::object scratch = new_scratch(size * bytes);
-    char* const first = PyBytes_AS_STRING(scratch.ptr());
-    for (int rank = 0; rank < size; ++rank) {
-      terms.x.lay_over(first + rank * bytes, ends.emplace_back(rank, 0, false).array);
-      invocation.ports.emplace_back().take_part(scratch, {});
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer != comm->rank) add(peer, false);
     }
     invocation.unpackers.emplace_back([=, out = terms.out, target = terms.target](i64) {
       if (!combine) fold_by_function(function, state, scratch, size);

@@ -9,7 +9,7 @@
 namespace rankmesh::mpi {
 
 struct Terms {
-  const Buffer &source, &target;
+  const Buffer& target;
   const Region &x, &out;  // The second has no type on a rank that gets no result.
 };
 

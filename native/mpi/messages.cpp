@@ -82,7 +82,7 @@ nb::object send(const Arguments& arguments) {
   const nb::object spec =
       variant & kPickles ? pickle_message(arguments.at(0)) : nb::borrow(arguments.at(0));
   plan->prepare_send();
-  Buffer buffer;
+  Buffer buffer(variant & kImmediate);
   Region region;
   if (!buffer.read(spec.ptr(), false, region) || region.bytes() > comm.max_bytes()) return {};
   Array x;
@@ -121,7 +121,7 @@ nb::object receive(const Arguments& arguments) {
     fill_status(status, kFromNobody);
     return is_immediate ? finished_request(kHasNoPeer) : nb::none();
   }
-  Buffer buffer;
+  Buffer buffer(is_immediate);
   Region region;
   if (!buffer.read(arguments.at(0), true, region) || region.bytes() > comm.max_bytes()) return {};
   Shared<Plan> plan = find_plan(comm, kProcNull, from.peer, Purpose::transfer);
@@ -160,7 +160,7 @@ nb::object send_and_receive(const Arguments& arguments) {
       find_plan(comm, to.peer, from.peer, sends && receives ? Purpose::both : Purpose::transfer);
   if (!plan || !plan->native_team()) return {};  // An engine in Python takes one tag for both.
   plan->prepare_send();
-  Buffer source, target;
+  Buffer source(false), target(false);
   Region sent, wanted;
   if ((sends && (!source.read(arguments.at(0), false, sent) || sent.bytes() > comm.max_bytes())) ||
       (receives && (!target.read(arguments.at(replaces ? 0 : 3), true, wanted) ||

@@ -204,7 +204,7 @@ def _entry(how: int, variant: int) -> Any:
     """It gives what the method of that variant does."""
     block, decodes = bool(variant & _BLOCKS), bool(variant & _DECODES)
 
-    def one(request: "Request", status: Status | None) -> Any:
+    def one(request: "Request", status: Status | None = None) -> Any:
         if not (block or request._is_done()):
             return (False, None) if decodes else False
         if not decodes:
@@ -273,7 +273,7 @@ class Request(Handle[_RequestState]):
         return _test[self, status]  # type: ignore[no-any-return]
 
     def Test(self, status: Status | None = None) -> bool:
-        return _Test[self, status]  # type: ignore[no-any-return]
+        return _Test[self] if status is None else _Test[self, status]  # type: ignore[no-any-return]
 
     def Get_status(self, status: Status | None = None) -> bool:
         return self._is_done() and self._take(status, False, keep=True) is None

@@ -160,10 +160,17 @@ class ObjectCollectives(HasContext):
 
 class ObjectScans(ObjectCollectives):
     def _prefix(self, sendobj: Any, op: Any, beyond: int) -> Any:
-        context = self._live()
+        context, offers = self._object or self._live(), None
+        if offer := offer_number(sendobj, op):
+            offers = _run(context, _ALL_GATHER, offer, 0, None)
+            count = context.core.rank + beyond
+            if (total := fold_numbers(offers, op, count or 1)) is not None:
+                return total if count else None
         fold = Fold(context.whole, Kind.all_gather, sendobj, op)
         try:
-            return fold.prefix(_run(context, _ALL_GATHER, fold.offer, 0, None), beyond)
+            if offers:
+                fold.offer = offers[context.whole.rank]
+            return fold.prefix(offers or _run(context, _ALL_GATHER, fold.offer, 0, None), beyond)
         except BaseException as error:
             fold.give_up(error)
             raise

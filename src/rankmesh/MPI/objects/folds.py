@@ -60,13 +60,13 @@ def offer_number(obj: object, op: object) -> Offer | None:
     return None
 
 
-def fold_numbers(offers: Sequence[Offer], op: Any) -> Any:
-    """None unless all have offered a number for that operation."""
+def fold_numbers(offers: Sequence[Offer], op: Any, count: int | None = None) -> Any:
+    """Of the first so many. None unless all have offered a number for that operation."""
     state, total = op._object, None
     for name, _, _, term in offers:
         if name != state.name or type(term) not in _NUMBERS:
             return None
-    for _, _, _, term in offers:
+    for _, _, _, term in offers[:count]:
         total = term if total is None else state.on_objects(total, term)
     return total
 
