@@ -48,7 +48,7 @@ endif()
 
 file(GLOB ENGINE CONFIGURE_DEPENDS native/platform/*.cpp native/arrays/*.cpp native/job/*.cpp
      native/collectives/*.cpp native/collectives/algorithms/*.cpp
-     native/messages/*.cpp native/network/*.cpp native/kernels/dispatch.cpp)
+     native/messages/*.cpp native/network/*.cpp native/windows/*.cpp native/kernels/dispatch.cpp)
 
 if(RANKMESH_STRESS)
   add_executable(stress tests/native/stress.cpp ${ENGINE} ${KERNELS})

@@ -186,6 +186,7 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
       link() && !link()->is_polled &&
       std::ranges::all_of(operations, [](Operation* each) { return each->team().span(); });
   const Streams::Visit visit(streams_);
+  Agent::Serving serving(agent_);
   i64 now = sys::now();
   const i64 deadline = now + timeout_ns;
   i64 idle_since = eager ? now : now - WaitPolicy::kLongestPoll;
@@ -194,7 +195,10 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
     advance(timeout_ns == 0 || now - idle_since > WaitPolicy::kSpinTime);
     if (any_done()) break;
     now = sys::now();
+    serving.poll(now);
     if (now >= deadline) {
+      // Serving keeps it from sleeping, and must not keep it from the look that comes before that.
+      if (serving.has_served()) sleep(0, [] { return false; });
       if (eager && now - idle_since >= WaitPolicy::kLongestPoll)
         wait_policy_.note_wait(now - idle_since);
       inspect();
@@ -204,9 +208,12 @@ bool Process::wait_any(std::span<Operation* const> operations, i64 timeout_ns, b
       if (std::exchange(eager, true)) wait_policy_.note_wait(now - idle_since);
       passes = latest;
       idle_since = now;
-    } else if (!needs_threads && wait_policy_.pause(now, now - idle_since, oversubscribed())) {
+    } else if (!needs_threads &&
+               wait_policy_.pause(now, now - std::max(idle_since, serving.served_at()),
+                                  oversubscribed())) {
       continue;
-    } else if (sleep(std::min(deadline - now, longest_sleep(now - idle_since)), watch)) {
+    } else if (serving.pause();
+               sleep(std::min(deadline - now, longest_sleep(now - idle_since)), watch)) {
       now = sys::now();
     } else {
       return any_done();

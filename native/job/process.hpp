@@ -9,6 +9,7 @@
 #include "job/streams.hpp"
 #include "job/wait_policy.hpp"
 #include "messages/mailbox.hpp"
+#include "windows/agent.hpp"
 
 namespace rankmesh {
 
@@ -43,6 +44,7 @@ class Process : public std::enable_shared_from_this<Process> {
   Pool& pool() { return pool_; }
   AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   Mailbox& mailbox() { return mailbox_; }
+  Agent& agent() { return agent_; }
   Streams& streams() { return streams_; }
   Link* link() const { return link_.load(std::memory_order_acquire); }  // Null on one host.
   void connect(std::shared_ptr<Link> link);
@@ -97,6 +99,7 @@ class Process : public std::enable_shared_from_this<Process> {
   std::shared_ptr<Link> shared_link_;
   std::atomic<Link*> link_ = nullptr;
   Mailbox mailbox_{*this};
+  Agent agent_{segment_, slot_index_};
   Streams streams_{*this};
 
   std::mutex active_lock_;

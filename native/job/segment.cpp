@@ -7,7 +7,7 @@ namespace rankmesh {
 namespace {
 
 // Change the last byte with the layout of anything in shared memory.
-constexpr u64 kMagic = 0x726b6d6573680005;
+constexpr u64 kMagic = 0x726b6d6573680006;
 constexpr i64 kFileBytes = i64{1} << 62;
 constexpr i64 kLargestPage = 64 * kKiB;
 

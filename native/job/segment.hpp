@@ -41,6 +41,9 @@ struct alignas(128) ProcessSlot {
   alignas(kLine) std::atomic<i64> last_call;  // When it last entered or left a call.
   std::atomic<u32> status_requests;
 
+  alignas(kLine) std::atomic<u32> agent_calls;  // The futex of its Agent.
+  std::atomic<bool> is_serving;  // A waiting thread is likely to answer a request at once.
+
   bool gone() const { return state.load(std::memory_order_acquire) > SlotState::running; }
   bool check_gone();  // Also notices a process that could not say goodbye.
   void interrupt_sleep();
@@ -56,7 +59,16 @@ class RankSet {
   static constexpr int kWords = kMaxMembers / 64;
   std::atomic<u64>& word(int index) { return words_[index]; }
   void add(int rank) { words_[rank / 64].fetch_or(u64{1} << rank % 64); }
+  void remove(int rank) { words_[rank / 64].fetch_and(~(u64{1} << rank % 64)); }
   bool has(int rank) const { return words_[rank / 64].load() >> rank % 64 & 1; }
+  // Takes out the ranks below `size`, and visits each.
+  template <class Visit>
+  void drain(int size, Visit visit) {
+    for (int index = 0; index * 64 < size; ++index) {
+      u64 bits = words_[index].load() ? words_[index].exchange(0) : 0;
+      for (; bits; bits &= bits - 1) visit(index * 64 + __builtin_ctzll(bits));
+    }
+  }
 
  private:
   std::atomic<u64> words_[kWords];

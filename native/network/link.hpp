@@ -90,6 +90,8 @@ class Link {
   void send(int slot, FrameType type, Packet packet, i64 body_bytes);
   void post(int slot, FrameType type, std::string_view body);
   virtual bool is_busy() { return false; }  // Whether packets need polling to get further.
+  // MPI serves other ranks' accesses to a window only while it is polled, and tells of none.
+  std::atomic<bool> has_windows = false;
   // For a thread with the GIL. A library that needs that has only queued what was sent so far.
   virtual void flush() {}
 

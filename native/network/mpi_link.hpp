@@ -25,7 +25,7 @@ class MpiLink final : public Link {
  public:
   MpiLink(int rank, int size, MpiApi api) : Link(rank, size, true), api_(api) {}
 
-  bool is_busy() override { return under_way_.load(std::memory_order_relaxed); }
+  bool is_busy() override { return under_way_.load(std::memory_order_relaxed) || has_windows; }
   void close() override;
 
  private:

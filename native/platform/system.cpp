@@ -209,6 +209,27 @@ bool write_process(int pid, const RemoteRange* to, const char* from, i64 bytes) 
   return syscall(SYS_process_vm_writev, pid, &local, 1, to, 1, 0) == bytes;
 }
 
+int copy_runs(int pid, i64 base, std::span<const Run> runs, char* flat, bool is_write) {
+  constexpr i64 kMostBytes = 1024 * kMiB;  // One call moves less than 2 GiB.
+  iovec remote[256];
+  for (i64 done = 0; !runs.empty();) {  // `done` bytes of the first run.
+    size_t count = 0;
+    i64 bytes = 0;
+    while (!runs.empty() && count < std::size(remote) && bytes < kMostBytes) {
+      const i64 piece = std::min(runs[0].bytes - done, kMostBytes - bytes);
+      remote[count++] = {reinterpret_cast<void*>(base + runs[0].start + done), size_t(piece)};
+      bytes += piece;
+      if ((done += piece) == runs[0].bytes) done = 0, runs = runs.subspan(1);
+    }
+    const iovec local{flat, size_t(bytes)};
+    const i64 moved =
+        (is_write ? process_vm_writev : process_vm_readv)(pid, &local, 1, remote, count, 0);
+    if (moved != bytes) return moved < 0 ? errno : EFAULT;
+    flat += bytes;
+  }
+  return 0;
+}
+
 bool can_watch_threads() {
   static const bool can = [] {
     char listed[16] = {};

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <span>
 #include <thread>
 
 namespace rankmesh {
@@ -116,6 +117,12 @@ struct RemoteRange {
 // Both are false unless all bytes were copied.
 bool read_process(int pid, i64 address, char* to, i64 bytes);
 bool write_process(int pid, const RemoteRange* to, const char* from, i64 bytes);
+// Bytes at a distance from some base.
+struct Run {
+  i64 start, bytes;
+};
+// Between `flat` and runs of another process's memory. Gives zero, or the system's error number.
+int copy_runs(int pid, i64 base, std::span<const Run> runs, char* flat, bool is_write);
 // Whether /proc is there, and knows threads by the ids that this process uses.
 bool can_watch_threads();
 bool is_thread_running(int id);  // Not if it has ended, sleeps, or is suspended or frozen.
@@ -156,6 +163,13 @@ inline void full_fence() {
   word.fetch_add(1);
 #else
   std::atomic_thread_fence(std::memory_order_seq_cst);
+#endif
+}
+
+// Orders an earlier load before later loads and stores.
+inline void acquire_fence() {
+#if !defined(__SANITIZE_THREAD__)
+  std::atomic_thread_fence(std::memory_order_acquire);
 #endif
 }
 

@@ -250,6 +250,8 @@ void bind_link(nb::module_& module) {
            })
       .def("finish", [](Link& self, int copies) { self.finish(copies), self.flush(); })
       .def_prop_ro("is_busy", &Link::is_busy)
+      .def("note_windows",
+           [](Link& self, bool has_any) { self.has_windows = has_any, self.wake(); })
       .def_prop_ro("open_peers", &Link::open_peers)
       .def("close", &Link::close)
       .def("send_until_closed", [](Link& self) { as_torch_link(self).send_until_closed(); })

@@ -11,6 +11,7 @@
 #include "python/interpreter.hpp"
 #include "python/numpy.hpp"
 #include "python/torch.hpp"
+#include "python/window_handle.hpp"
 #include "xla/compiled_call.hpp"
 
 namespace rankmesh {
@@ -162,6 +163,7 @@ NB_MODULE(_native, module) {
   bind_plans(module);
   bind_methods(module);
   bind_request(module);
+  bind_window(module);
   mpi::bind_entries(module);
   xla::bind_xla(module);
   module.def("is_tree", &is_tree, nb::arg().none());

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rankmesh.comm.topologies import CartesianCommunicator as CartesianCommunicator
     from rankmesh.comm.topologies import DistGraphCommunicator as DistGraphCommunicator
     from rankmesh.comm.topologies import GraphCommunicator as GraphCommunicator
+    from rankmesh.comm.window import Window as Window
     from rankmesh.core.arguments import ANY as ANY
     from rankmesh.core.request import Request as Request
     from rankmesh.core.request import Status as Status
@@ -56,6 +57,7 @@ else:
         "core.request": "Request Status wait_all wait_any",
         "comm.topologies": "CartesianCommunicator DistGraphCommunicator GraphCommunicator",
         "comm.intercomm": "Intercommunicator",
+        "comm.window": "Window",
         "buffers.packing": "pack pack_into pack_size unpack_into",
         "errors": "DeadlockError Error MismatchError PeerError TimeoutError UnsupportedError",
         "geometry": "Group Layout Relation balanced_dims partition",

@@ -204,6 +204,21 @@ def soak():
     record("soak", index)
 
 
+def window():
+    """Rank 3 is in no call meanwhile."""
+    comm = rm.world()
+    with comm.window(2 + comm.rank, np.int64) as shared:
+        tickets = []
+        for _ in range(5 * (comm.rank < 3)):
+            tickets.append(int(shared.fetch_add(1, 3, 0)))
+            with shared.lock(3):
+                shared.put(shared.get(3, -1) + 2, 3, -1)
+        record("tickets", tickets)
+        await_files("tickets.*", 4)
+        shared.fence()
+        record("window", shared.get(3).tolist())
+
+
 def cut():
     # Importing takes longer than the timeout, and not equally long on every rank.
     __import__("torch.distributed" if "TORCHELASTIC_RUN_ID" in os.environ else "mpi4py.MPI")

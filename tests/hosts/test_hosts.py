@@ -169,6 +169,13 @@ def test_demo_on_2_and_2_then_a_rank_finishes_early(cluster, one_host, demo):
     assert not any(outcome.codes)
 
 
+@pytest.mark.parametrize("launcher", ["mpich"])
+def test_a_window_on_2_and_2(cluster):
+    assert not any(cluster.run((2, 2), "window").codes)
+    assert sorted(each for own in cluster.read("tickets").values() for each in own) == [*range(15)]
+    assert cluster.read("window") == {rank: [15, 0, 0, 0, 30] for rank in range(4)}
+
+
 @mostly_without_the_demo
 def test_demo_on_3_and_1_then_a_rank_is_killed(cluster, one_host, demo):
     on_torch = cluster.launcher == "torchrun"

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rankmesh._native import Kind, find_site
-from rankmesh.buffers.dtypes import Array, dtype_named
+from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
 from rankmesh.comm.mpi_export import Shaping, export
-from rankmesh.core.arguments import flag, ranks_in
+from rankmesh.core.arguments import flag, ranks_in, shape_and_dtype
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
@@ -22,7 +22,7 @@ from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout, 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-# These derive from Communicator, so each is imported by the method that makes it.
+# These build on Communicator, so each is imported by the method that makes it.
 if TYPE_CHECKING:
     from rankmesh.comm.intercomm import Intercommunicator
     from rankmesh.comm.topologies import (
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         DistGraphCommunicator,
         GraphCommunicator,
     )
+    from rankmesh.comm.window import Window
 
 
 class Communicator(Calls):
@@ -49,14 +50,14 @@ class Communicator(Calls):
 
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = float) -> Array:
         """An uninitialised array in the shared pool, which peers read with no staging copy."""
-        extents = shape if isinstance(shape, Iterable) else [shape]
-        lengths = tuple(integer("each extent of shape", extent) for extent in extents)
-        if any(length < 0 for length in lengths):
-            raise ValueError(f"shape must not have negative extents, and is {lengths}")
-        dtype = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
-        if dtype.hasobject:
-            raise TypeError(f"dtype must hold data and not references, and is {dtype}")
+        lengths, dtype = shape_and_dtype(shape, dtype)
         return np.ndarray(lengths, dtype, self._live().empty(math.prod(lengths) * dtype.itemsize))
+
+    def window(self, shape: int | Iterable[int], dtype: DTypeLike = float) -> Window:
+        """Collective: an array of zeros on each rank, which all can access. Shapes may differ."""
+        from rankmesh.comm.window import Window
+
+        return Window(self, shape, dtype)
 
     def shift(self, steps: int = 1, *, periodic: bool = False) -> tuple[int | None, int | None]:
         """`(source, dest)` for passing data `steps` ranks along; None past either end."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from rankmesh.buffers.buffer import Buffer
+from rankmesh.buffers.dtypes import DType, dtype_named
 from rankmesh.deferred import np
 from rankmesh.engines.contract import WILDCARD
 from rankmesh.geometry import integer
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _TAG_LIMIT = 2**63 - 1
 _MOST_AXES = 64
@@ -79,3 +83,15 @@ def counts_of(values: object, size: int, argument: str) -> list[int]:
     if min(counts) < 0 or sum(counts) >= 2**63:
         raise ValueError(f"{argument} must be lengths of 0 or more, not {counts}")
     return counts
+
+
+def shape_and_dtype(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[tuple[int, ...], DType]:
+    """Of an array that is to be made in shared memory."""
+    extents = shape if isinstance(shape, Iterable) else [shape]
+    lengths = tuple(integer("each extent of shape", extent) for extent in extents)
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape must not have negative extents, and is {lengths}")
+    dtype = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    if dtype.hasobject:
+        raise TypeError(f"dtype must hold data and not references, and is {dtype}")
+    return lengths, dtype

@@ -46,6 +46,9 @@ class Purpose(IntEnum):
     reduce_of_a_tree = 21
     tree_request = 22
     tree_report = 23
+    window = 13
+    fence = 14
+    free = 15
     Open = 32  # Of the adapter's files.
     collective = 33  # Of the adapter, refused before it was known which.
     # The adapter's calls that are lists of messages.

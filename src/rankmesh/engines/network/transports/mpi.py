@@ -69,6 +69,9 @@ class MpiTransport(Transport):
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.link = _make_link(self._comm)
         self._followed: dict[Then, Handle] = {}
+        # By identity. Each keeps its communicator, since MPICH would give the number of a freed one
+        # to a later window, and take the two windows for one.
+        self._windows: dict[bytes, tuple[MPI.Intracomm, Sequence[MPI.Win]]] = {}
         self._is_closed = False
         _call_before_finalize(on_finalize)
 
@@ -109,7 +112,23 @@ class MpiTransport(Transport):
             group.Free()
             whole.Free()
 
+    def keep_windows(self, identity: bytes, comm: MPI.Intracomm, *windows: MPI.Win) -> None:
+        """It serves them while the program computes. All members hold `Lock_all` on each."""
+        self._windows[identity] = comm, windows
+        self.link.note_windows(True)
+
+    def free_windows(self, identity: bytes) -> None:
+        """Blocks until all members have called it, without `lock`."""
+        comm, windows = self._windows.pop(identity)
+        for window in windows:
+            window.Unlock_all()
+            window.Free()
+        comm.Free()
+        self.link.note_windows(bool(self._windows))
+
     def close(self, process: Process) -> None:
+        for identity in sorted(self._windows):  # In the same order on all ranks.
+            self.free_windows(identity)
         self.link.finish(1)
         while self.link.open_peers or self.link.is_busy:
             self.link.serve(process, _CLOSING_NAP)
