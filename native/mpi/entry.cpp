@@ -62,6 +62,7 @@ void bind_entries(nb::module_& module) {
   bind_comm(module);
   bind_requests(module);
   bind_status(module);
+  bind_windows(module);
   define_collectives();
   define_completion();
   define_exchanges();

@@ -77,6 +77,7 @@ void bind_buffers(nb::module_& module);
 void bind_comm(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_status(nb::module_& module);
+void bind_windows(nb::module_& module);
 void define_collectives();
 void define_completion();
 void define_exchanges();

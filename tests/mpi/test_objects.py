@@ -170,8 +170,6 @@ def test_operations_apply_to_objects():
 @pytest.mark.parametrize(
     ("use", "feature"),
     [
-        (lambda: MPI.Win.Allocate(8), "one-sided windows"),
-        (lambda: MPI.WIN_NULL.Free(), "one-sided windows"),
         (lambda: MPI.Register_datarep("mine", print, print, len), "conversion functions"),
         (lambda: MPI.Session.Init(), "sessions"),
         (MPI.Open_port, "ports"),

@@ -1,4 +1,4 @@
-"""Attributes that programs cache on communicators and datatypes, with their callbacks."""
+"""Attributes that programs cache on communicators, datatypes and windows, with their callbacks."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from rankmesh.MPI import constants as c
 from rankmesh.MPI.exceptions import MPIException
 
 Callback = Callable[[Any, int, Any], Any]
-
-_PREDEFINED = {c.TAG_UB, c.IO, c.WTIME_IS_GLOBAL, c.UNIVERSE_SIZE, c.APPNUM, c.LASTUSEDCODE}
 
 
 class _Key:
@@ -48,6 +46,9 @@ class Attributed:
     """A mixin for handles whose state has a dict `attributes`."""
 
     __slots__ = ()
+    _predefined_keys = frozenset(
+        (c.TAG_UB, c.IO, c.WTIME_IS_GLOBAL, c.UNIVERSE_SIZE, c.APPNUM, c.LASTUSEDCODE)
+    )
 
     if TYPE_CHECKING:
         _family: ClassVar[Any]
@@ -72,7 +73,7 @@ class Attributed:
 
     def Get_attr(self, keyval: int) -> Any:
         attributes = self._live().attributes
-        if keyval in _PREDEFINED:
+        if keyval in self._predefined_keys:
             return self._predefined_attribute(keyval)
         return attributes.get(self._key(keyval))
 
@@ -95,7 +96,7 @@ class Attributed:
         return key
 
     def _predefined_attribute(self, keyval: int) -> Any:
-        raise MPIException(c.ERR_KEYVAL, "only communicators have predefined attributes")
+        raise MPIException(c.ERR_KEYVAL, "a datatype has no predefined attributes")
 
     def _delete_attribute(self, key: _Key) -> None:
         attributes = self._live().attributes

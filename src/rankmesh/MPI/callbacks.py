@@ -27,6 +27,7 @@ from rankmesh.MPI.datatypes.datatype import Datatype
 from rankmesh.MPI.datatypes.state import BY_CODE, TypeState
 from rankmesh.MPI.entries import Described
 from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.groups import Group
 from rankmesh.MPI.handles import Handle
 from rankmesh.MPI.messages.matched import Held, Message
 from rankmesh.MPI.messages.methods import exchange_pickle
@@ -34,19 +35,24 @@ from rankmesh.MPI.messages.steps import unpickled
 from rankmesh.MPI.objects.pickling import pickle
 from rankmesh.MPI.ops import Combine, Op, OpState
 from rankmesh.MPI.status import Status
+from rankmesh.MPI.windows.access import window_kernel
+from rankmesh.MPI.windows.win import Win
 
 __all__ = [
     "BY_CODE",
     "IN_PLACE",
     "Comm",
     "Datatype",
+    "Group",
     "Op",
     "Request",
     "Status",
+    "Win",
     "exchange_pickle",
     "pickle",
     "settle_activities",
     "under_way",
+    "window_kernel",
 ]
 
 STATE_SLOT, DESCRIPTION_SLOT = vars(Handle)["_object"], vars(Described)["_description"]

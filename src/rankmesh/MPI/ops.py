@@ -7,7 +7,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from rankmesh.buffers.ops import OPS_BY_NAME
 from rankmesh.deferred import np
+from rankmesh.engines.windows.contract import Accumulation, keep, replace
 from rankmesh.MPI.buffers import specs
 from rankmesh.MPI.buffers.regions import Region
 from rankmesh.MPI.constants import ERR_OP
@@ -164,6 +166,18 @@ class Op(Handle[OpState]):
         for part in parts[1:]:
             result = combine(result, part.copy() if op.function else part)
         return result
+
+    def _accumulation(self, element: Element | None) -> Accumulation:
+        """For a window's accumulates, on a datatype that is made of `element` alone, or mixed."""
+        op, dtype = self._live(), element.dtype if element else np.dtype(np.uint8)
+        if self in (REPLACE, NO_OP):
+            return Accumulation(dtype, replace if self == REPLACE else keep)
+        if op.function:
+            raise MPIException(ERR_OP, "an accumulate takes only predefined operations")
+        name = _predefined_for(op, element, dtype)
+        assert element
+        how = Accumulation(dtype, _elementwise(op, element))
+        return how._replace(op=OPS_BY_NAME[name]) if isinstance(name, str) else how
 
     def _constructor_call(self) -> tuple[Any, tuple[Any, ...]]:
         return type(self).Create, (self._live().function, self._live().commutes)
