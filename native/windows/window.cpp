@@ -209,9 +209,13 @@ bool Window::wait(const WindowWait& wait, i64 timeout_ns, bool eager) {
         lock->replace_starved(starved, RankLock::kNobody);
       }
       if (now - wait.since <= kStarvedAfter) longest = std::min(longest, kStarvedAfter);
-      lock->sleepers.add(rank_);
     }
-    if (!process_.sleep(longest, [&] { return !is_ready(wait); })) return is_ready(wait);
+    // Any sooner, a release could take this rank off the list before it can be woken.
+    const auto must_sleep = [&] {
+      if (lock) lock->sleepers.add(rank_);
+      return !is_ready(wait);
+    };
+    if (!process_.sleep(longest, must_sleep)) return is_ready(wait);
   }
   return true;
 }
