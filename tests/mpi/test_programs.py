@@ -154,14 +154,14 @@ def test_spawned_children_get_the_adapter_and_other_jobs_do_not(tmp_path):
 
 def test_what_is_not_provided_says_so(tmp_path):
     source = """
-        for make in (lambda: MPI.Session.Init(), MPI.Open_port):
+        for make in (lambda: MPI.Register_datarep("mine", print, print, len), MPI.Open_port):
             try:
                 make()
             except NotImplementedError as error:
                 print(error)
     """
     first, second = run(tmp_path, 1, source).out.splitlines()
-    assert "sessions" in first and "ports" in second
+    assert "conversion functions" in first and "ports" in second
 
 
 @pytest.mark.exhaustive
