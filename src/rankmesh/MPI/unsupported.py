@@ -37,25 +37,6 @@ def refusing(name: str, feature: str) -> Callable[..., NoReturn]:
     return function
 
 
-class _Absent(type):
-    """Gives a class every method that is spelled as MPI's are, each of which refuses."""
-
-    _feature: str
-
-    def __getattr__(cls, name: str) -> Any:
-        if not name[0].isupper():
-            raise AttributeError(f"{cls.__name__!r} has no attribute {name!r}")
-        return refusing(f"{cls.__name__}.{name}", cls._feature)
-
-
-class _AlwaysNull(metaclass=_Absent):
-    def __getattr__(self, name: str) -> Any:
-        return getattr(type(self), name)
-
-    def _live(self) -> NoReturn:
-        refuse(type(self).__name__, type(self)._feature)
-
-
 def __getattr__(name: str) -> Any:
     """Pickles of the first release look for these classes here."""
     if name not in ("File", "Session", "Win"):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
+from enum import IntEnum, unique
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ _native.describe_interpreter(
 )
 
 
+@unique
 class Purpose(IntEnum):
     """The public call that a collective serves, so that two different ones never match."""
 
@@ -42,13 +43,13 @@ class Purpose(IntEnum):
     merge = 10
     spawn = 11
     to_mpi4py = 12
+    window = 13
+    fence = 14
+    free = 15
     all_reduce_of_a_tree = 20
     reduce_of_a_tree = 21
     tree_request = 22
     tree_report = 23
-    window = 13
-    fence = 14
-    free = 15
     Open = 32  # Of the adapter's files.
     collective = 33  # Of the adapter, refused before it was known which.
     # The adapter's calls that are lists of messages.
