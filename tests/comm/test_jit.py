@@ -1,0 +1,351 @@
+"""Plain calls on arrays that JAX is tracing. NumPy's arrays in eager calls are the oracle."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import rankmesh as rm
+
+pytestmark = [pytest.mark.needs("jax"), pytest.mark.by_default_on("shm")]
+exhaustive = pytest.mark.exhaustive
+
+
+def filled(rank, *shape, dtype=np.float32):
+    return (np.arange(np.prod(shape, dtype=int)).reshape(shape) % 101 + 7 * rank).astype(dtype)
+
+
+def assert_trees_equal(found, expected):
+    import jax
+
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.asarray(one), other, strict=True)
+
+
+def every_call(comm, x):
+    """`x` has two axes. Those of length 5 and 7 are cut unevenly."""
+    after, before, last = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, comm.size - 1
+    comm.barrier()
+    return [
+        comm.all_reduce(x),
+        comm.all_reduce(x[0, 0], "max")[None],
+        comm.reduce(x, "min", last),
+        comm.scan(x),
+        comm.scan(x, exclusive=True),
+        comm.reduce_scatter(x, axis=-1),
+        comm.broadcast(x, last),
+        comm.all_gather(x, axis=1),
+        comm.all_gather(x[0, 0]),
+        comm.gather(x, last),
+        comm.scatter(x, last, axis=-1),
+        comm.all_to_all(x),
+        comm.all_to_all(x, split_axis=1, concat_axis=0),
+        comm.sendrecv(x, dest=after, source=before),
+        comm.sendrecv(x, dest=after or None, source=before if comm.rank else None, tag=3),
+    ]
+
+
+def every_result(rank, xs):
+    size, total = len(xs), sum(xs)
+    is_last = rank == size - 1
+
+    def piece(x, axis):
+        return np.array_split(x, size, axis)[rank]
+
+    return [
+        total,
+        np.max(xs, 0)[0, :1],
+        np.min(xs, 0) if is_last else None,
+        sum(xs[: rank + 1]),
+        sum(xs[:rank]) if rank else None,
+        piece(total, 1),
+        xs[-1],
+        np.concatenate(xs, 1),
+        np.array([x[0, 0] for x in xs]),
+        np.concatenate(xs) if is_last else None,
+        piece(xs[-1], 1),
+        np.concatenate([piece(x, 0) for x in xs]),
+        np.concatenate([piece(x, 1) for x in xs]),
+        xs[rank - 1],
+        xs[rank - 1] if rank else None,
+    ]
+
+
+@pytest.mark.parametrize("length", [7, pytest.param(40_001, marks=exhaustive)])
+@pytest.mark.ranks(2, 3)
+def test_every_call(comm, length):
+    import jax
+
+    function = jax.jit(lambda x: every_call(comm, x))
+    for turn in range(4):
+        time.sleep(0.03 * (turn == 2 and comm.rank == 1))  # The others then wait in Python.
+        xs = [filled(rank + turn, 5, length) for rank in range(comm.size)]
+        assert_trees_equal(function(xs[comm.rank]), every_result(comm.rank, xs))
+
+
+@exhaustive
+@pytest.mark.ranks(1, 3)
+def test_a_rank_under_jit_meets_ranks_that_use_numpy(comm):
+    import jax
+
+    xs = [filled(rank, 5, 7) for rank in range(comm.size)]
+    call = (jax.jit if comm.rank == 0 else lambda f: f)(lambda x: every_call(comm, x))
+    for _ in range(2):
+        assert_trees_equal(call(xs[comm.rank]), every_result(comm.rank, xs))
+
+
+@exhaustive
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.ranks(2)
+def test_vmap(comm, is_compiled):
+    import jax
+
+    batches = [[filled(rank + 2 * at, 5, 7) for rank in range(2)] for at in range(3)]
+    function = jax.vmap(lambda x: every_call(comm, x), in_axes=1 + comm.rank)
+    x = np.stack([xs[comm.rank] for xs in batches], 1 + comm.rank)
+    expected = jax.tree.map(
+        lambda *a: np.stack(a), *(every_result(comm.rank, xs) for xs in batches)
+    )
+    assert_trees_equal((jax.jit(function) if is_compiled else function)(x), expected)
+
+
+@pytest.mark.ranks(2)
+def test_counts(comm):
+    import jax
+
+    rank, counts = comm.rank, [[1, 3], [0, 2]]
+    xs = [filled(each, sum(counts[each]), 2) for each in range(2)]
+    due = [counts[0][rank], counts[1][rank]]
+
+    def function(x):
+        joined, lengths = comm.all_gather(x, recv_counts=[4, 2], return_counts=True)
+        assert lengths == [4, 2]
+        return [
+            joined,
+            comm.reduce_scatter(joined, counts=[6, 0]),
+            comm.scatter(joined, counts=[1, 5]),
+            comm.all_to_all(x, counts=counts[rank], recv_counts=due),
+        ]
+
+    joined = np.concatenate(xs)
+    pieces = [np.split(x, each[:1])[rank] for x, each in zip(xs, counts, strict=True)]
+    expected = [joined, np.split(2 * joined, [6])[rank], np.split(joined, [1])[rank]]
+    assert_trees_equal(jax.jit(function)(xs[rank]), [*expected, np.concatenate(pieces)])
+    with pytest.raises(rm.MismatchError, match="all_gather"):
+        jax.jit(comm.all_gather)(xs[rank])
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_a_rank_that_only_receives_gives_the_shape(comm):
+    import jax
+
+    x = filled(0, 4, 3)
+
+    def function(x):
+        if comm.rank == 0:
+            comm.send(x, 1, tag=5)
+            return [x, comm.broadcast(x), comm.scatter(x, axis=-1)]
+        whole, piece = (jax.ShapeDtypeStruct((4, n), x.dtype) for n in (3, 1))
+        return [comm.recv(out=whole), comm.broadcast(out=x), comm.scatter(axis=-1, out=piece)]
+
+    expected = [x, x, np.array_split(x, 2, 1)[comm.rank]]
+    assert_trees_equal(jax.jit(function)(filled(comm.rank, 4, 3)), expected)
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_dtypes_and_operations(comm):
+    import jax
+    import jax.numpy as jnp
+
+    dtypes = [jnp.bfloat16, np.float16, np.int8, np.uint32, np.complex64]
+    xs = [filled(comm.rank, 3, dtype=dtype) for dtype in dtypes]
+
+    def function(xs):
+        return [
+            *map(comm.all_reduce, xs),
+            comm.all_reduce(xs[2] > 7, "or"),
+            comm.all_reduce(xs[2], "mean"),
+            comm.all_reduce(xs[1], lambda a, b: a - b),
+            comm.all_gather(xs[1].astype(jnp.float8_e5m2)),
+            comm.all_gather(xs[1][:0]),
+        ]
+
+    both = np.stack([filled(0, 3), filled(1, 3)])
+    expected = [
+        *(both.sum(0).astype(dtype) for dtype in dtypes),
+        both[1] > 7,
+        both.mean(0),
+        np.full(3, -7, np.float16),
+        both.ravel().astype(jnp.float8_e5m2),
+        np.zeros(0, np.float16),
+    ]
+    assert_trees_equal(jax.jit(function)(xs), expected)
+
+
+@pytest.mark.ranks(2)
+def test_control_flow_keeps_the_order_and_unused_calls(comm):
+    import jax
+    from jax import lax
+
+    def function(x):
+        comm.all_gather(x)
+        x = lax.scan(lambda x, _: (comm.all_reduce(x), comm.barrier()), x, length=3)[0]
+        x = lax.while_loop(lambda x: comm.all_reduce(x[0], "max") < 20, comm.all_reduce, x)
+        x = lax.cond(x[0] > 0, comm.broadcast, comm.scan, x)
+        comm.send(x, 1)
+        return x
+
+    x = np.ones(2, np.float32)
+    if comm.rank == 0:
+        assert jax.jit(function)(x).tolist() == [32, 32]
+        return
+    comm.all_gather(x)
+    for _ in range(3):
+        x = comm.all_reduce(x)
+        comm.barrier()
+    while comm.all_reduce(x[0], "max") < 20:
+        x = comm.all_reduce(x)
+    comm.broadcast(x)
+    assert comm.recv(0).tolist() == [32, 32]
+
+
+@pytest.mark.ranks(2)
+def test_an_eager_call_does_not_overtake_a_compiled_one(comm):
+    import jax
+
+    @jax.jit
+    def function(x):
+        return comm.all_gather(jax.lax.fori_loop(0, 20, lambda _, y: y @ x, x)[0, :1] * 0 + 1)
+
+    x = jax.numpy.eye(300 if comm.rank else 2)
+    for _ in range(3):
+        first = function(x @ x)
+        assert comm.all_gather(np.full(1, 2, np.float32)).tolist() == [2, 2]
+        assert first.tolist() == [1, 1]
+
+
+@exhaustive
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.ranks(2)
+def test_gradients_stop_and_calls_are_made_as_often_as_written(comm, is_compiled):
+    import jax
+
+    x = filled(0, 3)
+
+    def loss(w):
+        def step(total, _):
+            return total + (comm.all_reduce(w) * w).sum(), None
+
+        once = jax.checkpoint(lambda w: (comm.all_reduce(w) * w * w).sum())
+        return once(w) + jax.lax.scan(step, 0.0, length=3)[0]
+
+    if comm.rank == 0:
+        gradient = jax.jit(jax.grad(loss)) if is_compiled else jax.grad(loss)
+        assert_trees_equal(gradient(x), 4 * x * x + 6 * x)
+    else:
+        for _ in range(4):
+            comm.all_reduce(x)
+    comm.barrier()
+
+
+@exhaustive
+@pytest.mark.ranks(4)
+def test_mesh_axes(comm):
+    import jax
+
+    mesh = comm.mesh(a=2, b=2)
+    function = jax.jit(lambda x: mesh["a"].all_gather(mesh["b"].all_reduce(x)))
+    assert function(np.array([comm.rank], np.int32)).tolist() == [1, 5]
+
+
+@pytest.mark.ranks(2)
+def test_a_mismatch_has_its_own_class_and_the_traced_lines(comm):
+    import jax
+
+    line = sys._getframe().f_lineno + 1
+    function = jax.jit(lambda x: comm.all_reduce((x @ x)[0]))
+    for size in (2, 200):  # JAX runs the first on this thread, and the second on another.
+        with pytest.raises(rm.MismatchError) as caught:
+            function(np.eye(size + comm.rank, dtype=np.float32))
+        assert f"test_jit.py:{line}" in str(caught.value)
+        assert f"float32[{size + 1}]" in str(caught.value)
+    assert function(np.eye(2, dtype=np.float32)).tolist() == [2, 0]
+    jax.effects_barrier()
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_bad_arguments_raise_when_traced(comm):
+    import jax
+
+    x = filled(0, 4)
+    for call, error, text in [
+        (lambda x: comm.all_reduce(x, async_op=True), TypeError, "cannot give a Request"),
+        (lambda x: comm.isend(x, 0), TypeError, "cannot give a Request"),
+        (lambda x: comm.recv(out=x, return_status=True), TypeError, "cannot give a Status"),
+        (lambda x: comm.all_reduce(x, out=x), TypeError, "out cannot be written"),
+        (lambda x: comm.broadcast(x, x[0].astype(int)), TypeError, "root must be known"),
+        (lambda x: comm.broadcast(x, 2), ValueError, "root must be a rank"),
+        (lambda x: comm.reduce_scatter(x, counts=[1, 1]), ValueError, "must add up to 4"),
+        (lambda x: comm.all_gather(x.astype("int4")), TypeError, "XLA packs"),
+        (lambda x: comm.all_gather(jax.random.key(0)), TypeError, "key_data"),
+        (lambda x: comm.send(x, 0, tag=-1), ValueError, "tag must be"),
+    ]:
+        with pytest.raises(error, match=text):
+            jax.jit(call)(x)
+    with pytest.raises(rm.MismatchError if comm.rank else ValueError, match="axis must be"):
+        jax.jit(lambda x: comm.all_gather(x, axis=1 - comm.rank))(x)
+    assert comm.all_reduce(1) == 2
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_numbers_are_reduced_once_while_tracing(comm):
+    import jax
+
+    function = jax.jit(lambda x: x[: comm.all_reduce(comm.rank + 1)])
+    assert [function(filled(0, 5)).shape for _ in range(2 + comm.rank)][-1] == (3,)
+    comm.barrier()
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_a_freed_communicator(comm):
+    import jax
+
+    with comm.dup() as own:
+        function = jax.jit(own.all_reduce)
+        assert [function(1.0).item() for _ in range(2)] == [2, 2]
+    with pytest.raises(ValueError, match="has been freed"):
+        function(1.0)
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_threads_with_communicators_of_their_own(comm):
+    from concurrent.futures import ThreadPoolExecutor
+
+    import jax
+
+    def count(own):
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, x: own.broadcast(x) + 1, x))
+        return [loop(own.all_reduce(turn)).item() for turn in range(5)]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(count, [comm.dup(), comm.dup()])) == [[300, 302, 304, 306, 308]] * 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.by_default_on("shm", "shm+mpi")
+@pytest.mark.parametrize("length", [2, 30_000])
+def test_recv_counts_of_eager_gathers_are_checked(comm, length):
+    x = filled(0, length)
+    assert len(comm.all_gather(x, recv_counts=[length] * 2)) == 2 * length
+    for out in (None, np.empty(2 * length, x.dtype)):
+        for gather in (comm.all_gather, comm.gather):
+            with pytest.raises(rm.MismatchError, match="recv_counts"):
+                gather(x, recv_counts=[length + 1, length - 1], out=out)
