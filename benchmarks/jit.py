@@ -35,9 +35,12 @@ def build_mpi4jax(name: str) -> Path:
     mpi.install()
     if not target.exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
+        # Given a CUDA compiler, it would insist on building for GPUs too.
+        path = [each for each in os.get_exec_path() if not Path(each, "nvcc").exists()]
+        variables = {"MPI4JAX_BUILD_MPICC": f"{mpi.home}/bin/mpicc", "PATH": os.pathsep.join(path)}
         subprocess.run(
             [*pip, "--no-build-isolation", "--target", target, MPI4JAX],
-            env=os.environ | {"MPI4JAX_BUILD_MPICC": str(mpi.home / "bin/mpicc")},
+            env=os.environ | variables,
             check=True,
         )
     return target

@@ -39,7 +39,11 @@ def serve(interface: str, directory: str) -> None:
         if how == "function":
             return jax.jit(all_reduce), x, 1
         calls = min(20_000, 2**26 // nbytes)
-        return jax.jit(lambda x: jax.lax.fori_loop(0, calls, lambda _, y: all_reduce(y), x)), x, calls
+        return (
+            jax.jit(lambda x: jax.lax.fori_loop(0, calls, lambda _, y: all_reduce(y), x)),
+            x,
+            calls,
+        )
 
     def measure(how: str, nbytes: int) -> tuple[float, bool]:
         (function, x, calls), times = prepare(how, nbytes), []

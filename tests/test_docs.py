@@ -28,7 +28,10 @@ UNDER_MPIEXEC = [
 ]
 PROGRAMS = [
     pytest.param(
-        code, shown, id=page.name, marks=[pytest.mark.exhaustive] * ("import torch" in code)
+        code,
+        shown,
+        id=page.name,
+        marks=[pytest.mark.exhaustive] * ("import torch" in code or "import jax" in code),
     )
     for page, code, shown in BLOCKS
     if not (code.startswith(">>>") or MPIEXEC.match(code))

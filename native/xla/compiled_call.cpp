@@ -58,6 +58,15 @@ char* address_or_any(char* data) {
   return data ? data : &anywhere;
 }
 
+// A compiled loop on the main thread would otherwise never let a signal's handler run.
+bool is_time_for_signals() {
+  static std::atomic<i64> next = 0;
+  const i64 now = sys::coarse_now();
+  if (now < next.load(std::memory_order_relaxed)) return false;
+  next.store(now + 250 * kMillisecond, std::memory_order_relaxed);
+  return true;
+}
+
 }  // namespace
 
 CompiledCall::CompiledCall(nb::object python, nb::object plans, nb::handle x, nb::handle out,
@@ -134,12 +143,7 @@ void CompiledCall::take_over(Invocation& invocation, Call& call, const Array& ou
 }
 
 void CompiledCall::run_with_gil(char* x, char* out, std::optional<i64> opened_sequence) {
-  if (!opened_sequence) {
-    if (PyDict_GET_SIZE((from_module<"rankmesh.diagnostics.compiled", "interruptions">().ptr()))) {
-      call_python(from_module<"rankmesh.diagnostics.compiled", "raise_if_interrupted">());
-    }
-    if (clearings_ != plans_.clearings()) find_plan();
-  }
+  if (!opened_sequence && clearings_ != plans_.clearings()) find_plan();
   Call call = call_;
   InlineResult result;
   result.out = result_.out;
@@ -177,7 +181,9 @@ std::optional<std::string> CompiledCall::run(char* x, char* out) {
   x = address_or_any(x);
   out = address_or_any(out);
   i64 sequence = 0;
-  const InlineOutcome outcome = run_without_gil(x, out, sequence);
+  const bool heeds_signals = is_time_for_signals();
+  const InlineOutcome outcome =
+      heeds_signals ? InlineOutcome::unsuited : run_without_gil(x, out, sequence);
   if (outcome == InlineOutcome::finished) return std::nullopt;
   const HeldGil held;
   if (gil_free_calls.runs() == 0) {
@@ -186,6 +192,8 @@ std::optional<std::string> CompiledCall::run(char* x, char* out) {
   }
   const Serving serving(site_, python_);
   try {
+    if (heeds_signals)
+      call_python(from_module<"rankmesh.diagnostics.compiled", "raise_if_interrupted">());
     run_with_gil(x, out, outcome == InlineOutcome::opened ? std::optional(sequence) : std::nullopt);
     return std::nullopt;
   } catch (const std::exception&) {

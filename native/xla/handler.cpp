@@ -73,7 +73,6 @@ void bind_xla(nb::module_& module) {
   module.def("xla_handler",
              [] { return own(PyCapsule_New(reinterpret_cast<void*>(handle), nullptr, nullptr)); });
   module.def("run_compiled", &run_compiled);
-  module.def("forbid_gil_free_calls", [] { gil_free_calls.forbid(); });
 }
 
 }  // namespace rankmesh::xla

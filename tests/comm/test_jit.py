@@ -133,7 +133,7 @@ def test_counts(comm):
     pieces = [np.split(x, each[:1])[rank] for x, each in zip(xs, counts, strict=True)]
     expected = [joined, np.split(2 * joined, [6])[rank], np.split(joined, [1])[rank]]
     assert_trees_equal(jax.jit(function)(xs[rank]), [*expected, np.concatenate(pieces)])
-    with pytest.raises(rm.MismatchError, match="all_gather"):
+    with pytest.raises(rm.MismatchError, match="recv_counts"):
         jax.jit(comm.all_gather)(xs[rank])
 
 
@@ -250,6 +250,43 @@ def test_gradients_stop_and_calls_are_made_as_often_as_written(comm, is_compiled
         for _ in range(4):
             comm.all_reduce(x)
     comm.barrier()
+
+
+@pytest.mark.parametrize(
+    "shape", ["plain", *(pytest.param(s, marks=exhaustive) for s in ("outer", "inner", "nested"))]
+)
+@pytest.mark.ranks(2)
+def test_grad_leaves_calls_in_their_loop(comm, shape):
+    """JAX would move a receive ahead of the loop, since it depends on nothing."""
+    import jax
+
+    def loss(w):
+        def step(total, _):
+            receive = lambda: comm.recv(1, out=jax.ShapeDtypeStruct((), w.dtype))  # noqa: E731
+            factor = jax.jit(receive)() if shape == "nested" else receive()
+            return total + factor * jax.numpy.square(w) * w, None
+
+        return jax.lax.scan(jax.checkpoint(step) if shape == "inner" else step, 0.0, length=3)[0]
+
+    if comm.rank == 0:
+        gradient = jax.grad(jax.checkpoint(loss) if shape == "outer" else loss)
+        assert jax.jit(gradient)(np.float32(2)) == 12 * (1 + 10 + 100)
+    else:
+        for factor in (1, 10, 100):
+            comm.send(np.float32(factor), 0)
+    comm.barrier()
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_a_receive_with_no_shape_warns_that_it_runs_once(comm):
+    import jax
+
+    if comm.rank == 0:
+        comm.broadcast(jax.numpy.ones(2))
+        return
+    with pytest.warns(RuntimeWarning, match="keep its result as a constant"):
+        assert jax.jit(lambda x: x + comm.broadcast())(1.0).tolist() == [2, 2]
 
 
 @exhaustive

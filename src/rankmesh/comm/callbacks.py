@@ -6,7 +6,8 @@ from enum import Enum
 from pickle import dumps, loads
 from typing import Any
 
-from rankmesh.buffers.array_kinds import array_kind_of, is_array, restore_result
+from rankmesh.buffers import array_kinds
+from rankmesh.buffers.array_kinds import ArrayKind, array_kind_of, is_array
 from rankmesh.buffers.buffer import (
     ArraySpec,
     Buffer,
@@ -21,7 +22,13 @@ from rankmesh.buffers.ops import name_foreign_op, name_function
 from rankmesh.buffers.tensors import torch_dtype
 from rankmesh.buffers.trees import open_node, pickle_containers, plain_key
 from rankmesh.comm.base import Base
-from rankmesh.comm.jit.detection import belongs_to_jax, traced_form
+from rankmesh.comm.jit.detection import (
+    belongs_to_jax,
+    is_tracing,
+    trace_state,
+    traced_form,
+    warn_if_tracing,
+)
 from rankmesh.comm.trees import call_on_tree, is_traced_tree, report_trees
 from rankmesh.core.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.core.request import Request, Status, wait_for_all
@@ -45,6 +52,7 @@ __all__ = [
     "encode_dtype",
     "is_array",
     "is_traced_tree",
+    "is_tracing",
     "listed",
     "loads",
     "name_foreign_op",
@@ -56,8 +64,8 @@ __all__ = [
     "plain_key",
     "refuse_tracing",
     "report_trees",
-    "restore_result",
     "tag_of",
+    "trace_state",
     "traced_form",
     "wait_for_all",
     "warn_of_cut_gradient",
@@ -66,6 +74,12 @@ __all__ = [
 PLANS_SLOT = vars(Base)["_plans"]
 keep_transfer, forget_transfer = background.keep, background.forget
 Fields = tuple[Any, ...]  # Of an ArraySpec.
+
+
+def restore_result(result: Any, array_kind: int, like: Any) -> Any:
+    if like is None and array_kind == ArrayKind.JAX:
+        warn_if_tracing()
+    return array_kinds.restore_result(result, array_kind, like)
 
 
 def tensor_like(tensor: Any, result: Fields) -> Any:

@@ -6,30 +6,38 @@ one of them is.
 """
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-# By the ident of the thread that started a function: the calls in it, the first error of one, and
-# what a signal's handler has raised.
-running: dict[int, Collection[object]] = {}
-failures: dict[int, BaseException] = {}
-interruptions: dict[int, BaseException] = {}
+
+class Run:
+    """One execution of a compiled function that has these calls."""
+
+    failure: BaseException | None = None  # Of the first call that failed.
+    interruption: BaseException | None = None  # What a signal's handler has raised.
+    check_signals: Callable[[], None] | None = None
+
+    def __init__(self, calls: Collection[object]) -> None:
+        self.calls = calls
+
+
+runs: dict[int, Run] = {}  # By the thread that started each.
 serving: dict[int, object] = {}  # The call that each thread is making. Native code keeps it.
 
 
-def _starters(thread: int) -> list[int]:
-    """Several only if they all run the same function."""
+def _runs_served_by(thread: int) -> dict[int, Run]:
+    """Several only if threads run the same function at once."""
     call = serving.get(thread)
     if call is None:
-        return []
-    found = [starter for starter, calls in running.copy().items() if call in calls]
-    return [thread] if thread in found else found
+        return {}
+    found = {starter: run for starter, run in runs.copy().items() if call in run.calls}
+    return {thread: found[thread]} if thread in found else found
 
 
 def blocked_with(waiting: Collection[int]) -> set[int]:
     """The threads whose compiled functions wait in one of `waiting`."""
     blocked: set[int] = set()
     for thread in waiting:
-        blocked.update([each for each in _starters(thread) if each not in blocked][:1])
+        blocked.update([each for each in _runs_served_by(thread) if each not in blocked][:1])
     return blocked
 
 
@@ -37,11 +45,13 @@ def note_failure(error: BaseException) -> None:
     import traceback
 
     traceback.clear_frames(error.__traceback__)  # They have views of memory that XLA will free.
-    for starter in _starters(threading.get_ident()):
-        failures.setdefault(starter, error)
+    for run in _runs_served_by(threading.get_ident()).values():
+        run.failure = run.failure or error
 
 
 def raise_if_interrupted() -> None:
-    for starter in _starters(threading.get_ident()):
-        if error := interruptions.get(starter):
-            raise error
+    for run in _runs_served_by(threading.get_ident()).values():
+        if run.interruption:
+            raise run.interruption
+        if run.check_signals:
+            run.check_signals()

@@ -2,7 +2,7 @@
 
 JAX would return while such a function still runs. Later calls could then overtake its calls, and
 its errors would turn up elsewhere, as JAX's own class. So the function is waited for. JAX has no
-public way to order an effect or to see a function start, and all use of its private names is here.
+public way to order an effect or to see a function start, so this uses its private names.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ from typing import Any
 
 import jax
 from jax._src import effects
-from jax._src.dispatch import runtime_tokens
+from jax._src.dispatch import RuntimeTokenSet, runtime_tokens
 from jax._src.interpreters.pxla import ExecuteReplicated
 
 from rankmesh import _native
-from rankmesh.diagnostics import compiled
+from rankmesh.comm.jit.signals import SignalLog
+from rankmesh.diagnostics.compiled import Run, runs
 
 
 class Communication(effects.Effect):
@@ -27,7 +28,20 @@ class Communication(effects.Effect):
 
 
 EFFECT = Communication()
+_XLA_ERRORS = jax.errors.JaxRuntimeError, ValueError
 _execute = ExecuteReplicated.__call__
+_token_input = RuntimeTokenSet.get_token_input
+_ready_tokens: dict[tuple[Any, ...], Any] = {}  # By their devices.
+
+
+def _ready_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
+    """The function before has finished, so one token serves all. JAX's own way takes far longer."""
+    if effect is not EFFECT:
+        return _token_input(tokens, effect, devices)
+    key = tuple(devices)
+    if key not in _ready_tokens:
+        _ready_tokens[key] = _token_input(RuntimeTokenSet(), effect, devices)
+    return _ready_tokens[key]
 
 
 def _wait() -> None:
@@ -36,37 +50,47 @@ def _wait() -> None:
         del runtime_tokens.current_tokens[EFFECT]
 
 
-def _stop(thread: int, interruption: BaseException) -> None:
-    """Fails the call that the function is in, or its next, and waits for that."""
-    compiled.interruptions[thread] = interruption
-    _native.forbid_gil_free_calls()
-    with suppress(jax.errors.JaxRuntimeError):
-        _wait()
+def _start(run: Run, executable: Any, arguments: tuple[Any, ...]) -> Any:
+    may_block = executable.has_host_callbacks or not jax.config.read(
+        "jax_cpu_enable_async_dispatch"
+    )
+    if not may_block or threading.current_thread() is not threading.main_thread():
+        return _execute(executable, *arguments)
+    with SignalLog() as log:
+        run.check_signals = log.raise_if_interrupted
+        try:
+            return _execute(executable, *arguments)
+        finally:
+            run.check_signals = None
+
+
+def _stop(run: Run, error: BaseException) -> None:
+    """Fails the call that the function is in, or a later one, and waits for that."""
+    run.interruption = error
+    try:
+        with suppress(*_XLA_ERRORS):
+            _wait()
+    finally:
+        runtime_tokens.clear()  # They hold the error, and would fail later functions.
 
 
 def _run(executable: Any, arguments: tuple[Any, ...]) -> Any:
-    thread = threading.get_ident()
-    outer = compiled.running.get(thread)
+    thread, run = threading.get_ident(), Run(executable.keepalive)
+    outer = runs.get(thread)  # A callback may start a function too.
     try:
-        compiled.running[thread] = executable.keepalive
-        results = _execute(executable, *arguments)
+        runs[thread] = run
+        results = _start(run, executable, arguments)
         _wait()
         return results
     except BaseException as error:
-        failure = compiled.failures.get(thread)
-        try:
-            _stop(thread, error)
-        finally:
-            runtime_tokens.clear()  # They hold the error, and would fail every later function.
-        if failure is None or not isinstance(error, jax.errors.JaxRuntimeError | ValueError):
+        failure = run.failure
+        _stop(run, error)
+        if failure is None or not isinstance(error, _XLA_ERRORS):
             raise
     finally:
-        compiled.failures.pop(thread, None)
-        compiled.interruptions.pop(thread, None)
-        if outer is None:
-            compiled.running.pop(thread, None)
-        else:
-            compiled.running[thread] = outer
+        runs.pop(thread, None)
+        if outer:
+            runs[thread] = outer
     raise failure
 
 
@@ -77,12 +101,14 @@ def _execute_in_order(executable: Any, *arguments: Any) -> Any:
     return _native.run_compiled(_run, (executable, arguments))
 
 
-for allowed in (
-    effects.ordered_effects,
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-):
-    allowed.add_type(Communication)
-setattr(ExecuteReplicated, "__call__", _execute_in_order)  # noqa: B010
+def register_effect() -> None:
+    for allowed in (
+        effects.ordered_effects,
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+    ):
+        allowed.add_type(Communication)
+    setattr(ExecuteReplicated, "__call__", _execute_in_order)  # noqa: B010
+    setattr(RuntimeTokenSet, "get_token_input", _ready_token_input)  # noqa: B010

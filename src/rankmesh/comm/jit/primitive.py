@@ -11,7 +11,8 @@ from jax.interpreters import ad, batching, mlir
 
 from rankmesh import _native
 from rankmesh.buffers.jax_arrays import jax_array_of
-from rankmesh.comm.jit.dispatch import EFFECT
+from rankmesh.comm.jit.dispatch import EFFECT, register_effect
+from rankmesh.comm.jit.hoisting import keep_calls_in_loops
 from rankmesh.comm.jit.traced_call import TracedCall
 
 _TARGET = "rankmesh_call"
@@ -61,6 +62,8 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
     return results
 
 
+register_effect()
+keep_calls_in_loops()
 call_p.def_impl(_evaluate)
 call_p.def_effectful_abstract_eval(_abstract_evaluate)
 ad.primitive_jvps[call_p] = _detach

@@ -17,7 +17,6 @@ def shape_collective(
     x: Spec | None,
     out: Spec | None,
     keywords: dict[str, Any],
-    wants_counts: bool,
 ) -> tuple[Spec | None, Spec | None]:
     """What this rank sends and gets. It puts the axes and counts of `keywords` in plain form.
 
@@ -43,8 +42,7 @@ def shape_collective(
         result = x.with_length(axis, _piece_length(x, axis, keywords["counts"], rank, size))
     if kind in JOINED:
         counts = keywords["recv_counts"] or [result.shape[join_axis]] * size
-        if wants_counts:
-            keywords["recv_counts"] = counts
+        keywords["recv_counts"] = counts
         result = result.with_length(join_axis, sum(counts))
     return x if plan.sends else None, result if plan.receives else None
 

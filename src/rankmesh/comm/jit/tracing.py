@@ -51,7 +51,7 @@ def trace(validator: Validator, comm: Base, /, *positional: Any, **named: Any) -
         if name in MESSAGES:
             sent, result = _shape_message(validator, comm, x, out, keywords)
         else:
-            sent, result = _shape_collective(validator, comm, x, out, keywords, wants_counts)
+            sent, result = _shape_collective(validator, comm, x, out, keywords)
     except (TypeError, ValueError) as error:
         if name in Kind.__members__:
             comm._refuse(Kind[name], Purpose.ARRAYS, error)
@@ -107,7 +107,7 @@ def _shape_message(
 
 
 def _shape_collective(
-    validator: Validator, comm: Base, x: Any, out: Any, keywords: dict[str, Any], wants_counts: bool
+    validator: Validator, comm: Base, x: Any, out: Any, keywords: dict[str, Any]
 ) -> tuple[Spec | None, Spec | None]:
     name = validator.__name__
     if name == "barrier":
@@ -122,7 +122,7 @@ def _shape_collective(
         _check_data(x)
         if like:
             raise TypeError("out cannot be written while JAX traces the call; use its result")
-    sent, result = shape_collective(plan, given, like, keywords, wants_counts)
+    sent, result = shape_collective(plan, given, like, keywords)
     if result and plan.call.op is not Op.none:
         result = Spec(result.shape, np.dtype(jax.dtypes.canonicalize_dtype(plan.result_dtype)))
     return sent, result
