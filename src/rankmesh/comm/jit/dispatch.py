@@ -22,7 +22,7 @@ from rankmesh.comm.jit.signals import SignalLog
 from rankmesh.diagnostics.compiled import Run, runs
 
 
-class Communication(effects.Effect):
+class Communication(effects.Effect):  # type: ignore[misc]
     def __repr__(self) -> str:
         return "rankmesh"
 

@@ -30,7 +30,8 @@ def _split_unless_calling(body: Any, stays: Any, *rest: Any, **named: Any) -> An
     if sys._getframe(1).f_code is not _CHECKPOINTED_SCAN or EFFECT not in body.effects:
         return _split(body, stays, *rest, **named)
     constants = [aval for aval, in_loop in zip(body.in_avals, stays, strict=True) if not in_loop]
-    ahead = jax.make_jaxpr(lambda *values: values)(*constants)
+    identity = jax.make_jaxpr(lambda *values: values)(*constants)
+    ahead, *_ = _split(identity, [False] * len(constants), False)
     loop = partial_eval.move_binders_to_front(body, [not in_loop for in_loop in stays])
     return ahead, loop, [True] * len(body.out_avals), constants
 

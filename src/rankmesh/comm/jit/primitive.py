@@ -59,7 +59,7 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
         with_token, *operands[:sent], context.tokens_in.get(EFFECT), call=np.int64(compiled.number)
     )
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({EFFECT: after})))
-    return results
+    return list(results)
 
 
 register_effect()
