@@ -22,7 +22,7 @@ struct PackedEntry {
 };
 
 u64 digest_of_keys(const Tree& tree) {
-  u64 digest = tree.hollows;
+  u64 digest = tree.hollows + tree.hash_static_data();
   for (const Tree::Leaf& leaf : tree.leaves) digest += leaf.path;
   return digest;
 }

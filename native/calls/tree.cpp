@@ -71,7 +71,7 @@ void Tree::add(nb::handle object, nb::handle key, u64 path, int depth) {
     throw nb::value_error("the tree is over 100 levels deep, or holds itself");
   PyObject* const given = object.ptr();
   const size_t index = nodes_.size();
-  nodes_.push_back({nb::borrow(key), {}, Sort::none, 0});
+  nodes_.push_back({nb::borrow(key), {}, Sort::none, 0, path});
   Py_ssize_t children = 0;
   if (PyDict_CheckExact(given)) {
     nodes_[index].sort = Sort::dict;
@@ -99,6 +99,16 @@ void Tree::add(nb::handle object, nb::handle key, u64 path, int depth) {
   }
   nodes_[index].children = children;
   if (children == 0) hollows += mix(mix(path, object.is_none()), 0);
+}
+
+u64 Tree::hash_static_data() const {
+  u64 hash = 0;
+  for (const Node& node : nodes_) {
+    if (node.sort != Sort::other || nb::object(node.opened[3]).is_none()) continue;
+    const auto text = nb::cast<nb::bytes>(callback<"describe_static">(node.opened));
+    hash += hash_text(node.path, {text.c_str(), text.size()});
+  }
+  return hash;
 }
 
 nb::object Tree::rebuild() const {

@@ -21,6 +21,7 @@ class Tree {
 
   explicit Tree(nb::handle root);
   nb::object rebuild() const;
+  u64 hash_static_data() const;  // Of what registered pytrees hold beside their children.
 
   std::vector<Leaf> leaves;
   u64 hollows = 0;  // A hash of the paths that end in None or in an empty container.
@@ -31,6 +32,7 @@ class Tree {
     nb::object key, opened;  // The second is of an `other`.
     Sort sort;
     Py_ssize_t children;
+    u64 path;
   };
   struct Cursor {
     const Node* node;

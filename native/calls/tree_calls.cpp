@@ -106,7 +106,8 @@ u64 TreeReduction::read(Part& part) {
 }
 
 u64 TreeReduction::read(i64 most_bucket_bytes) {
-  packing_.bucket_bytes = std::min(packing_.bucket_bytes, most_bucket_bytes);
+  const i64 limit = plans_.limits.max_bytes;
+  packing_.bucket_bytes = std::min({packing_.bucket_bytes, most_bucket_bytes, limit});
   Tree& tree = tree_.emplace(arguments_[Role::x]);
   std::vector<Part> unsorted(tree.leaves.size());
   // Short leaves first, by dtype, and then in an order that does not depend on the rank's own.
@@ -127,7 +128,7 @@ u64 TreeReduction::read(i64 most_bucket_bytes) {
     }
     parts_.push_back(std::move(unsorted[index]));
   }
-  rides_ = short_bytes_ * plans_.size <= kMostBytesOfAllHeads;
+  rides_ = short_bytes_ * plans_.size <= std::min(kMostBytesOfAllHeads, limit - 8 * plans_.size);
   return mix(digest, u64(op_) << 32 | u32(root_)) | 1;
 }
 

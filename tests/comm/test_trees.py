@@ -214,3 +214,89 @@ def test_a_tree_under_jit(comm):
     assert reduced == (total if comm.rank else None)
     with pytest.raises(Exception, match="ranks disagree"):
         jax.block_until_ready(jax.jit(lambda x: comm.all_reduce({comm.rank: x}))(w))
+
+
+@pytest.mark.ranks(2)
+def test_requests_pair_up_after_a_refused_one(comm):
+    with pytest.raises((TypeError, rm.MismatchError)):
+        comm.all_reduce({"a": "text" if comm.rank else 1.0}, async_op=True).wait()
+    requests = [comm.all_reduce({"a": value}, async_op=True) for value in (1.0, 100.0)]
+    assert rm.wait_all(requests) == [{"a": 2.0}, {"a": 200.0}]
+    with comm.dup() as other:
+        request = other.all_reduce({"a": 1}, async_op=True)
+    assert request.wait() == {"a": 2}
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_unusual_dicts_and_keys(comm):
+    own = Attributes(loss=1.0 + comm.rank)
+    assert comm.all_reduce(own).loss == 3.0
+    assert comm.broadcast(own, 1).loss == comm.broadcast(own if comm.rank else None, 1).loss == 2.0
+    half, both = (0.5, frozenset([0, 8])) if comm.rank else (np.float64(0.5), frozenset([8, 0]))
+    assert comm.all_reduce({half: 1, both: 2}) == {half: 2, both: 4}
+    alike = type("Alike", (), {"__repr__": lambda _: "key"})
+    for async_op in (False, True):
+        with pytest.raises(ValueError, match="told apart"):
+            comm.all_reduce({alike(): 1, alike(): 10}, async_op=async_op)
+
+
+@pytest.mark.ranks(2, max_message_bytes=8192)
+def test_leaves_are_packed_within_the_limit_on_a_message(comm):
+    for count in (9, 30):
+        total = comm.all_reduce({key: np.full(100, key + comm.rank) for key in range(count)})
+        assert [set(leaf) for leaf in total.values()] == [{2 * key + 1} for key in range(count)]
+
+
+class Metrics:
+    def __init__(self, **items):
+        self.items = items
+
+
+@dataclasses.dataclass
+class State:
+    w: float
+    step: int
+
+
+def register_pytrees(jax):
+    jax.tree_util.register_dataclass(State, data_fields=["w"], meta_fields=["step"])
+    jax.tree_util.register_pytree_node(
+        Metrics,
+        lambda x: (tuple(x.items.values()), tuple(x.items)),
+        lambda keys, values: Metrics(**dict(zip(keys, values, strict=True))),
+    )
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_what_a_pytree_holds_beside_its_leaves(comm):
+    jax = pytest.importorskip("jax")
+    from jax.experimental import sparse
+
+    register_pytrees(jax)
+    same = Metrics(loss=1.0, n=100.0)
+    turned = Metrics(n=100.0, loss=1.0) if comm.rank else same
+    assert comm.all_reduce(same).items == {"loss": 2.0, "n": 200.0}
+    assert GradientSync(comm).reduce(same).items == same.items
+    for call in (comm.all_reduce, GradientSync(comm).reduce):
+        with pytest.raises(rm.MismatchError, match="names"):
+            call(turned)
+    assert comm.broadcast(turned).items == same.items
+    state = comm.broadcast(State(1.0 + comm.rank, 500 * comm.rank), 1)
+    assert (state.w, state.step) == (2.0, 500)
+    with pytest.raises(TypeError, match="BCOO"):
+        comm.all_reduce({"a": sparse.BCOO.fromdense(np.eye(4, dtype="f")[comm.rank])})
+
+    def differing_dtypes(x):
+        first, second = (x, x.astype("int32"))[:: 1 if comm.rank else -1]
+        return comm.all_reduce({"c": first, "d": 100 * second})
+
+    with pytest.raises(Exception, match="ranks disagree"):
+        jax.block_until_ready(jax.jit(differing_dtypes)(np.float32(1)))

@@ -326,3 +326,22 @@ def test_views(comm):
 def test_gloo_says_that_it_has_none(comm):
     with pytest.raises(rm.UnsupportedError, match=r"there are no windows on .* engine is \S*gloo"):
         comm.window(3)
+
+
+@has_windows
+@pytest.mark.ranks(1)
+def test_unusual_indices_values_and_shapes(comm):
+    first = type("Index", (), {"__index__": lambda _: 0})()
+    with comm.window((2, 3), np.int8) as window:
+        row, lock = window.get(0, first), window.lock(0)
+        window.put(7, 0)
+        assert row.tolist() == [0, 0, 0]
+        with pytest.raises(OverflowError):
+            window.put(np.int64(300), 0, (0, 0))
+        with pytest.raises(OverflowError):
+            window.compare_swap(np.int64(256 + 7), 5, 0, (0, 0))
+        assert (window.get(0) == 7).all()
+    with pytest.raises(ValueError, match="freed"), lock:
+        pass
+    with pytest.raises(ValueError, match="dimension"):
+        comm.window((1,) * 300)

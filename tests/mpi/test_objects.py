@@ -37,7 +37,7 @@ def test_the_public_names_are_those_of_mpi4py(tmp_path):
         for attribute in dir(getattr(MPI, name))
         if not attribute.startswith("_") and attribute not in theirs[name]
     }
-    assert not extra
+    assert {each.partition(".")[2] for each in extra} == {"to_mpi4py"}
 
 
 def test_free_makes_only_that_handle_null():
@@ -171,7 +171,7 @@ def test_operations_apply_to_objects():
     ("use", "feature"),
     [
         (lambda: MPI.Register_datarep("mine", print, print, len), "conversion functions"),
-        (lambda: MPI.Session.Init(), "sessions"),
+        (MPI.Grequest.Start, "generalized requests"),
         (MPI.Open_port, "ports"),
     ],
 )

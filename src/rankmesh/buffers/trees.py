@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -22,10 +23,15 @@ Path: TypeAlias = tuple[Any, ...]
 Rebuild: TypeAlias = Callable[[list[Any]], Any]
 
 
+class Names(str):
+    """The key of a None that stands for the strings in a pytree's auxiliary data."""
+
+
 class Node(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     rebuild: Rebuild  # The same container around other children.
+    static: Any = None  # What a pytree holds beside its children.
 
 
 class Skeleton(NamedTuple):
@@ -50,12 +56,31 @@ def open_node(x: Any) -> Node | None:
     # A program that has registered a pytree has imported JAX.
     if (jax := sys.modules.get("jax")) is None or x is None:
         return None
+    sparse = sys.modules.get("jax.experimental.sparse")
+    if sparse and isinstance(x, sparse.JAXSparse):  # Its indices are no values to reduce.
+        return None
     is_first = iter([False])
     pairs, treedef = jax.tree_util.tree_flatten_with_path(x, lambda _: next(is_first, True))
     if pairs and not pairs[0][0]:
         return None
     keys = [_name_of(entry) for (entry,), _ in pairs]
-    return Node(keys, [child for _, child in pairs], treedef.unflatten)
+    children, static = [child for _, child in pairs], treedef.node_data()
+    if keys == list(range(len(keys))) and (names := _strings_in(static[1])):
+        # Only those tell which child is which, so the ranks compare them as one more key.
+        keys, children = [*keys, Names(f"the names {names}")], [*children, None]
+        return Node(keys, children, lambda given: treedef.unflatten(given[:-1]), static)
+    return Node(keys, children, treedef.unflatten, static)
+
+
+def _strings_in(data: Any) -> list[str]:
+    if isinstance(data, list | tuple):
+        return [text for each in data for text in _strings_in(each)]
+    return [data] if isinstance(data, str) else []
+
+
+def describe_static(node: Node) -> bytes:
+    """The same in every process for equal data, as far as its repr tells."""
+    return re.sub(r" at 0x\w+", "", ascii(node.static)).encode()
 
 
 def _name_of(entry: Any) -> Any:
@@ -74,8 +99,13 @@ def _mapping(kind: Any, keys: list[Any], children: list[Any]) -> Any:
 
 def _refilled(like: Any, keys: list[Any], children: list[Any]) -> Any:
     made = copy.copy(like)  # A subclass's constructor may want more, as defaultdict's does.
+    attributes = getattr(made, "__dict__", {})
     for key, child in zip(keys, children, strict=True):
+        if key in attributes and attributes[key] is like[key]:  # Its items are attributes too.
+            attributes[key] = child
         made[key] = child
+    if getattr(like, "__dict__", None) is like:
+        made.__dict__ = made
     return made
 
 
@@ -85,6 +115,10 @@ def plain_key(key: object) -> Any:
         return str.__str__(key)
     if isinstance(key, int | np.integer):
         return int(key)
+    if isinstance(key, float | np.floating):
+        return float(key)
+    if isinstance(key, frozenset):  # The order in its repr differs between processes.
+        return (frozenset, *sorted(map(plain_key, key), key=repr))
     return tuple(map(plain_key, key)) if isinstance(key, tuple) else key
 
 

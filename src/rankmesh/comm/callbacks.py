@@ -20,7 +20,7 @@ from rankmesh.buffers.buffer import (
 from rankmesh.buffers.dtypes import decode_dtype, encode_dtype
 from rankmesh.buffers.ops import name_foreign_op, name_function
 from rankmesh.buffers.tensors import torch_dtype
-from rankmesh.buffers.trees import open_node, pickle_containers, plain_key
+from rankmesh.buffers.trees import describe_static, open_node, pickle_containers, plain_key
 from rankmesh.comm.base import Base
 from rankmesh.comm.jit.detection import (
     belongs_to_jax,
@@ -48,6 +48,7 @@ __all__ = [
     "call_on_tree",
     "counts_of",
     "decode_dtype",
+    "describe_static",
     "dumps",
     "encode_dtype",
     "is_array",

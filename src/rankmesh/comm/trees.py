@@ -5,6 +5,7 @@ That is with `out`, as a request, under a JAX transformation, and for the wordin
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from rankmesh.core.request import Request, chain_request
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
 from rankmesh.engines.composite import Steps, Task, Together, Verdict
-from rankmesh.errors import MismatchError
+from rankmesh.errors import Error, MismatchError
 
 if TYPE_CHECKING:
     from rankmesh.comm.communicator import Communicator
@@ -36,6 +37,7 @@ class _Account(NamedTuple):
     call: str
     site: str
     leaves: dict[str, str]
+    identity: bytes = b""  # Its proposal for the communicator of a request's leaves.
 
 
 def is_traced_tree(tree: Any) -> bool:
@@ -114,7 +116,11 @@ def _read(name: str, leaf: Any, code: Op) -> tuple[Buffer, Any]:
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
-    return {name_path(path): leaf for path, leaf in flatten(tree)[0]}
+    leaves = flatten(tree)[0]
+    named = {name_path(path): leaf for path, leaf in leaves}
+    if len(named) < len(leaves):
+        raise ValueError("two keys of the tree cannot be told apart by their repr")
+    return named
 
 
 def _account(kind: Kind, x: Any, op: Any, root: int | None) -> _Account:
@@ -189,15 +195,21 @@ def _start(
     """The leaves go on a communicator of their own, since they start only once the ranks agree."""
     leaves, skeleton = flatten(x)
     names = [name_path(path) for path, _ in leaves]
+    account = account._replace(identity=comm._next_identity("tree"))
     agreeing = comm._objects(Kind.all_gather, account, purpose=Purpose.tree_request, async_op=True)
-    own = comm._part("tree", range(comm.size), comm._next_identity("tree"))
     given, requests = dict(zip(names, (leaf for _, leaf in leaves), strict=True)), {}
 
     def steps() -> Steps[None]:
-        with own:
+        try:
             yield _all_done(comm, [agreeing])
-            if mismatch := _find_mismatch(comm, agreeing.wait()):
-                raise Verdict(mismatch)
+        finally:
+            with contextlib.suppress(Error):  # This task raises it, so it needs no warning.
+                if agreeing.done():
+                    agreeing.wait()
+        if mismatch := _find_mismatch(comm, accounts := agreeing.wait()):
+            raise Verdict(mismatch)
+        # One rank's, since the ranks' counts of such calls differ once one has refused its own.
+        with _private(comm, accounts[0].identity) as own:
             for name in sorted(name for name in names if given[name] is not None):
                 requests[name] = _reduce(own, given[name], op, root, async_op=True)
         yield _all_done(own, requests.values())
@@ -207,6 +219,15 @@ def _start(
         return finish(unflatten(skeleton, iter(reduced)) if root in (None, comm.rank) else None)
 
     return Request(Task(comm._engine, steps(), lambda: account.call), result)
+
+
+def _private(comm: Communicator, identity: bytes) -> Communicator:
+    """From its engine, which a task keeps alive even if `comm` has been freed."""
+    from rankmesh.comm.communicator import Communicator
+
+    engine = comm._engine.derive(range(comm.size), identity)
+    engine.label = f"{comm.name}/tree"
+    return Communicator(engine, identity)
 
 
 def _all_done(comm: Communicator, requests: Iterable[Request[Any]]) -> Together:
@@ -225,7 +246,10 @@ def _call_traced(comm: Communicator, kind: Kind, x: Any, op: Any, root: Any) -> 
     groups: dict[str, list[str]] = {}
     for name in sorted(arrays):  # A function need not work element by element.
         groups.setdefault(name if callable(op) else str(arrays[name].dtype), []).append(name)
-    digest = zlib.crc32(repr([(name, arrays[name].shape) for name in sorted(arrays)]).encode())
+    specs = {name: (array.shape, str(array.dtype)) for name, array in arrays.items()}
+    digest = zlib.crc32(
+        repr([(name, specs.get(name)) for name in sorted(_named_leaves(x))]).encode()
+    )
     comm.all_reduce(jnp.zeros((0, digest >> 1), "uint8") + 0)
     for names in groups.values():
         parts = [arrays[name] for name in names]

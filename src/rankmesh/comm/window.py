@@ -64,6 +64,7 @@ class Window:
             encode_dtype(self.dtype)
             if self.dtype.subdtype or not self.dtype.itemsize:
                 raise TypeError(f"dtype must have a size and no shape, and is {self.dtype!r}")
+            np.empty((0,) * len(extents))  # Raises for more axes than NumPy allows.
             nbytes = math.prod(extents) * self.dtype.itemsize
             return Part(f"window(dtype={self.dtype})", nbytes, extents)
 
@@ -111,7 +112,8 @@ class Window:
             return found
         rank, selection = self._select("get", rank, index)
         if (view := self._view(rank)) is not None:
-            result = np.array(view[index], self.dtype, order="C", copy=selection.is_basic or None)
+            is_view = np.may_share_memory(chosen := view[index], view)
+            result = np.array(chosen, self.dtype, order="C", copy=is_view or None)
         else:
             result = np.empty(selection.shape, self.dtype)
             runs = selection.runs(self.dtype.itemsize)

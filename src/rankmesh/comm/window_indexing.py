@@ -95,6 +95,8 @@ def runs_at(starts: Array, length: int, itemsize: int) -> Runs:
 
 def values_for(x: Any, dtype: DType, shape: Shape, argument: str) -> Array:
     """`x` in that dtype and shape. It is cast only within its kind, so that 1.5 never becomes 1."""
+    if isinstance(x, np.integer) and dtype.kind in "iu":
+        x = int(x)
     is_python = isinstance(x, int | float | complex | list | tuple | range)
     if is_python and dtype.names:
         array = np.array(x, dtype)

@@ -8,6 +8,7 @@ before anyone knows.
 import contextlib
 import functools
 import threading
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -27,7 +28,7 @@ from rankmesh.gradients.buckets import GradientSpec, GradientSpecs
 from rankmesh.gradients.compression import Compression, RandomK, check_compression
 from rankmesh.gradients.schedule import Schedule
 from rankmesh.gradients.state import TENSORS, find_unusable, read_state, write_state
-from rankmesh.gradients.trees import Name, name_at, plain_name
+from rankmesh.gradients.trees import Name, name_at, names_in_pytrees, plain_name
 from rankmesh.gradients.whole_steps import WholeSteps
 from rankmesh.gradients.wire import Wire
 
@@ -43,6 +44,7 @@ class _Step:
         self.unplaced: dict[Name, Array] = {}
         # What `restore` needs, for all but NumPy's arrays.
         self.kinds: dict[Name, tuple[ArrayKind, Any]] = {}
+        self.pytree_names = ""
 
 
 class GradientSync:
@@ -101,6 +103,7 @@ class GradientSync:
                 return reduced
             try:
                 leaves, skeleton = flatten(tree)
+                self._step.pytree_names = names_in_pytrees(leaves)
                 self._add([(name_at(path), leaf) for path, leaf in leaves], is_finishing=True)
             except BaseException as error:
                 if self._failure or not isinstance(error, Exception):
@@ -222,11 +225,12 @@ class GradientSync:
         overflows = not all(bucket.is_finite for bucket in schedule.lossy)
         # RandomK's choice follows from the count, which a checkpoint may have set on some ranks.
         steps = self._steps if isinstance(self._compression, RandomK) else 0
-        record_hash = np.array([deviates, overflows, steps, -steps], np.int64)
+        shared = steps ^ zlib.crc32(step.pytree_names.encode()) << 30
+        record_hash = np.array([deviates, overflows, shared, -shared], np.int64)
         any_deviates, any_overflows, most, least = self._wire.comm.all_reduce(record_hash, "max")
         if any_deviates or most != -least:
             specs = self._specs_of(step)
-            mismatch = find_mismatch(self._wire.comm, self._accounts(specs, refusal))
+            mismatch = find_mismatch(self._wire.comm, self._accounts(step, specs, refusal))
             return mismatch or report_change(schedule.specs, specs)
         if any_overflows:
             # The carried error takes no part, so it stays right whether or not the step is used.
@@ -241,7 +245,7 @@ class GradientSync:
         specs = self._specs_of(step)
         if specs and not refusal:
             refusal = find_unusable(self._loaded, specs, self._compression)
-        accounts = self._accounts(specs, refusal)
+        accounts = self._accounts(step, specs, refusal)
         if problem := refusal or find_mismatch(self._wire.comm, accounts):
             return problem
         if specs:
@@ -268,8 +272,10 @@ class GradientSync:
         }
         return {name: GradientSpec(array.dtype, array.shape) for name, array in arrays.items()}
 
-    def _accounts(self, specs: GradientSpecs, refusal: Exception | None) -> list[Account]:
-        settings = self._settings()
+    def _accounts(
+        self, step: _Step, specs: GradientSpecs, refusal: Exception | None
+    ) -> list[Account]:
+        settings = self._settings() | {"names in pytrees": step.pytree_names}
         if isinstance(self._compression, RandomK):
             settings["steps"] = str(self._steps)
         return gather_accounts(self._wire.comm, settings, specs, refusal)

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from rankmesh.buffers.trees import Path, plain_key
+from rankmesh.buffers.trees import Names, Path, name_path, plain_key
 
 Name: TypeAlias = "str | int | tuple[Name, ...]"
 
@@ -22,3 +22,9 @@ def plain_name(name: object) -> Name:
 def name_at(path: Path) -> object:
     """Its key if it is at the top, and otherwise the tuple of keys to it."""
     return path[0] if len(path) == 1 else path
+
+
+def names_in_pytrees(leaves: list[tuple[Path, object]]) -> str:
+    """Those of children that are matched by position, which the ranks must have in one order."""
+    paths = (path for path, _ in leaves if path and isinstance(path[-1], Names))
+    return ", ".join(sorted(map(name_path, paths)))

@@ -235,6 +235,7 @@ class MpiWindow(EngineWindow):
     def release(self, is_collective: bool) -> None:
         """Otherwise it is left for the transport to free, at the end of the job."""
         if is_collective:
+            self._locks.is_freed = True
             self._transport.free_windows(self.engine.context.identity)
 
 

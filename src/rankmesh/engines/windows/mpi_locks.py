@@ -31,6 +31,7 @@ class LockTable:
         # By target and mode. At the target, one mark stands for all of this rank's threads.
         self._holds: Counter[tuple[int, bool]] = Counter()
         self._threads = threading.RLock()
+        self.is_freed = False
 
     @staticmethod
     def words(size: int) -> int:
@@ -43,6 +44,8 @@ class LockTable:
 
     def try_acquire(self, target: int, is_shared: bool) -> bool:
         with self._threads:
+            if self.is_freed:
+                raise ValueError("the window has been freed")
             if self._holds[target, is_shared]:
                 self._holds[target, is_shared] += is_shared
                 return is_shared
@@ -67,6 +70,8 @@ class LockTable:
         """At the target it undoes this rank's claim, if there is one."""
         with self._threads:
             self._holds[target, is_shared] -= 1
+            if self.is_freed:
+                return
             if not is_shared:
                 self._swap_writer(target, self.engine.rank + 1, 0)
             elif not self._holds[target, is_shared]:
