@@ -186,6 +186,120 @@ def test_a_lock_of_the_programs_own_makes_no_rank_wait_for_good(comm, path):
     assert path.read_bytes() == b"abb"
 
 
+def lock_description(plain, length):
+    fcntl.fcntl(plain, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, length, 0))
+
+
+@pytest.mark.ranks(2, timeout=10)
+def test_a_lock_of_a_description_ends_a_wait_unless_it_may_be_a_slow_ranks(comm, path):
+    MPI, file = create(comm, path)
+    with mock.patch("rankmesh.MPI.files.locks.SECONDS_FOR_OTHER_LOCKS", 0.02):
+        with open(path, "r+b") as plain:
+            if comm.rank == 0:
+                lock_description(plain, 0)
+            with fails(MPI, "FILE_IN_USE", "ranks 0.*1 .* some process keeps"):
+                file.Write_at_all(comm.rank, b"a")
+        with open(path, "r+b") as plain:
+            if comm.rank == 0:
+                lock_description(plain, 2)
+            comm.barrier()
+            if comm.rank == 0:
+                with fails(MPI, "FILE_IN_USE", "this process keeps"):
+                    file.Write_at(0, b"a")
+                time.sleep(0.1)
+            else:
+                file.Write_at(1, b"b")
+    file.Sync()
+    assert path.read_bytes() == b"\0b"
+
+
+@pytest.mark.parametrize("name", ["Write", "Write_shared"])
+def test_the_timeout_ends_a_wait_for_a_rank_that_is_stuck_under_a_lock(tmp_path, name):
+    source = f"""
+        from rankmesh import MPI
+        from rankmesh.MPI.files import opening
+        rank, write = MPI.COMM_WORLD.rank, os.pwrite
+        def meet(place):  # With no time limit, unlike a barrier.
+            open(place + str(rank), "w").close()
+            while not os.path.exists(place + str(1 - rank)):
+                time.sleep(0.005)
+        def write_late(*arguments):
+            meet("locked")
+            meet("tried")
+            return write(*arguments)
+        meet("imported")
+        file = MPI.File.Open(MPI.COMM_WORLD, "data", MPI.MODE_RDWR | MPI.MODE_CREATE)
+        file.atomicity = True
+        if rank:
+            os.pwrite = write_late
+            file.{name}(b"x")
+        else:
+            meet("locked")
+            try:
+                file.{name}(b"y")
+            except rm.TimeoutError as error:
+                print("waiting for a lock" in str(error), flush=True)
+            meet("tried")
+        file.Close()
+    """
+    result = jobs.run(tmp_path, 2, source, "--timeout", "0.5")
+    assert (result.code, result.out) == (0, "True\n"), result.err
+    assert (tmp_path / "data").read_bytes() == b"x"
+
+
+def test_a_fork_cannot_use_a_file(tmp_path):
+    source = """
+        from rankmesh import MPI
+        file = MPI.File.Open(MPI.COMM_WORLD, "data", MPI.MODE_RDWR | MPI.MODE_CREATE)
+        if file.group_rank == 0:
+            if not os.fork():
+                for call in (file.Write_shared, file.Write, lambda _: file.Close()):
+                    try:
+                        call(b"child")
+                    except rm.Error as error:
+                        print("is a fork" in str(error), flush=True)
+                os._exit(0)
+            os.wait()
+        file.Write_shared(b"x")
+        file.Close()
+    """
+    result = jobs.run(tmp_path, 2, source)
+    assert (result.code, result.out) == (0, "True\n" * 3), result.err
+    assert (tmp_path / "data").read_bytes() == b"xx"
+
+
+@pytest.mark.ranks(2, timeout=10)
+def test_a_signal_handler_cannot_use_the_file_whose_call_it_interrupts(comm, path):
+    MPI, file = create(comm, path)
+    deal(MPI, file, comm, MPI.BYTE)
+    refusals = []
+
+    def handle(*_):
+        with fails(MPI, "FILE_IN_USE", "signal handler") as caught:
+            file.Write_shared(b"!")
+        refusals.append(caught)
+
+    def read_interrupted(*arguments, read=os.preadv):
+        """The pointer, or the holes of a sieved write."""
+        count = read(*arguments)
+        signal.raise_signal(signal.SIGUSR1)
+        return count
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    try:
+        for is_atomic in (False, True):
+            file.atomicity = is_atomic
+            for call in (file.Write_shared, file.Write, lambda _: file.Get_position_shared()):
+                refusals.clear()
+                with mock.patch("os.preadv", read_interrupted):
+                    call(b"abc")
+                assert refusals
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    file.Sync()
+    assert file.Get_position_shared() == 12 and b"!" not in path.read_bytes()
+
+
 @pytest.mark.ranks(2)
 def test_copies_on_hosts_that_share_no_directory_can_only_be_read(comm, path):
     MPI, world = adapted(comm)
@@ -316,6 +430,35 @@ def test_external32_is_big_endian_with_sizes_of_its_own(comm, path):
             assert np.array_equal(back[:-1], own) and status.Get_count(datatype) == len(own)
             assert file.Get_type_extent(etype) == np.dtype(stored).itemsize
         file.Close()
+
+
+@pytest.mark.ranks(2, timeout=10)
+def test_a_value_that_does_not_fit_external32_fails_before_anything_is_written(comm, path):
+    MPI, file = create(comm, path, cb_buffer_size=4096)
+    file.Set_view(datarep="external32")
+    longs = np.zeros(100_000, "l")
+    longs[-1] = 2**40 + 5
+    fields = MPI.Datatype.Create_struct([1, 1], [0, 8], [MPI.DOUBLE, MPI.LONG]).Commit()
+    for bad in [
+        longs,
+        np.array([2**31], "l"),
+        np.array([-(2**31) - 1], "l"),
+        np.array([2**32], "L"),
+        [np.array([2**16], "u4"), MPI.WCHAR],
+        [np.array([(0.5, 1), (0.5, 2**31)], "d,l"), fields],
+    ]:
+        for call in (file.Write, file.Write_shared):
+            with fails(MPI, "CONVERSION", "does not fit"):
+                call(bad)
+        for call in (file.Write_all, file.Write_ordered):
+            with fails(MPI, "CONVERSION", "rank 1 .* does not fit"):
+                call(bad if comm.rank else longs[:1])
+    assert (file.size, file.Get_position(), file.Get_position_shared()) == (0, 0, 0)
+    every_other = MPI.LONG.Create_vector(2, 1, 2).Commit()
+    file.Write_all([np.array([-(2**31), 2**40, 2**31 - 1], "l"), 1, every_other])
+    file.Write_all(np.array([2**32 - 1], "L"))
+    file.Write_all([longs[-1:], MPI.INT64_T])
+    assert struct.unpack(">iiIq", path.read_bytes()) == (-(2**31), 2**31 - 1, 2**32 - 1, 2**40 + 5)
 
 
 @pytest.mark.ranks(3)
@@ -592,6 +735,20 @@ def test_a_non_blocking_collective_waits_for_nobody_and_is_checked_by_the_next(c
     with fails(MPI, "ARG", "Iwrite_at_all failed .*\n +rank 1"):
         file.Close()
     assert not file
+
+
+@pytest.mark.ranks(3, timeout=10)
+def test_a_skipped_non_blocking_collective_raises_on_all_and_leaves_them_in_step(comm, path):
+    MPI, file = create(comm, path)
+    for counts, call in [([1, 0, 0], file.Sync), ([2, 0, 1], file.Sync), ([1, 1, 0], file.Close)]:
+        for _ in range(counts[comm.rank]):
+            file.Iwrite_at_all(0, b"x").Wait()
+        for _ in range(max(counts)):
+            with fails(MPI, "NOT_SAME", rf"(?s)Iwrite_at_all.*{call.__name__}"):
+                call()
+            comm.barrier()
+        file.Sync()
+    file.Close()
 
 
 def test_a_rank_that_is_killed_under_a_lock_holds_up_nobody_and_leaves_no_file(tmp_path):

@@ -11,7 +11,8 @@ from rankmesh.MPI.buffers.regions import Region
 from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files import aggregation, independent, pieces
 from rankmesh.MPI.files.offsets import INDIVIDUAL, SHARED, Pointer
-from rankmesh.MPI.files.streams import Stream, stream_of
+from rankmesh.MPI.files.reentry import guarded
+from rankmesh.MPI.files.streams import Stream, require_fit, stream_of
 from rankmesh.MPI.files.view import Range
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def _region(file: OpenFile, buf: Any, writes: bool) -> Region:
     if given != wanted and "B" not in (given.char, wanted.char) and region.nbytes:
         detail = f"the buffer holds {given}, and the etype of the view {wanted}"
         raise MPIException(c.ERR_TYPE, f"{detail}. MPI.BYTE, on either side, matches any type")
+    if writes:
+        require_fit(region, file.view.datarep)
     return region
 
 
@@ -74,6 +77,7 @@ def _alone_at(file: OpenFile, index: int, region: Region, writes: bool) -> tuple
     return stream.moved, done
 
 
+@guarded
 def alone(file: OpenFile, offset: int | Pointer, buf: Any, writes: bool) -> int:
     """Like the other ways of access, it gives how many bytes of the buffer it has moved."""
     region = _region(file, buf, writes)
@@ -108,6 +112,7 @@ def _require_no_split(file: OpenFile, name: str) -> None:
         raise MPIException(c.ERR_IO, f"{name} must not come before {file.split[0]}_end")
 
 
+@guarded
 def together(file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes: bool) -> int:
     call = file.collective(name)
     with call:
@@ -140,6 +145,7 @@ def together(file: OpenFile, name: str, offset: int | Pointer, buf: Any, writes:
     return stream.moved
 
 
+@guarded
 def ordered(file: OpenFile, name: str, buf: Any, writes: bool) -> int:
     call, rank = file.collective(name), file.core.rank
     with call:

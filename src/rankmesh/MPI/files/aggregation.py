@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rankmesh import errors
 from rankmesh.comm.communicator import Communicator
 from rankmesh.deferred import np
 from rankmesh.MPI.constants import ERR_IO
@@ -62,7 +63,7 @@ class Aggregation:
     def __init__(self, core: Communicator, descriptor: Descriptor, buffer_size: int) -> None:
         self._core, self._descriptor = core, descriptor
         self._block_size = min(buffer_size, _MOST_BYTES_IN_A_ROUND // core.size)
-        self._failure: MPIException | None = None
+        self._failure: Exception | None = None
 
     def write(self, where: Range, stream: Stream, low: int) -> None:
         """`low` is the lowest offset of any rank."""
@@ -72,7 +73,7 @@ class Aggregation:
             try:
                 if parts:
                     sieving.write(self._descriptor, parts, data)
-            except MPIException as error:
+            except (MPIException, errors.TimeoutError) as error:
                 self._failure = error
 
     def read(self, where: Range, stream: Stream, low: int) -> None:

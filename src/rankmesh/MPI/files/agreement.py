@@ -23,7 +23,7 @@ class NotSameError(MPIException, errors.MismatchError):
 
 class _Report(NamedTuple):
     name: str
-    step: int
+    step: int  # 0 in a non-blocking call.
     arguments: str
     site: tuple[bytes, int]
     failure: tuple[int, str] | None
@@ -57,6 +57,7 @@ class Collective:
         if error is not None and not isinstance(error, Exception):
             self.core._break(error)  # After an interrupt, this rank does not wait for the others.
             return
+        self._step += 1
         reports = self._meet(self._report(error if self._earlier is None else self._earlier))
         catch_up()
         if self._earlier is not None:
@@ -67,7 +68,6 @@ class Collective:
 
     def _report(self, error: BaseException | None) -> tuple[Any, ...]:
         """A `_Report` as a plain tuple, which needs no pickling."""
-        self._step += 1
         failure = None if error is None else _describe(error)
         return self._name, self._step, self.arguments, self._site, failure, self.offer
 
@@ -96,16 +96,29 @@ class Unchecked:
         if self._core.size > 1:
             report = Collective(self._core, name)._report(error)
             self._requests.append(self._core.all_gather_object(report, async_op=True))
-            while self._requests and self._requests[0].done():
+            while self._requests and self._requests[0].done() and not self._met_blocking_call():
                 self._check_oldest()
         catch_up()
 
     def take_error(self) -> Exception | None:
-        """Waits for them all, and gives the first error among them."""
-        while self._requests:
+        """Waits for them all, and gives the first error among them.
+
+        It raises that error if one of them has met another rank's blocking call. That rank has
+        raised and left, so the blocking call that this rank is about to make would meet nobody.
+        """
+        has_met = False
+        while self._requests and not has_met:
+            has_met = self._met_blocking_call()
             self._check_oldest()
         error, self._error = self._error, None
+        if has_met and error is not None:
+            catch_up()
+            raise error
         return error
+
+    def _met_blocking_call(self) -> bool:
+        """Of the oldest."""
+        return any(_Report(*each).step for each in self._requests[0].wait())
 
     def _check_oldest(self) -> None:
         verdict = _judge(self._core, self._requests[0].wait(), None)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from rankmesh import errors
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.datatypes.layout import Array
 from rankmesh.MPI.exceptions import MPIException
@@ -30,7 +31,7 @@ _CLASSES = {
 
 
 def _translated(error: OSError, action: str, path: str) -> Exception:
-    if error.errno is None:  # A signal's handler has raised it.
+    if error.errno is None:  # A timeout, or a signal's handler has raised it.
         return error
     detail = f"cannot {action} {path!r}: {error.strerror}"
     return MPIException(_CLASSES.get(error.errno, c.ERR_IO), detail)
@@ -49,9 +50,11 @@ class Descriptor:
     """Attributes:
     mutex: Keeps apart this process's threads, which the file's locks do not.
     has_locks: Whether a lock keeps out all ranks. If not, none is taken.
+    timeout: The most seconds that it waits for a lock.
     """
 
     number = -1
+    timeout: float | None = None
 
     def __init__(self, path: str, flags: int, permissions: int = 0o666) -> None:
         self.path, self.mutex = path, threading.RLock()
@@ -116,14 +119,20 @@ class Descriptor:
         with self.mutex:
             if self._is_locked or not self.has_locks:
                 return action(*args)
+            release = locks.releaser(self.number, low, high)
             try:
                 try:
                     self._is_locked = True
-                    locks.acquire(self.number, low, high, exclusive or not self.is_readable)
+                    exclusive = exclusive or not self.is_readable
+                    if not locks.acquire(self.number, low, high, exclusive, self.timeout):
+                        raise errors.TimeoutError(
+                            f"timed out after {self.timeout:g} s waiting for a lock on bytes "
+                            f"{low} to {high - 1} of {self.path!r}"
+                        )
                     return action(*args)
                 finally:
                     self._is_locked = False
-                    locks.release(self.number, low, high)
+                    release()
             except OSError as error:
                 raise _translated(error, "lock", self.path) from None
 

@@ -54,6 +54,7 @@ class File(Handle["OpenFile"], Transfers):
         file = self._object
         if file is None or file.is_closed:
             raise MPIException(c.ERR_FILE, "this File is null or has been closed")
+        file.check_caller()
         return file
 
     @classmethod
@@ -167,7 +168,7 @@ class File(Handle["OpenFile"], Transfers):
                     raise MPIException(c.ERR_ARG, "MODE_SEQUENTIAL needs DISPLACEMENT_CURRENT")
             with call:  # By now every rank's accesses have moved the pointer.
                 if file.core.rank == 0:
-                    call.offer = file.shared_pointer.update(lambda old: old, alone=True)
+                    call.offer = file.update_shared(lambda old: old, alone=True)
             disp = file.view.byte_offset(call.offers[0])
         with call:
             if disp == c.DISPLACEMENT_CURRENT:
@@ -181,7 +182,7 @@ class File(Handle["OpenFile"], Transfers):
             call.arguments = f"etype of extent {view.etype_extent}, datarep={view.datarep!r}"
         with call:
             if file.core.rank == 0:
-                file.shared_pointer.reset(0)
+                file.reset_shared()
         file.view, file.hints, file.pointer = view, hints, 0
 
     def Get_view(self) -> tuple[int, Datatype, Datatype, str]:
@@ -201,8 +202,7 @@ class File(Handle["OpenFile"], Transfers):
     def Seek(self, offset: int, whence: int = c.SEEK_SET) -> None:
         file = self._live()
         file.require_random_access()
-        with file.descriptor.mutex:
-            file.pointer = file.sought(operator.index(offset), whence, file.pointer)
+        file.seek(operator.index(offset), whence)
 
     def Get_position(self) -> int:
         file = self._live()
@@ -218,12 +218,12 @@ class File(Handle["OpenFile"], Transfers):
             call.arguments = f"{offset}, {_WHENCES.get(whence, whence)}"
         with call:
             if file.core.rank == 0:
-                file.shared_pointer.update(lambda old: file.sought(offset, whence, old), alone=True)
+                file.update_shared(lambda old: file.sought(offset, whence, old), alone=True)
 
     def Get_position_shared(self) -> int:
         file = self._live()
         file.require_random_access()
-        return file.shared_pointer.update(lambda old: old)
+        return file.update_shared(lambda old: old)
 
     # Error handlers
 

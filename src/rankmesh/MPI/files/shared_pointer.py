@@ -34,6 +34,9 @@ class SharedPointer:
     def reset(self, index: int) -> None:
         self.update(lambda _: index, alone=True)
 
+    def limit_waits(self, timeout: float | None) -> None:
+        """It waits for no rank."""
+
     def close(self) -> None:
         """It holds nothing."""
 
@@ -100,6 +103,10 @@ class FilePointer(SharedPointer):
     def reset(self, index: int) -> None:
         if self._descriptor:
             super().reset(index)
+
+    def limit_waits(self, timeout: float | None) -> None:
+        if self._descriptor:
+            self._descriptor.timeout = timeout
 
     def close(self) -> None:
         if self._descriptor:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from threading import get_ident
+
 from rankmesh.comm.communicator import Communicator
+from rankmesh.engines.shm.job import Job
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.datatypes.predefined import BYTE
 from rankmesh.MPI.errhandlers import ERRORS_RETURN
@@ -12,6 +16,7 @@ from rankmesh.MPI.files.agreement import Collective, Unchecked
 from rankmesh.MPI.files.descriptor import Descriptor
 from rankmesh.MPI.files.hints import Hints
 from rankmesh.MPI.files.offsets import LARGEST_OFFSET
+from rankmesh.MPI.files.reentry import guarded
 from rankmesh.MPI.files.shared_pointer import SharedPointer
 from rankmesh.MPI.files.view import View
 
@@ -21,6 +26,7 @@ class OpenFile:
     core: A communicator for this file's calls alone.
     pointer: This rank's own file pointer, in etypes of the view.
     split: The split collective that has begun, and how many bytes it has moved.
+    busy_threads: Those that are moving its data or a pointer.
     """
 
     def __init__(
@@ -38,9 +44,38 @@ class OpenFile:
         self.split: tuple[str, int] | None = None
         self.unchecked = Unchecked(core)
         self.errhandler = ERRORS_RETURN
+        self.busy_threads: set[int] = set()
+        engine = core._live()
+        self._job = engine.origin if isinstance(engine.origin, Job) else None
+        descriptor.timeout = engine.settings.timeout
+        shared_pointer.limit_waits(descriptor.timeout)
 
     alone, together = access.alone, access.together
     ordered, without_waiting = access.ordered, access.without_waiting
+
+    def check_caller(self) -> None:
+        """A fork and a signal's handler share this rank's locks, so those cannot keep them out."""
+        if self._job is not None:
+            self._job.check_process()
+        if self.busy_threads and get_ident() in self.busy_threads:
+            raise MPIException(
+                c.ERR_FILE_IN_USE,
+                f"this thread is in the middle of another call on {self.descriptor.path!r}; "
+                "a signal handler cannot use a File whose call it has interrupted",
+            )
+
+    @guarded
+    def update_shared(self, change: Callable[[int], int], *, alone: bool = False) -> int:
+        return self.shared_pointer.update(change, alone=alone)
+
+    @guarded
+    def reset_shared(self) -> None:
+        self.shared_pointer.reset(0)
+
+    @guarded
+    def seek(self, offset: int, whence: int) -> None:
+        with self.descriptor.mutex:
+            self.pointer = self.sought(offset, whence, self.pointer)
 
     def collective(self, name: str) -> Collective:
         return Collective(self.core, name, self.unchecked.take_error())

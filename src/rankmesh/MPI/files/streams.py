@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from rankmesh.deferred import np
 from rankmesh.MPI.buffers.regions import Region
+from rankmesh.MPI.constants import ERR_CONVERSION
 from rankmesh.MPI.datatypes.external import convert, external_size
 from rankmesh.MPI.datatypes.layout import Array
 from rankmesh.MPI.datatypes.signature import Kind, Signature
+from rankmesh.MPI.exceptions import MPIException
 from rankmesh.MPI.files import pieces
 from rankmesh.MPI.files.representations import EXTERNAL
+
+_BYTES_CHECKED_AT_ONCE = 1 << 18
 
 
 class Stream:
@@ -86,6 +90,37 @@ def _repeating_unit(signature: Signature) -> Signature:
     ):
         signature = signature.parts[0][0]
     return signature
+
+
+def require_fit(region: Region, datarep: str) -> None:
+    """A pass of its own over the buffer, so that a write fails before it has changed anything."""
+    if datarep != EXTERNAL or not region.nbytes:
+        return
+    unit = _repeating_unit(region.datatype._live().typemap.signature)
+    if _narrows(unit):
+        stream, step = Stream(region), max(_BYTES_CHECKED_AT_ONCE // unit.size, 1) * unit.size
+        while left := stream.nbytes - stream.moved:
+            _require_items_fit(unit, stream.take(min(step, left)))
+
+
+def _narrows(signature: Signature) -> bool:
+    return external_size(EXTERNAL, signature) < signature.size
+
+
+def _require_items_fit(signature: Signature, data: Array) -> None:
+    if (element := signature.element) and not signature.parts:
+        values = data.view(element.dtype)
+        limits = np.iinfo(f"{element.dtype.kind}{element.external_size}")
+        for value in (int(values.min()), int(values.max())):
+            if not limits.min <= value <= limits.max:
+                room = f"the {element.external_size} bytes that {EXTERNAL} has for a {element.name}"
+                raise MPIException(ERR_CONVERSION, f"{value} does not fit in {room}")
+        return
+    rows, end = data.reshape(-1, signature.size), 0
+    for part, count in signature.parts:
+        start, end = end, end + count * part.size
+        if _narrows(part):
+            _require_items_fit(part, rows[:, start:end].ravel())
 
 
 def stream_of(region: Region, datarep: str) -> Stream:
