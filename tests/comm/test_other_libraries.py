@@ -144,6 +144,8 @@ class OldExporter(Exporter):
 @pytest.mark.parametrize("kind", [Exporter, OldExporter])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "complex64", "float8_e5m2"])
 def test_any_dlpack_producer_as_x_and_as_out(comm, kind, dtype):
+    if "float8" in dtype and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9 exports no float8")
     x = torch.arange(6).reshape(2, 3).to(getattr(torch, dtype))
     frame = torch.zeros(3, 4, dtype=x.dtype)
     comm.broadcast(kind(x), out=kind(frame[:, 1:3].T))

@@ -100,6 +100,8 @@ def test_a_repeated_call_runs_no_python(comm, line):
     names = names_for(comm)
     if line in TENSOR_CALLS:
         torch = pytest.importorskip("torch")
+        if torch.__version__ < "2.10":
+            pytest.skip("torch 2.9 lacks DLPack's C interface, so its tensors are read in Python")
         names |= {"torch": torch, "t": torch.ones(4)}
     assert frames_of(line, names), "the first call is validated"
     assert frames_of(line, names) == []

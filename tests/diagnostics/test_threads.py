@@ -28,13 +28,7 @@ def sample(comm):
     comm._engine.job.watch.post_sample()
 
 
-def help_future(comm):
-    from rankmesh.torch.future import _needs_help
-
-    assert _needs_help(0, 0)
-
-
-@pytest.mark.parametrize("read", [find_site, look_for_deadlock, sample, help_future])
+@pytest.mark.parametrize("read", [find_site, look_for_deadlock, sample])
 def test_a_finalizer_may_start_a_thread(read):
     """That takes a lock which `sys._current_frames` holds."""
 

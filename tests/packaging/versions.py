@@ -25,7 +25,7 @@ PYTHONS = [
 
 CORE = PYPROJECT["build-system"]["requires"] + PROJECT["dependencies"] + EXTRAS["mpi"]
 TENSORS = [*EXTRAS["torch"], "jax"]  # Some tests of tensors also use JAX.
-TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout"]
+TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout", "expecttest"]
 CORE_TESTS = [
     "tests/buffers",
     "tests/comm/test_against_mpi.py",
@@ -43,22 +43,25 @@ TORCH_TESTS = [
     "tests/comm/test_plans.py",
     "tests/gradients",
 ]
+TORCHS_SUITE = "tests/training/shipped_suite.py"
 
 
 class Environment(NamedTuple):
     python: str
     requirements: list[str]
     tests: list[str]
+    runs_torchs_suite: bool = False
 
 
 def lowest(requirements):
     return [each.replace(">=", "==") for each in requirements]
 
 
-# PyPI's torch takes 5 GB, so only one environment holds the newest.
+# PyPI's torch takes 5 GB, so only one environment holds the newest. Only there is rankmesh a c10d
+# backend, so it also runs PyTorch's own tests.
 ENVIRONMENTS = {
     "oldest": Environment(PYTHONS[0], lowest(CORE + TENSORS), CORE_TESTS + TORCH_TESTS),
-    "newest-torch": Environment(PYTHONS[0], CORE + TENSORS, TORCH_TESTS),
+    "newest-torch": Environment(PYTHONS[0], CORE + TENSORS, TORCH_TESTS, True),
     "newest-python": Environment(PYTHONS[-1], CORE, CORE_TESTS),
 }
 
@@ -95,14 +98,12 @@ def main():
     outcomes = {}
     for name in options.only or ENVIRONMENTS:
         directory = prepare(name)
-        command = [
-            directory / "bin/python",
-            "-m",
-            "pytest",
-            *(for_pytest or ENVIRONMENTS[name].tests),
-        ]
-        done = subprocess.run(command, cwd=CHECKOUT, env=inside(directory))
-        outcomes[f"{name}: {describe(directory)}"] = done.returncode == 0
+        environment, python = ENVIRONMENTS[name], directory / "bin/python"
+        commands = [[python, "-m", "pytest", *(for_pytest or environment.tests)]]
+        if environment.runs_torchs_suite and not for_pytest:
+            commands += [[python, "benchmarks/loopback.py", python, TORCHS_SUITE]]
+        done = [subprocess.run(each, cwd=CHECKOUT, env=inside(directory)) for each in commands]
+        outcomes[f"{name}: {describe(directory)}"] = not any(each.returncode for each in done)
     for name, has_passed in outcomes.items():
         print("ok    " if has_passed else "FAILED", name)
     sys.exit(not all(outcomes.values()))

@@ -140,6 +140,8 @@ def checkpoints(rank, directory):
 
 
 FRAMEWORKS = [ddp, ddp_hooks, dtensor, tensor_parallel, fsdp2, pipeline, checkpoints]
+if torch.__version__ < "2.10":  # Its stages send an int64 and receive a float32, and Gloo aborts.
+    FRAMEWORKS.remove(pipeline)
 
 
 def example(backend):

@@ -62,7 +62,11 @@ def every_call(dist, group, rank, size, shape, dtype, async_op):
     if dtype != "complex64":
         yield run("gather", out := blanks(), own(), out if rank == root else None, root)
     yield run("scatter", [x := own()], x, parts if rank == root else None, root)
-    yield run("all_to_all", out := blanks(), out, parts)
+    if dist.get_backend(group) == "gloo" and torch.__version__ < "2.13":  # It takes no lists there.
+        run("all_to_all_single", None, out := torch.stack(blanks()), torch.stack(parts))
+        yield "all_to_all", list(out)
+    else:
+        yield run("all_to_all", out := blanks(), out, parts)
     if shape:
         yield run("all_gather_single", [x := own(rows=size)], x, own(1))
         yield run("all_to_all_single", [x := own(rows=size)], x, own(1, rows=size))
@@ -251,6 +255,17 @@ def test_futures(comm, tmp_path):
             torch.futures.wait_all([start(values(rank, 3 + rank))])
         with pytest.raises(ZeroDivisionError):
             start(values(rank, 3)).then(lambda _: 1 / 0).wait()
+
+
+@pytest.mark.ranks(2)
+def test_a_work_can_be_polled_and_asked(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+        good = dist.all_reduce(torch.ones(2), async_op=True)
+        bad = dist.all_reduce(torch.ones(2 + comm.rank), async_op=True)
+        while not (good.is_completed() and bad.is_completed()):
+            time.sleep(0.001)
+        assert good.is_success() and good.result()[0].tolist() == [2, 2]
+        assert not bad.is_success() and isinstance(bad.exception(), rm.MismatchError)
 
 
 @pytest.mark.ranks(2)

@@ -35,6 +35,8 @@ def results(tmp_path_factory, python_with_torch, sizes):
     "name", ["ddp", "ddp_hooks", "dtensor", "tensor_parallel", "fsdp2", "pipeline", "checkpoints"]
 )
 def test_framework(results, name, sizes):
+    if name == "pipeline" and torch.__version__ < "2.10":
+        pytest.skip("pipelines of this release fail on Gloo too")
     size = sizes[-1]
     ours, theirs = (each[name] for each in results(size))
     assert theirs and all(each.isfinite().all() and each.any() for each in theirs)

@@ -2,6 +2,8 @@
 
 import threading
 import time
+import warnings
+from unittest import mock
 
 import pytest
 from training.backend import backend
@@ -85,15 +87,66 @@ def test_a_hook_may_wait_in_any_way(comm, tmp_path):
         def collect(work, future):
             torch.futures.collect_all([future]).wait()
 
+        def through_another_future(work, future):
+            other = torch.futures.Future()
+            future.add_done_callback(lambda _: other.set_result(None))
+            other.wait()
+
         def hook(pause, bucket):
             work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
             pause(work, future := work.get_future())
             return future.then(lambda done: done.value()[0])
 
         expected, began = gradients(layers_and_model()[1], comm.rank), time.monotonic()
-        for pause in (poll, through_the_work, in_cpp, collect):
+        for pause in (poll, through_the_work, in_cpp, collect, through_another_future):
             assert torch.equal(gradients(layers_and_model(hook, pause)[1], comm.rank), expected)
         assert time.monotonic() - began < 9  # The helper's last resort takes longer.
+
+
+@pytest.mark.ranks(2)
+def test_a_pass_that_waits_for_something_else_is_not_overtaken(comm, tmp_path):
+    with backend(tmp_path) as (_, dist):
+
+        def hook(events, bucket):
+            future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+            future.add_done_callback(lambda _: events.append("finish"))
+            threading.Event().wait(0.25 * comm.rank)
+            events.append("start")
+            return future.then(lambda done: done.value()[0])
+
+        gradients(layers_and_model(hook, events := [])[1], comm.rank)
+        assert events == ["start", "finish"]
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_waits_for_a_lock_is_helped_and_warned(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+
+        def hook(_, bucket):
+            future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
+            future.add_done_callback(lambda _: has_run.set())
+            assert has_run.wait(20)
+            return future.then(lambda done: done.value()[0])
+
+        has_run, expected = threading.Event(), gradients(layers_and_model()[1], comm.rank)
+        with (
+            mock.patch("rankmesh.torch.future._LONGEST_STALL_SECONDS", 0.1),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            assert torch.equal(gradients(layers_and_model(hook)[1], comm.rank), expected)
+        assert any("has stood still" in str(each.message) for each in caught)
+
+
+@pytest.mark.ranks(2)
+def test_a_deadlock_with_a_rank_that_has_joined(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+        from torch.distributed.algorithms.join import Join
+
+        _, model = layers_and_model()
+        with pytest.raises(rm.DeadlockError), Join([model]):
+            if comm.rank:
+                model(torch.ones(16))
+                dist.recv(torch.empty(1), 0)
 
 
 @pytest.mark.ranks(2)

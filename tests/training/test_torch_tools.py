@@ -54,9 +54,15 @@ def test_make_fx_never_drops_a_call(comm, tmp_path):
         from torch.utils.flop_counter import FlopCounterMode
 
         x = torch.ones(2)
-        for call in calls_on(dist, None).values():
-            with pytest.raises(rm.UnsupportedError, match="trace"):
-                make_fx(then_double(call))(x)
+        for name, call in calls_on(dist, None).items():
+            if torch.__version__ >= "2.14" and name not in ("asynchronous", "message"):
+                other = torch.arange(2.0) + comm.rank
+                graph = make_fx(then_double(call))(x)
+                assert "c10d" in graph.code
+                assert torch.equal(graph(other), then_double(call)(other))
+            else:
+                with pytest.raises(rm.UnsupportedError, match="trace"):
+                    make_fx(then_double(call))(x)
         graph = make_fx(lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 1)(x)
         assert graph(3 * x).tolist() == [7, 7]
         with FlopCounterMode(display=False):  # A mode that records no graph.
@@ -182,6 +188,10 @@ def pipeline_gradients(name, group):
 
 @pytest.mark.exhaustive  # It imports the compiler.
 def test_every_pipeline_schedule_gives_gloos_gradients(comm, tmp_path):
+    import torch
+
+    if torch.__version__ < "2.10":
+        pytest.skip("pipelines of this release fail on Gloo too")
     names = "GPipe 1F1B LoopedBFS Interleaved1F1B InterleavedZeroBubble ZBVZeroBubble DualPipeV"
     with backend(tmp_path) as (torch, dist):
         gloo = dist.new_group(backend="gloo")

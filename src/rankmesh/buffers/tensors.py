@@ -62,6 +62,8 @@ def array_of(tensor: Any) -> Array:
     # DLPack, because `numpy()` would leave the tensor's storage unable to be resized.
     if (array := view_tensor(tensor)) is not None:
         return array
+    if tensor.is_floating_point() and tensor.element_size() == 1:  # Torch 2.9 exports no float8.
+        return array_of(tensor.view(load_torch().uint8)).view(dtype_of(tensor))
     from rankmesh.buffers.dlpack import view_of_exporter
 
     return view_of_exporter(tensor, "the tensor")

@@ -1,6 +1,7 @@
-"""Making the process groups that `init_process_group` and `new_group` ask for."""
+"""Registering the backend, and making what `init_process_group` and `new_group` ask for."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 
@@ -16,13 +17,20 @@ from rankmesh.buffers.tensors import load_torch
 from rankmesh.comm.communicator import Communicator
 from rankmesh.core.request import Request
 from rankmesh.settings import resolve
-from rankmesh.torch import collecting, rendezvous
+from rankmesh.torch import collecting, future, interception, rendezvous
+from rankmesh.torch.c10d_backend import CAN_BE_SUBCLASSED, Backend
+from rankmesh.torch.collectives import NAME
 from rankmesh.torch.compiling import never_traced
-from rankmesh.torch.group import NAME, ProcessGroup
+from rankmesh.torch.group import ProcessGroup
 
 
+@functools.cache
 def register() -> None:
-    dist.Backend.register_backend(NAME, _make_group, extended_api=True, devices=["cpu"])
+    """The entry point that torch loads, from 2.14, when a program names the backend."""
+    # Torch's own group refuses the tensors of other devices. Ours is handed all of them.
+    devices = ["cpu", "cuda"] if CAN_BE_SUBCLASSED else ["cpu"]
+    dist.Backend.register_backend(NAME, _make_backend, extended_api=True, devices=devices)
+    future.install()
     rendezvous.install()
     collecting.install()
     load_torch()
@@ -41,8 +49,8 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
         if not dist.is_initialized():
             raise ValueError(f"there is no default group: call init_process_group({NAME!r})")
         group = dist.group.WORLD
-    if isinstance(group, ProcessGroup):
-        return group.comm
+    if comm := find_communicator(group):
+        return comm
     if isinstance(group, dist.ProcessGroup):
         raise ValueError(
             f"the group's backend is {dist.get_backend(group)!r}, not {NAME!r}; "
@@ -51,18 +59,36 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
     raise TypeError(f"group must be a process group that this rank belongs to, not {group!r}")
 
 
+def find_communicator(group: object) -> Communicator | None:
+    if isinstance(group, ProcessGroup):
+        return group.comm
+    backend = interception.backend_of(group)
+    return backend.collectives.comm if backend else None
+
+
 @never_traced
-def _make_group(options: Any, _: object) -> ProcessGroup:
-    ranks, default = options.global_ranks_in_group, dist.group.WORLD
-    if ranks and isinstance(default, ProcessGroup):
+def _make_backend(options: Any, _: object) -> Backend | ProcessGroup:
+    if not CAN_BE_SUBCLASSED:
+        group = ProcessGroup(_make_communicator(options), options.store)
+        group.set_timeout(options.timeout)
+        return group
+    # Torch asks again for each device of a mixed string that names us more than once.
+    if not (backend := interception.backend_of(options.process_group)):
+        backend = Backend(_make_communicator(options), options.timeout)
+        interception.adopt(options.process_group, backend)
+    return backend
+
+
+def _make_communicator(options: Any) -> Communicator:
+    ranks, default = options.global_ranks_in_group, find_communicator(dist.group.WORLD)
+    if ranks and default:
         # Within one job, a deadlock is found whichever groups it runs through.
-        comm = default.comm.subgroup(ranks)
+        comm = default.subgroup(ranks)
         assert comm
     else:
         comm = _join(options)
     comm.name = f"group {options.group_id}" if ranks else "world"
-    comm._configure(stall_timeout=options.timeout.total_seconds())
-    return ProcessGroup(comm, options.store)
+    return comm
 
 
 def _join(options: Any) -> Communicator:

@@ -13,7 +13,7 @@ import torch
 
 from rankmesh.core.request import await_first
 from rankmesh.torch.compiling import never_traced
-from rankmesh.torch.future import Future
+from rankmesh.torch.future import Future, wait_in_cpp
 
 _LOOK_SECONDS = 0.01
 _collect_in_cpp = torch._C._collect_all
@@ -47,7 +47,7 @@ class _Collection(Future):
     def _notice(self, index: int, _: object = None) -> None:
         """That this member is complete. Several threads may do so."""
         try:
-            torch._C.Future.wait(self._members[index])
+            wait_in_cpp(self._members[index])
         except BaseException as error:
             self._end(None, error)
         else:

@@ -12,12 +12,11 @@ when the callbacks of DDP's futures run never depends on when their calls finish
 """
 
 import atexit
-import contextlib
-import linecache
 import sys
 import threading
 import time
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -25,13 +24,33 @@ from typing import Any, NoReturn
 import torch
 
 from rankmesh.core.request import Request
-from rankmesh.diagnostics.threads import stack_of
 from rankmesh.torch.compiling import never_traced
 
-_LOOK_SECONDS = 0.01
-_LONGEST_STALL_SECONDS = 10
+wait_in_cpp = torch._C.Future.wait
+
+_LOOK_SECONDS = 0.1
+_LONGEST_STALL_SECONDS = 10  # A wait of ours wakes far more often, so it never looks like a stall.
+_STALL_WARNING = (
+    f"a backward pass has stood still for {_LONGEST_STALL_SECONDS} s, so the callbacks of its "
+    "futures now run on another thread, and collectives that they start may lose their order. "
+    "If a hook is waiting for a callback, let it wait for a torch future"
+)
 _helpers: "weakref.WeakKeyDictionary[threading.Thread, Callable[[], bool]]"
 _helpers = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    torch._C.Future.wait = _wait_for_any_future
+
+
+@never_traced
+def _wait_for_any_future(future: Any) -> Any:
+    """A future that is not ours may depend on the backlog, as those that `Join` waits for do."""
+    if isinstance(future, Future):
+        future._drive()
+    elif not _this_thread.is_driving:
+        _this_thread.backlog.wait()
+    return wait_in_cpp(future)
 
 
 @never_traced
@@ -73,7 +92,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def wait(self) -> Any:
         self._drive()
-        return super().wait()
+        return wait_in_cpp(self)
 
     def value(self) -> Any:
         self._drive()
@@ -144,7 +163,8 @@ class _EndOfPass:
 class _Backlog:
     """The futures of one thread's backward pass. They complete in order, and only on demand.
 
-    A helper supplies the demand of a wait in C++, which shows only in the thread standing still.
+    A wait for any torch future is a demand. Other waits, such as for a lock that a callback is to
+    release, show only in the thread using no CPU time. A helper ends those, as a last resort.
     """
 
     def __init__(self) -> None:
@@ -158,14 +178,15 @@ class _Backlog:
         with self._staffing:
             self._futures[future] = None
             if not (self._helper and self._helper.is_alive()):
-                thread = threading.get_ident()
-                clock = time.pthread_getcpuclockid(thread)
-                self._helper = _start_helper(
-                    lambda: self._help(thread, clock), lambda: self._is_helping
-                )
+                self._start_helper(time.pthread_getcpuclockid(threading.get_ident()))
 
     def discard(self, future: Future) -> None:
         self._futures.pop(future, None)
+
+    def wait(self) -> None:
+        """For all of them, since how many another future needs may depend on timing."""
+        for future in list(self._futures):
+            future.wait()
 
     def drive_through(self, last: Future | None) -> None:
         if last and last not in self._futures:
@@ -182,21 +203,30 @@ class _Backlog:
             finally:
                 _this_thread.is_driving = was_driving
 
-    def _help(self, thread: int, clock: int) -> None:
+    def _start_helper(self, clock: int) -> None:
+        self._helper = _start_helper(lambda: self._help(clock), lambda: self._is_helping)
+
+    def _help(self, clock: int) -> None:
         used, looks = None, 0
-        while True:
+        while looks * _LOOK_SECONDS < _LONGEST_STALL_SECONDS:
             time.sleep(_LOOK_SECONDS)
             with self._staffing:
                 if not self._futures:
                     self._helper = None
                     return
-            with contextlib.suppress(OSError):  # The thread has ended.
+            try:
                 looks = looks + 1 if used == (used := time.clock_gettime_ns(clock)) else 0
-                if not (looks and _needs_help(thread, looks * _LOOK_SECONDS)):
-                    continue
-            self._is_helping = True
+            except OSError:  # The thread has ended.
+                break
+        self._is_helping = True
+        try:
+            warnings.warn(_STALL_WARNING, RuntimeWarning, stacklevel=1)
+        finally:
             self.drive_through(None)
-            self._is_helping, used = False, None
+            self._is_helping = False
+            # No deadlock is found while a thread that has made calls lives on, so another watches.
+            with self._staffing:
+                self._start_helper(clock)
 
 
 class _ThisThread(threading.local):
@@ -206,17 +236,6 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-
-
-def _needs_help(thread: int, stalled_seconds: float) -> bool:
-    """A thread that merely sleeps, reads a file or waits for a peer must not be overtaken."""
-    frame = next(stack_of(thread), None)
-    if frame is None:
-        return True
-    if frame.f_globals.get("__name__", "").startswith("rankmesh."):
-        return False
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-    return "wait" in line or stalled_seconds > _LONGEST_STALL_SECONDS
 
 
 def _is_in_backward() -> bool:

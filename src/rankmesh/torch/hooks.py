@@ -14,9 +14,9 @@ from rankmesh.bootstrap.adoption import from_torch
 from rankmesh.gradients import GradientSync
 from rankmesh.gradients.compression import Compression, check_compression
 from rankmesh.gradients.state import read_state, write_state
+from rankmesh.torch.backend import find_communicator
 from rankmesh.torch.compiling import never_traced
 from rankmesh.torch.future import Future
-from rankmesh.torch.group import ProcessGroup
 from rankmesh.torch.operands import overwrite
 
 
@@ -34,7 +34,7 @@ class CompressionState:
         check_compression(compression, "mean")
         self._compression = compression
         self._group = group = model.process_group
-        self._comm = group.comm if isinstance(group, ProcessGroup) else from_torch(group)
+        self._comm = find_communicator(group) or from_torch(group)
         self._names = {id(each): name for name, each in model.module.named_parameters()}
         self._syncs: dict[tuple[str, ...], GradientSync] = {}  # By their buckets' parameters.
         self._unplaced = write_state(0, {}, ())  # The error of parameters that are in no sync.

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankmesh.geometry import Layout
-from rankmesh.torch.group import NAME
+from rankmesh.torch.collectives import NAME
 
 
 def device_mesh(layout: Layout, device_type: str = "cpu") -> DeviceMesh:

@@ -37,7 +37,8 @@ def _terms(
     if name is None:
         if op.op != ReduceOp.RedOpType.PREMUL_SUM:
             raise ValueError(f"op must be one of torch's reduce operations, not {op.op}")
-        factor = torch.as_tensor(op.factor, dtype=torch.float64).item()
+        _, given = op.__getstate__()  # Older releases have no `op.factor`.
+        factor = torch.as_tensor(given, dtype=torch.float64).item()
         if x.dtype.kind in "biu":
             raise TypeError(f"PREMUL_SUM takes floating-point tensors, not {x.dtype}")
         return np.multiply(x, factor, out=np.empty_like(x), casting="unsafe"), "sum"

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 import torch.distributed as dist
 
 from rankmesh.core.request import Request, wait_all
@@ -101,3 +102,21 @@ class Work(dist.Work):  # type: ignore[misc]
         return status.source
 
     source_rank = _source_rank
+
+
+@never_traced
+class WorkForCpp(dist.Work):  # type: ignore[misc]
+    """For DDP's built-in float16 hook, whose future must hold a list of tensors in C++'s own form.
+
+    Python can make such a future only complete, so `get_future` waits.
+    """
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return self._work.wait(timeout)
+
+    def get_future(self) -> Any:
+        return torch._C.fork(self._work.result)
