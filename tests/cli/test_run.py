@@ -135,6 +135,15 @@ def test_bound_ranks_lead_sessions_unless_the_job_is_nice(tmp_path):
 
     assert leads() == ["True True"] * 2
     assert leads("--no-bind") == leads(before=["nice"]) == ["False True"] * 2
+    like_condas = """if True:
+        import os, runpy
+        def refuse(*_, **__):
+            raise NotImplementedError("setsid unavailable on this platform")
+        os.posix_spawnp = refuse
+        runpy.run_module("rankmesh", run_name="__main__")
+    """
+    command = [sys.executable, "-c", like_condas, "run", "-n", 2, script]
+    assert jobs.execute(command, tmp_path).lines == ["True True"] * 2
 
 
 @pytest.mark.parametrize(

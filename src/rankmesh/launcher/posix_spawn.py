@@ -22,8 +22,20 @@ def start_process(
 
     All of those must be above 2.
     """
-    if directory is not None:  # Python's posix_spawn has no action for that.
-        return _start_in(directory, command, environment, streams, pass_fds)
+    if directory is None:  # Python's posix_spawn has no action for that.
+        # A Python that was built for an old glibc, as conda's is, has none for a session either.
+        with contextlib.suppress(NotImplementedError):
+            return _spawn(command, environment, streams, pass_fds, leads_session)
+    return _fork_and_execute(command, environment, streams, pass_fds, directory, leads_session)
+
+
+def _spawn(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    streams: Sequence[int],
+    pass_fds: Sequence[int],
+    leads_session: bool,
+) -> int:
     actions: list[tuple[int, ...]] = []
     for fd in pass_fds:  # By way of 0, since before glibc 2.29 dup2(fd, fd) kept FD_CLOEXEC.
         actions += [(os.POSIX_SPAWN_DUP2, fd, 0), (os.POSIX_SPAWN_DUP2, 0, fd)]
@@ -49,12 +61,13 @@ def _inheritable() -> set[int]:
     return found
 
 
-def _start_in(
-    directory: str,
+def _fork_and_execute(
     command: Sequence[str],
     environment: Mapping[str, str],
     streams: Sequence[int],
     pass_fds: Sequence[int],
+    directory: str | None,
+    leads_session: bool,
 ) -> int:
     import subprocess  # It takes 7 ms, with the modules that it needs.
 
@@ -67,7 +80,8 @@ def _start_in(
         stdout=stdout,
         stderr=stderr,
         pass_fds=pass_fds,
-        process_group=0,
+        start_new_session=leads_session,
+        process_group=None if leads_session else 0,
     )
     process.returncode = 0  # Or the object would wait for the process when it is dropped.
     return process.pid
