@@ -1,7 +1,9 @@
 """Time an all_reduce inside `jax.jit`, against mpi4jax on each MPI.
 
 "loop" is one call of many in a compiled loop. "function" is a jitted function of one call, which
-includes what JAX takes to start it. mpi4jax is compiled for each MPI the first time.
+includes what JAX takes to start it. A round takes the best of nine runs.
+
+mpi4jax is compiled for each MPI the first time.
 """
 
 import os
@@ -24,8 +26,8 @@ BUILDS = HERE.parent / "build" / "mpi4jax"
 # Intel MPI's wheel has no compiler, and has MPICH's binary interface.
 COMPILED_FOR = {"openmpi": "openmpi", "mpich": "mpich", "intelmpi": "mpich"}
 CASES = [
-    *(Case("loop", nbytes) for nbytes in (8, 1024, 2**16, 2**20, 2**24)),
-    *(Case("function", nbytes) for nbytes in (8, 2**20, 2**24)),
+    *(Case("loop", nbytes) for nbytes in (8, 1024, 2**20, 2**23)),
+    *(Case("function", nbytes) for nbytes in (8, 2**20)),
 ]
 
 

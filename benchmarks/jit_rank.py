@@ -5,13 +5,12 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import numpy as np
 from peer_rank import loop
 
-TURNS = 7
+TURNS = 9
 
 
 def serve(interface: str, directory: str) -> None:
@@ -33,29 +32,27 @@ def serve(interface: str, directory: str) -> None:
         rank, size = comm.rank, comm.size
         all_reduce = largest = functools.partial(comm.all_reduce, op="max")
 
-    @functools.cache
-    def prepare(how: str, nbytes: int) -> tuple[Any, Any, int]:
-        x = jax.numpy.full(nbytes // 4, rank, np.float32)
-        if how == "function":
-            return jax.jit(all_reduce), x, 1
-        calls = min(20_000, 2**26 // nbytes)
-        return (
-            jax.jit(lambda x: jax.lax.fori_loop(0, calls, lambda _, y: all_reduce(y), x)),
-            x,
-            calls,
-        )
+    once = jax.jit(all_reduce)
+    repeated = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: all_reduce(y), x))
 
-    def measure(how: str, nbytes: int) -> tuple[float, bool]:
-        (function, x, calls), times = prepare(how, nbytes), []
-        repeats = 1 if calls > 1 else min(30, 2**25 // nbytes)
+    def best_time(function: Any, *arguments: Any) -> float:
+        times = []
         for _turn in range(TURNS):
             largest(0)
             began = time.perf_counter()
-            for _ in range(repeats):
-                result = function(x)
-            result.block_until_ready()
-            times.append((time.perf_counter() - began) / (calls * repeats))
-        return largest(median(times)), not largest(int((np.asarray(result) != size - 1).any()))
+            function(*arguments).block_until_ready()
+            times.append(time.perf_counter() - began)
+        return largest(min(times))
+
+    def measure(how: str, nbytes: int) -> tuple[float, bool]:
+        x = jax.device_put(np.full(nbytes // 4, rank, np.float32))
+        if how == "function":
+            seconds, result = best_time(once, x), once(x)
+        else:
+            calls = min(1000, max(2, 2**23 // nbytes))
+            seconds = (best_time(repeated, x, 1 + calls) - best_time(repeated, x, 1)) / calls
+            result = repeated(x, 1)
+        return seconds, not largest(int((np.asarray(result) != size - 1).any()))
 
     loop["serve"](measure, rank, directory)
 
