@@ -289,6 +289,15 @@ def test_a_receive_with_no_shape_warns_that_it_runs_once(comm):
         assert jax.jit(lambda x: x + comm.broadcast())(1.0).tolist() == [2, 2]
 
 
+@pytest.mark.ranks(2)
+def test_a_function_compiled_ahead_of_time(comm):
+    import jax
+
+    x = jax.numpy.ones(2)
+    function = jax.jit(comm.all_reduce).lower(x).compile()
+    assert [function(x + turn).tolist() for turn in range(3)] == [[2, 2], [4, 4], [6, 6]]
+
+
 @exhaustive
 @pytest.mark.ranks(4)
 def test_mesh_axes(comm):

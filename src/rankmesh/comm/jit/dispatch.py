@@ -29,6 +29,7 @@ class Communication(effects.Effect):  # type: ignore[misc]
 
 EFFECT = Communication()
 _XLA_ERRORS = jax.errors.JaxRuntimeError, ValueError
+_initialize = ExecuteReplicated.__init__
 _execute = ExecuteReplicated.__call__
 _token_input = RuntimeTokenSet.get_token_input
 _ready_tokens: dict[tuple[Any, ...], Any] = {}  # By their devices.
@@ -101,6 +102,12 @@ def _execute_in_order(executable: Any, *arguments: Any) -> Any:
     return _native.run_compiled(_run, (executable, arguments))
 
 
+def _initialize_for_python(executable: Any, *arguments: Any, **keywords: Any) -> None:
+    """JAX would start one that was compiled ahead of time from C++, and leave out its token."""
+    _initialize(executable, *arguments, **keywords)
+    executable.has_unordered_effects |= EFFECT in executable.ordered_effects
+
+
 def register_effect() -> None:
     for allowed in (
         effects.ordered_effects,
@@ -110,5 +117,6 @@ def register_effect() -> None:
         effects.remat_allowed_effects,
     ):
         allowed.add_type(Communication)
+    setattr(ExecuteReplicated, "__init__", _initialize_for_python)  # noqa: B010
     setattr(ExecuteReplicated, "__call__", _execute_in_order)  # noqa: B010
     setattr(RuntimeTokenSet, "get_token_input", _ready_token_input)  # noqa: B010
