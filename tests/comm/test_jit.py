@@ -299,6 +299,20 @@ def test_a_function_compiled_ahead_of_time(comm):
 
 
 @exhaustive
+@pytest.mark.ranks(2)
+def test_out_may_give_a_shape_outside_jit(comm):
+    import jax
+
+    peer = 1 - comm.rank
+    x, expected = jax.numpy.asarray(filled(comm.rank, 2 + comm.rank)), filled(peer, 2 + peer)
+    out = jax.ShapeDtypeStruct(expected.shape, x.dtype)
+    assert_trees_equal(comm.sendrecv(x, dest=peer, source=peer, out=out), expected)
+    assert_trees_equal(comm.sendrecv(x, dest=peer, source=peer), expected)
+    comm.send(x, peer)
+    assert_trees_equal(comm.recv(peer, out=out), expected)
+
+
+@exhaustive
 @pytest.mark.ranks(4)
 def test_mesh_axes(comm):
     import jax

@@ -65,7 +65,8 @@ def traced_form(validator: Callable[..., object], array: object) -> Callable[...
     """What to call in place of the method, if anything. `array` is its `x`, or else its `out`."""
     jax = sys.modules["jax"]
     if not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) and not is_tracing():
-        return None
+        is_both = validator.__name__ == "sendrecv"
+        return functools.partial(_sendrecv_by_shape, validator) if is_both else None
     if validator.__name__ not in _METHODS:
         return None
     if array is None and sys._getframe(1).f_globals.get("__name__", "").startswith("rankmesh."):
@@ -79,3 +80,10 @@ def traced_form(validator: Callable[..., object], array: object) -> Callable[...
             f"rankmesh cannot keep traced calls in order on JAX {jax.__version__}: {error}"
         ) from error
     return functools.partial(trace, validator)
+
+
+def _sendrecv_by_shape(validator: Callable[..., object], /, *positional: Any, **named: Any) -> Any:
+    """Outside `jit`, its `out` too may only give a shape."""
+    out = named.get("out")
+    traced = isinstance(out, sys.modules["jax"].ShapeDtypeStruct) and traced_form(validator, out)
+    return traced(*positional, **named) if traced else NotImplemented
