@@ -14,7 +14,10 @@ import rankmesh.array as ra
 from rankmesh import settings
 from rankmesh.cli.commands import commands as group
 
-PACKAGES = ["rankmesh", "rankmesh.array", "rankmesh.gradients", "rankmesh.torch", "rankmesh.MPI"]
+PACKAGES = [
+    *("rankmesh", "rankmesh.array", "rankmesh.autograd", "rankmesh.gradients"),
+    *("rankmesh.torch", "rankmesh.MPI"),
+]
 # Only rankmesh makes these, so their constructors are not public.
 MADE_FOR_USERS = (rm.Communicator, rm.Mesh, rm.Request, ra.ShardedArray, ra.Plan, rm.Relation)
 PLUMBING = {

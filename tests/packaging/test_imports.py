@@ -14,8 +14,10 @@ PROGRAM = f"""
 
     def job(comm):
         import numpy as np, rankmesh.array as ra
+        from rankmesh import autograd as ag
         from rankmesh.gradients import GradientSync
 
+        ag.shift(ag.all_gather(np.ones(3), comm), comm)
         comm.mesh(dp=-1)["dp"].all_reduce(np.ones(3), async_op=True).wait()
         comm.all_gather_object(comm.broadcast(1.5))
         ra.ones(5, over=comm).sum()

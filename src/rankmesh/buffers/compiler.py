@@ -1,15 +1,20 @@
 """Lets a function under torch.compile make calls, each of which ends a graph and runs as it is."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+_AUTOGRAD = os.path.join(os.path.dirname(os.path.dirname(__file__)), "autograd", "")
 
 
 def hide_from_compiler() -> None:
     """Otherwise it would compile this package's functions too, and its NumPy code as PyTorch's."""
     if rules := sys.modules.get("torch._dynamo.trace_rules"):
         rules.add("rankmesh")
+        # It follows a compiled function into this package, which puts its calls into the graph.
+        rules.get_mod_inlinelist().add(_AUTOGRAD)
 
 
 def bind_for_compiler(method: Any, instance: object, _: object = None) -> Any:

@@ -24,7 +24,7 @@ def warn_of_cut_gradient(is_out: bool) -> None:
     file, _, library = os.fsdecode(site[0]).partition(" via ")
     file, line = file.rsplit(":", 1) if library else (file, site[1])
     warnings.warn_explicit(
-        f"{problem}. To train through it, make the call in a torch.autograd.Function. "
+        f"{problem}. To train through it, use rankmesh.autograd. "
         "If that is not meant, pass a detached tensor or use torch.no_grad()",
         UserWarning,
         file,

@@ -12,6 +12,7 @@ from rankmesh._native import Dtype, Kind, Op, Outcome
 from rankmesh.buffers.buffer import ArraySpec, Buffer
 from rankmesh.buffers.dtypes import dtype_named
 from rankmesh.buffers.ops import CustomOp
+from rankmesh.diagnostics.derivatives import Serial, describe_derivative, describe_shift
 from rankmesh.diagnostics.wording import name_ranks, name_site, table
 from rankmesh.errors import MismatchError
 
@@ -52,6 +53,8 @@ class Purpose(IntEnum):
     tree_report = 23
     Open = 32  # Of the adapter's files.
     collective = 33  # Of the adapter, refused before it was known which.
+    derivative = 40  # Of rankmesh.autograd, as is the next.
+    shift = 41
     # The adapter's calls that are lists of messages.
     Bcast = 64
     Gather = 65
@@ -134,7 +137,12 @@ def describe_call(record: bytes, size: int, note: bytes = b"") -> str:
     kind, purpose, op, root, axis, join_axis, refused, spec, out_length, bounds, expected = Record(
         *_native.read_record(record, size)
     )
-    if purpose > Purpose.OBJECTS:
+    if purpose == Purpose.derivative and not refused:
+        return describe_derivative(Serial(*spec[3][1:]))
+    if purpose == Purpose.shift:
+        name, arguments = "ag.shift", [str(ArraySpec(*spec)), describe_shift(root, size)]
+        arguments += [f"expecting length {sum(expected)}"] * bool(expected)
+    elif purpose > Purpose.OBJECTS:
         name = Purpose(purpose).name
         arguments = [f"op={note.decode(errors='replace')}"] if op is Op.custom and note else []
     elif purpose == Purpose.OBJECTS:
