@@ -36,15 +36,19 @@ def apply(
     # Taking its id makes the compiler guard on which communicator it is.
     number, rank, size, file, line = _find_constants(comm, id(comm))
     rule = MAKERS[function](x.shape, rank, size, *arguments)
+    total = None
     has_own_counts = function == "all_to_all" and arguments[2] is not None
     if has_own_counts and rule.axis == rule.join_axis and len(rule.recv_counts) == 0:
         # The ranks first tell each other their counts, which become unbacked sizes.
         swap = Rule("all_to_all", counts=(1,) * size, recv_counts=(1,) * size)
         sent = torch.tensor(rule.counts, device="cpu")
-        arriving, _ = _collective(sent, None, number, file, line, *swap)
+        arriving, _ = _collective(sent, None, number, file, line, None, *swap)
         rule = rule._replace(recv_counts=tuple(arriving.tolist()))
+        total = arriving.sum().item()  # Inductor cannot save a tensor whose length is a sum.
+    elif function == "all_to_all" and isinstance(arguments[3], torch.Tensor):
+        total = arguments[3].sum().item()
     rule = assuming_like_ranks(rule, x.shape, rank, size)
-    return _collective(x, None, number, file, line, *rule)[0], rule
+    return _collective(x, None, number, file, line, total, *rule)[0], rule
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -64,12 +68,14 @@ def _find_constants(comm: Communicator, _: int) -> tuple[int, int, int, str, int
 @torch.library.custom_op(  # type: ignore[untyped-decorator]
     "rankmesh::differentiable_collective",
     mutates_args=(),
-    schema="(Tensor x, Tensor? origin, int comm, str file, int line, str name, bool mean, "
-    "int axis, int join_axis, int root, int steps, bool periodic, SymInt[] counts, "
+    schema="(Tensor x, Tensor? origin, int comm, str file, int line, SymInt? total, str name, "
+    "bool mean, int axis, int join_axis, int root, int steps, bool periodic, SymInt[] counts, "
     "SymInt[] recv_counts) -> (Tensor, Tensor)",
     tags=torch.Tag.cudagraph_unsafe,
 )
-def _collective(x: Any, origin: Any, number: int, file: str, line: int, *fields: Any) -> Any:
+def _collective(
+    x: Any, origin: Any, number: int, file: str, line: int, total: Any, *fields: Any
+) -> Any:
     call = Call(_communicators[number], Rule(*fields), (os.fsencode(file), line))
     if origin is not None:
         call.serial = Serial(*origin.tolist()).derived(False)
@@ -81,8 +87,10 @@ def _collective(x: Any, origin: Any, number: int, file: str, line: int, *fields:
 
 
 @_collective.register_fake  # type: ignore[untyped-decorator]
-def _(x: Any, origin: Any, number: int, file: str, line: int, *fields: Any) -> Any:
+def _(x: Any, origin: Any, number: int, file: str, line: int, total: Any, *fields: Any) -> Any:
     rule, comm = Rule(*fields), _communicators[number]
+    if total is not None:
+        rule = rule._replace(recv_counts=[total])
     is_inexact = x.is_floating_point() or x.is_complex()
     dtype = torch.float64 if rule.mean and not is_inexact else x.dtype
     serial = torch.empty(len(Serial._fields), dtype=torch.int64, device="cpu")
@@ -100,13 +108,15 @@ def _(mode: Any, *call: Any) -> Any:
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: tuple[Any, Any]) -> None:
-    ctx.place, ctx.rule = inputs[2:5], Rule(*inputs[5:])
+    ctx.place, ctx.rule = inputs[2:5], Rule(*inputs[6:])
+    is_along_one_axis = ctx.rule.name == "all_to_all" and ctx.rule.axis == ctx.rule.join_axis
+    ctx.total = inputs[0].shape[ctx.rule.axis] if is_along_one_axis else None
     ctx.save_for_backward(output[1])
 
 
 def _backward(context: Any, gradient: Any, _: Any) -> tuple[Any, ...]:
     [serial], rule = context.saved_tensors, adjoint(context.rule)
-    y, _ = _collective(gradient, serial, *context.place, *rule)
+    y, _ = _collective(gradient, serial, *context.place, context.total, *rule)
     return y, *[None] * (len(context.needs_input_grad) - 1)
 
 
