@@ -15,7 +15,8 @@ CPP := $(shell find native tests/native -name '*.?pp')
 
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
-	bench-adapter bench-busy compiled-libraries bench-everyday-engines mistakes soak tsan asan clean
+	bench-adapter bench-busy compiled-libraries bench-everyday-engines mistakes soak tsan asan clean \
+	bench-autograd bench-jit
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -79,6 +80,12 @@ bench-arrays: $(VENV)/tools
 
 bench-torch: $(VENV)/tools
 	$(BIN)/python benchmarks/training.py $(ARGS)
+
+bench-autograd: $(VENV)/tools
+	$(BIN)/python benchmarks/autograd.py $(ARGS)
+
+bench-jit: $(VENV)/tools
+	$(BIN)/python benchmarks/jit.py $(ARGS)
 
 bench-gradients: $(VENV)/tools
 	$(BIN)/python benchmarks/gradients.py $(ARGS)

@@ -18,6 +18,8 @@ nav:
       - layouts.md
       - arrays.md
       - training.md
+      - autograd.md
+      - jax.md
       - gradients.md
       - clusters.md
       - errors.md
@@ -37,6 +39,7 @@ nav:
   - Reference:
       - reference/rankmesh.md
       - reference/array.md
+      - reference/autograd.md
       - reference/gradients.md
       - reference/torch.md
 

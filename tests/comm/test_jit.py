@@ -409,3 +409,13 @@ def test_recv_counts_of_eager_gathers_are_checked(comm, length):
         for gather in (comm.all_gather, comm.gather):
             with pytest.raises(rm.MismatchError, match="recv_counts"):
                 gather(x, recv_counts=[length + 1, length - 1], out=out)
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_float64_is_no_packed_dtype(comm):
+    import jax
+
+    with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
+        total = jax.jit(comm.all_reduce)(np.array([2.0**-40 + comm.rank]))
+    assert total.dtype == np.float64 and total.tolist() == [1 + 2.0**-39]

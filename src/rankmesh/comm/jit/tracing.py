@@ -81,7 +81,7 @@ def _spec(comm: Base, x: Any, argument: str) -> Spec | None:
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         raise TypeError(f"{argument} has dtype {x.dtype}; for keys, pass jax.random.key_data")
     spec = Spec(tuple(x.shape), np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)))
-    if spec.dtype.name.startswith(("int2", "uint2", "int4", "uint4", "float4", "float6")):
+    if spec.dtype.name.startswith(("int2", "uint2", "int4", "uint4", "float4_", "float6_")):
         raise TypeError(f"{argument} has dtype {x.dtype}, which XLA packs; use one of whole bytes")
     as_input(spec.stand_in(), comm._engine.settings.max_message_bytes, argument)
     return spec
