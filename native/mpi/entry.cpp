@@ -33,6 +33,8 @@ nb::object run_handler(Arguments& arguments) {
 
 void define_handler(const char* name, Handler handler) { handlers[name] = handler; }
 
+Handler find_handler(const char* name) { return handlers.at(name); }
+
 nb::object try_handler(nb::handle method, nb::handle all) {
   const auto* entry = reinterpret_cast<Method*>(method.ptr());
   if (!is_method(method) || !entry->handler || !PyTuple_Check(all.ptr())) return {};

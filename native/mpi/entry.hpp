@@ -21,6 +21,7 @@ using Handler = nb::object (*)(const Arguments&);
 constexpr int kQuery = -1;  // The variant of a call that involves no other rank.
 // Python then finds it by that name.
 void define_handler(const char* name, Handler handler);
+Handler find_handler(const char* name);
 // Runs only the handler of such a method, on a tuple of all its arguments.
 nb::object try_handler(nb::handle method, nb::handle arguments);
 

@@ -91,10 +91,35 @@ nb::object start_one(const Arguments& arguments) {
   return restart(arguments.raw[0]) ? nb::none() : nb::object();
 }
 
+// Null unless it is a persistent request.
+Handler handler_of(PyObject* handle) {
+  PyObject* const held = state_of<"Request">(handle);
+  PyObject* const method = held && Py_IS_TYPE(held, state_type) ? as_state(held).method : nullptr;
+  return method && is_method(method) ? reinterpret_cast<Method*>(method)->handler : nullptr;
+}
+
+// MPI allows any order. The sends go ahead of the receives, to be on their way while those are
+// posted, and nothing else is overtaken. Gives a bit for each that has started.
+u64 start_sends(PyObject* requests) {
+  static const Handler sends = find_handler("send"), receives = find_handler("receive");
+  u64 started = 0;
+  for (int index = 0; index < std::min<Py_ssize_t>(PySequence_Fast_GET_SIZE(requests), 64);
+       ++index) {
+    const nb::object request = nb::borrow(PySequence_Fast_ITEMS(requests)[index]);
+    const Handler handler = handler_of(request.ptr());
+    if (handler == receives) continue;
+    if (handler != sends || !restart(request.ptr())) break;
+    started |= u64(1) << index;
+  }
+  return started;
+}
+
 nb::object start_all(const Arguments& arguments) {
   PyObject* const requests = arguments.at(0);
   if (!PyList_CheckExact(requests) && !PyTuple_CheckExact(requests)) return {};
-  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(requests); ++index) {
+  u64 started = start_sends(requests);
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(requests); ++index, started >>= 1) {
+    if (started & 1) continue;
     const nb::object request = nb::borrow(PySequence_Fast_ITEMS(requests)[index]);
     if (!restart(request.ptr())) call_method<"Start">(request);
   }

@@ -186,3 +186,36 @@ def test_mpi4py_fft(tmp_path):
         print(MPI.get_vendor()[0])
     """
     assert run(tmp_path, 4, source).lines == ["rankmesh"] * 4
+
+
+def test_only_a_programs_first_tensor_is_read_in_python(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        x, y, entered = torch.arange(3.0), torch.zeros(3), []
+        for _ in range(2):
+            comm.Allreduce(x, y)
+        x += 1
+        sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame))
+        comm.Allreduce(x, y)
+        sys.setprofile(None)
+        print(y.tolist(), entered)
+    """
+    assert run(tmp_path, 1, source).lines == ["[1.0, 2.0, 3.0] []"]
+
+
+def test_startall_keeps_the_order_of_sends_and_of_receives(tmp_path):
+    source = """
+        other, got = 1 - comm.rank, np.zeros((70, 1))
+        sent = np.arange(70.0).reshape(70, 1) + 100 * comm.rank
+        requests = []
+        for x, y in zip(sent, got):
+            requests += [comm.Recv_init(y, other), comm.Send_init(x, other)]
+        for step in range(3):
+            MPI.Prequest.Startall(requests)
+            MPI.Request.Waitall(requests)
+            assert got.ravel().tolist() == [100 * other + step + n for n in range(70)]
+            sent += 1
+        print("in order")
+    """
+    assert run(tmp_path, 2, source).lines == ["in order"] * 2

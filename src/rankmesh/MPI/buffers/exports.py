@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rankmesh.buffers.array_kinds import ArrayKind, array_kind_of
+from rankmesh.buffers.tensors import load_torch
 from rankmesh.deferred import np
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ def export(obj: Any, writable: bool) -> Export:
     except (TypeError, BufferError):
         if hasattr(obj, "__dlpack__"):
             found = _from_dlpack(obj)
+            if array_kind_of(obj) is ArrayKind.TORCH:
+                load_torch()  # So that the handlers read the next tensor themselves.
         elif hasattr(obj, "__cuda_array_interface__"):
             found = _from_cuda_interface(obj)
         else:
