@@ -163,3 +163,18 @@ def Flush_buffer() -> None:
 
 def Iflush_buffer() -> Request:
     return started(Activity())
+
+
+class BufferHolder:
+    """The same calls on a communicator or a session, whose state has a `buffer`."""
+
+    def Attach_buffer(self: Any, buf: Any) -> None:
+        self._live().buffer = attached(self._live().buffer, buf)
+
+    def Detach_buffer(self: Any) -> Any:
+        state = self._live()
+        buf, state.buffer = state.buffer, None
+        return buf
+
+    Flush_buffer = staticmethod(Flush_buffer)
+    Iflush_buffer = staticmethod(Iflush_buffer)

@@ -23,7 +23,7 @@ class _State:
     buffer: Any = None
 
 
-class Session(Handle[_State]):
+class Session(Handle[_State], environment.BufferHolder):
     _error_class = c.ERR_SESSION
 
     @classmethod
@@ -58,17 +58,6 @@ class Session(Handle[_State]):
         if name not in _PSETS:
             raise MPIException(c.ERR_ARG, f"the process sets are {_PSETS}, and not {name!r}")
         return Group._from_ids(own.group if name == _WORLD else [own.group[own.rank]])
-
-    def Attach_buffer(self, buf: Any) -> None:
-        self._live().buffer = environment.attached(self._live().buffer, buf)
-
-    def Detach_buffer(self) -> Any:
-        state = self._live()
-        buf, state.buffer = state.buffer, None
-        return buf
-
-    Flush_buffer = staticmethod(environment.Flush_buffer)
-    Iflush_buffer = staticmethod(environment.Iflush_buffer)
 
     def Get_errhandler(self) -> Errhandler:
         return Errhandler(self._live().errhandler)

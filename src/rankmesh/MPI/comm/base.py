@@ -31,7 +31,9 @@ __all__ = ["COMM_NULL", "Comm"]
 CLASSES: dict[object, type["Comm"]] = {}
 
 
-class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives):
+class Comm(
+    Handle[Context], Attributed, Messages, Collectives, ObjectCollectives, environment.BufferHolder
+):
     _error_class = c.ERR_COMM
 
     @classmethod
@@ -184,17 +186,6 @@ class Comm(Handle[Context], Attributed, Messages, Collectives, ObjectCollectives
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         self._live().core.abort(operator.index(errorcode) % 256)
-
-    def Attach_buffer(self, buf: Any) -> None:
-        self._live().buffer = environment.attached(self._live().buffer, buf)
-
-    def Detach_buffer(self) -> Any:
-        context = self._live()
-        buf, context.buffer = context.buffer, None
-        return buf
-
-    Flush_buffer = staticmethod(environment.Flush_buffer)
-    Iflush_buffer = staticmethod(environment.Iflush_buffer)
 
     def Get_errhandler(self) -> Errhandler:
         return Errhandler(self._live().errhandler or ERRORS_RETURN)
