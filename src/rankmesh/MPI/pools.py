@@ -66,8 +66,8 @@ def _watching(loop: Callable[..., None], role: str) -> Callable[..., None]:
 def _break(pool: Any, error: BaseException) -> bool:
     """Fails all of the pool's futures. False if none was left to tell of the error."""
     message = f"the pool has broken: {name_error(error)}"
-    is_told = any(not future.done() for future in pool.list_futures())
     pool.broken(message)  # It fails only those that are still queued.
+    is_told: bool = pool.had_pending
     for future in pool.list_futures():
         with contextlib.suppress(InvalidStateError):
             future.set_exception(BrokenExecutor(message))
@@ -91,6 +91,11 @@ def _breakable(plain: Any) -> type:
         def push(self, item: tuple[Future[Any], Any]) -> None:
             self._futures[item[0]] = None
             super().push(item)
+
+        def cancel(self, *args: Any) -> None:
+            # `broken` calls it under the executor's lock, so a submit under way has been queued.
+            self.had_pending = any(not future.done() for future in self.list_futures())
+            super().cancel(*args)
 
         def list_futures(self) -> list[Future[Any]]:
             """Unlike iterating, `keyrefs` is safe while another thread submits."""
