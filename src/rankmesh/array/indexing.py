@@ -76,3 +76,11 @@ def _as_slice(span: range, origin: int) -> slice:
         return slice(0)
     stop = span.stop - origin
     return slice(span.start - origin, stop if stop >= 0 else None, span.step)
+
+
+def is_basic(key: Any) -> bool:
+    """Whether the key has only integers, slices, `None` and `...`, and so gives a view."""
+    return all(
+        type(item) in (slice, int) or item is None or item is ... or isinstance(item, np.integer)
+        for item in (key if isinstance(key, tuple) else (key,))
+    )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from rankmesh.array.dispatch import FUNCTIONS
 from rankmesh.array.elementwise import apply
-from rankmesh.array.matmul import matmul
 from rankmesh.array.sharded import ShardedArray, check_out, deliver, unwrap
 
 _REDUCIBLE = (
@@ -46,8 +46,11 @@ def call_ufunc(
             keywords.get("keepdims"),
         )
         return inputs[0]._reduce_by(name, ufunc, axis, dtype, outs[0] if outs else None, keepdims)
-    if ufunc is np.matmul and method == "__call__" and not keywords:
-        return deliver(matmul(*map(unwrap, inputs)), outs[0] if outs else None, "same_kind")
+    given = {**keywords, "out": outs[0]} if outs else keywords
+    if method == "__call__" and ufunc in FUNCTIONS:
+        return FUNCTIONS[ufunc](*inputs, **given)
+    if method != "__call__" and getattr(np.ufunc, method) in FUNCTIONS:
+        return FUNCTIONS[getattr(np.ufunc, method)](ufunc, *inputs, **given)
     if method != "__call__" or ufunc.signature:
         raise _unsupported(f"numpy.{name}" + f".{method}" * (method != "__call__"))
 
@@ -116,11 +119,6 @@ def _empty_like(a: ShardedArray, dtype: Any = None) -> ShardedArray:
     return a._blank(a.dtype if dtype is None else np.dtype(dtype))
 
 
-def _dot(a: Any, b: Any) -> Any:
-    a, b = (each if isinstance(each, ShardedArray) else np.asarray(each) for each in (a, b))
-    return np.matmul(a, b) if a.ndim and b.ndim else np.multiply(a, b)
-
-
 def _flip(a: ShardedArray, axis: Any = None) -> ShardedArray:
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     return a[tuple(slice(None, None, -1 if each in axes else 1) for each in range(a.ndim))]
@@ -148,7 +146,6 @@ _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
     np.reshape: lambda a, shape: a.reshape(shape),
     np.ravel: lambda a: a.reshape(-1),
     np.flip: _flip,
-    np.dot: _dot,
     np.where: _where,
     np.clip: _clip,
     np.round: lambda a, decimals=0: _on_elements(np.round, a, decimals=decimals),
@@ -167,8 +164,9 @@ _FUNCTIONS: Mapping[Any, Callable[..., Any]] = {
 
 
 def call_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    if function not in _FUNCTIONS:
+    ours = FUNCTIONS.get(function) or _FUNCTIONS.get(function)
+    if ours is None:
         raise _unsupported(f"{function.__module__}.{function.__name__}")
     if isinstance(keywords.get("out"), ShardedArray):
         _check_not_only_out(f"numpy.{function.__name__}", args[:1])
-    return _FUNCTIONS[function](*args, **keywords)
+    return ours(*args, **keywords)

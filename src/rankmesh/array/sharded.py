@@ -14,6 +14,7 @@ from rankmesh.array import elementwise, flat, reductions
 from rankmesh.array.agreement import agree, refusing
 from rankmesh.array.distribution import Shape
 from rankmesh.array.ghosts import Margins, allocate_padded, read_widths
+from rankmesh.array.indexing import is_basic
 from rankmesh.array.operators import Operators
 from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
 from rankmesh.array.reducing import Reducing
@@ -124,14 +125,17 @@ class ShardedArray(Operators, Reducing):
 
     def __getitem__(self, key: Any) -> ShardedArray:
         """A view, even of a single element, whose value `item()` gives."""
+        if not is_basic(key):
+            from rankmesh.array.advanced_indexing.keys import read
+
+            return read(self, key)
         return ShardedArray(self._shard.view(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(key, ShardedArray) and key.dtype == np.bool and np.isscalar(value):
-            if key.shape != self.shape[: key.ndim]:
-                raise IndexError(f"a mask of shape {key.shape} does not fit shape {self.shape}")
-            mask: Any = key[(..., *[None] * (self.ndim - key.ndim))]
-            np.copyto(self, np.array(value, self.dtype), where=mask)  # type: ignore[arg-type]
+        if not is_basic(key):
+            from rankmesh.array.advanced_indexing.keys import write
+
+            write(self, key, value)
             return
         with refusing(self._shard.ranks.comm, "assignment"):
             target = self._shard.view(key)

@@ -1,0 +1,3 @@
+"""Masks and integer arrays as indices."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Fourier transforms of sharded arrays."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Linear algebra on sharded arrays."""
+
+__all__: list[str] = []

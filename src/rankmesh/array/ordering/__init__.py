@@ -1,0 +1,3 @@
+"""Sorting, selecting by rank, searching and sets."""
+
+__all__: list[str] = []

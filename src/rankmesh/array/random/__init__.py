@@ -1,0 +1,3 @@
+"""Random sharded arrays, whose values do not depend on the ranks or the cut."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Checkpoints, and datasets of other libraries."""
+
+__all__: list[str] = []
