@@ -1,0 +1,97 @@
+"""How each product and each function of `linalg` begins and ends."""
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from rankmesh.array.agreement import agree, refusing
+from rankmesh.array.distribution import Cuts, Distribution, whole_on
+from rankmesh.array.elementwise import as_operand, check_dtype
+from rankmesh.array.ranks import Ranks
+from rankmesh.array.sharded import ShardedArray, deliver, unwrap
+from rankmesh.array.shards import Shard, moved_to
+from rankmesh.buffers.dtypes import Array
+
+
+class Call:
+    """Goes around a function's checks. At its end, the ranks compare their calls.
+
+    The `operands` are shards over the same `ranks`, which are those of the first one that is split.
+    A plain operand is replicated. If all are plain, the ranks are the world's.
+    """
+
+    tag: int
+
+    def __init__(self, name: str, /, *values: Any, **arguments: object) -> None:
+        self._name, self._arguments = name, arguments
+        self._values = [unwrap(each) for each in values]
+        shards = [each for each in self._values if isinstance(each, Shard)]
+        self.ranks = first_split(shards).ranks if shards else Ranks(None)
+        self._comm = (shards[0].ranks if shards else self.ranks).comm
+
+    def __enter__(self) -> Self:
+        with refusing(self._comm, self._name):
+            self.operands = [_shard_over(self.ranks, each) for each in self._values]
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if error:
+            with refusing(self._comm, self._name):
+                raise error
+        shown = [*map(str, self.operands), *(f"{k}={v}" for k, v in self._arguments.items())]
+        keys = [each.key for each in self.operands]
+        self.tag = agree(self._comm, f"{self._name}({', '.join(shown)})", keys)
+
+
+def first_split(shards: list[Shard]) -> Shard:
+    return next((each for each in shards if not each.distribution.is_replicated), shards[0])
+
+
+def _shard_over(ranks: Ranks, value: Any) -> Shard:
+    if not isinstance(value, Shard):
+        array = np.asarray(as_operand(value))
+        check_dtype(array.dtype)
+        return Shard(ranks, whole_on(ranks.size, array.shape), array)
+    own = value.among(ranks).distribution
+    if value.ranks.over is not ranks.over and own.cuts:  # Another mesh has other names.
+        cuts: Cuts = {None: min(own.cuts.values())}
+        own = Distribution(own.shape, own.starts, own.stops, own.holds, cuts)
+    return Shard(ranks, own, value.local)
+
+
+def stand_in(source: Shard) -> Array:
+    """NumPy gives the same dtypes for this, and finds the same faults with other arguments."""
+    return np.ones([min(extent, 1) for extent in source.shape], source.dtype)
+
+
+def without_replicas(distribution: Distribution) -> Distribution:
+    """Replicas get the same bits if only the first holder of each block computes it."""
+    firsts = np.zeros_like(distribution.holds)
+    firsts[[holders[0] for holders in distribution.tiles.holders]] = True
+    starts, stops = distribution.starts, distribution.stops
+    return Distribution(distribution.shape, starts, stops, firsts, distribution.cuts)
+
+
+def distributed_as(source: Shard, wanted: Distribution, tag: int) -> Shard:
+    """The same memory, if every rank has the right elements already."""
+    own = source.distribution
+    if own.only_filled().key != wanted.only_filled().key:
+        return moved_to(source, wanted, tag)
+    local = source.local if source.is_filled else np.empty(0, source.dtype)
+    return Shard(source.ranks, wanted, local.reshape(wanted.block_shape(source.ranks.rank)))
+
+
+def with_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's form of one of the standard's functions, which gives a scalar for a 0-d array."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        result = function(*args, **keywords)
+        if isinstance(result, ShardedArray):
+            return deliver(result._shard, None)
+        return result._make(deliver(each._shard, None) for each in result)
+
+    return call

@@ -1,0 +1,147 @@
+"""Products, diagonals and covariances against NumPy."""
+
+import warnings
+
+import numpy as np
+import pytest
+from linalg_cases import run_cases
+
+pytestmark = pytest.mark.by_default_on("shm")
+
+DTYPES = ["float64", "float64", "float32", "float16", "complex128", "complex64"]
+DTYPES += ["int64", "int8", "uint8", "bool"]
+
+
+def draw(case, *shapes, dtypes=DTYPES):
+    first = case.pick(*dtypes)
+    return [case.normal(shape, case.pick(first, first, case.pick(*dtypes))) for shape in shapes]
+
+
+def matmul(case):
+    stack, (m, k, n) = case.lengths(case.pick(0, 0, 1, 2)), case.lengths(3, (1, 2, 5, 40))
+    left = case.pick((k,), *[(*case.broadcasting(stack), m, k)] * 3)
+    right = case.pick((k,), *[(*case.broadcasting(stack), k, n)] * 3)
+    case.pick(case.compare, case.compare_standard)("matmul", draw(case, left, right))
+
+
+def gram_matrix(case):
+    [x] = draw(case, (*case.lengths(1, (7, 60)), *case.lengths(1)))
+    a = case.place(x)
+    case.check(a.T @ a, x.T @ x)
+
+
+def vecdot(case):
+    shape = list(case.lengths(case.pick(1, 2, 3)))
+    axis = -int(case.rng.integers(len(shape))) - 1
+    other = [n if i == axis else case.pick(n, n, 1) for i, n in enumerate(shape, -len(shape))]
+    arrays = draw(case, shape, other[case.pick(0, len(shape) + axis) :])[:: case.pick(1, -1)]
+    compare = case.pick(case.compare, case.compare_standard)
+    compare(case.pick("vecdot", "linalg.vecdot"), arrays, axis=axis)
+    if hasattr(np, "matvec"):
+        m, n = case.lengths(2)
+        case.compare("matvec", draw(case, (*shape[1:], m, n), (*other[2:], n)))
+        case.compare("vecmat", draw(case, (*shape[1:], m), (m, n)))
+
+
+def tensordot(case):
+    inner = case.lengths(case.pick(0, 1, 2))
+    shapes = [(*inner, *case.lengths(case.pick(0, 1, 2))) for _ in range(2)]
+    orders = [case.rng.permutation(len(shape)) for shape in shapes]
+    arrays = [x.transpose(order) for x, order in zip(draw(case, *shapes), orders, strict=True)]
+    axes = [np.argsort(order)[: len(inner)].tolist() for order in orders]
+    case.compare_standard("tensordot", arrays, axes=axes)
+    case.compare("tensordot", draw(case, (2, *inner), (*inner, 3)), len(inner))
+
+
+def dot_and_its_relatives(case):
+    k, (left, right) = case.lengths(1), (case.lengths(case.pick(0, 1, 2)) for _ in range(2))
+    case.compare("dot", draw(case, case.pick(left + k, left + k, ()), right[1:] + k + right[:1]))
+    case.compare("inner", draw(case, left + k, case.pick(right + k, right + k, ())))
+    case.compare("vdot", draw(case, left + k, case.pick(left + k, k + left)))
+    case.compare(case.pick("outer", "kron"), draw(case, left, right))
+    case.compare("linalg.outer", draw(case, k, right))
+
+
+def multi_dot(case):
+    sides = case.lengths(case.pick(3, 4, 5))
+    shapes = [sides[i : i + 2] for i in range(len(sides) - 1)]
+    shapes[0], shapes[-1] = shapes[0][case.pick(0, 1) :], shapes[-1][: case.pick(1, 2)]
+    arrays = draw(case, *shapes, dtypes=["float64", "complex128"])
+    case.check(np.linalg.multi_dot(case.operands(*arrays)), np.linalg.multi_dot(arrays), 10)
+
+
+def einsum(case):
+    lengths, stack = dict(zip("ijkA", case.lengths(4), strict=True)), case.lengths(case.pick(0, 2))
+    words, shapes = [], []
+    for _ in range(case.pick(1, 2, 2, 3)):
+        letters = [case.pick(*lengths) for _ in range(case.pick(0, 1, 2, 2, 3))]
+        own = {letter: case.pick(*[n] * 7, 1) for letter, n in lengths.items()}
+        shape, at = [own[letter] for letter in letters], int(case.rng.integers(len(letters) + 1))
+        if stack:
+            letters[at:at], shape[at:at] = ["..."], case.broadcasting(stack)
+        words.append("".join(letters))
+        shapes.append(shape)
+    output = [each for each in lengths if each in "".join(words) and case.rng.random() < 0.6]
+    output = "".join(case.rng.permutation([*output, "..."]))
+    subscripts = ",".join(words) + case.pick("", f"->{output}", f" -> {output}")
+    arrays = draw(case, *shapes, dtypes=[each for each in DTYPES if each != "float16"])
+    expected = np.einsum(subscripts, *arrays)
+    case.check(np.einsum(subscripts, *case.operands(*arrays)), expected, 20)
+
+
+def diagonals(case):
+    [x] = draw(case, case.lengths(case.pick(2, 2, 3)))
+    offset, axes = case.pick(0, 0, 1, -2, 9), case.rng.permutation(x.ndim)[:2].tolist()
+    case.compare(case.pick("diagonal", "trace"), [x], offset, *axes)
+    name = case.pick("linalg.diagonal", "linalg.trace")
+    case.pick(case.compare, case.compare_standard)(name, [x], offset=offset)
+    case.compare("diag", draw(case, case.lengths(case.pick(1, 2))), offset)
+    view = np.diagonal(case.place(x), offset, *axes)
+    case.check(view[..., ::-1] * 2, np.diagonal(x, offset, *axes)[..., ::-1] * 2)
+    case.check(view.any(axis=-1), np.diagonal(x, offset, *axes).any(axis=-1))
+
+
+def fill_diagonal(case):
+    x = case.normal(case.pick(case.lengths(2), (13, 3), (3, 3, 3)))
+    a, wrap, values = case.place(x), case.pick(False, True), case.normal(case.lengths(1))
+    case.inputs.clear()
+    ours, theirs = case.pick((7, 7), (values, values), (case.place(values), values))
+    np.fill_diagonal(a, ours, wrap)
+    np.fill_diagonal(x, theirs, wrap)
+    case.check(a, x)
+
+
+def cross(case):
+    stack = case.lengths(case.pick(0, 1, 2))
+    arrays = draw(case, (*stack, 3), (*case.broadcasting(stack), 3), dtypes=DTYPES[:-1])
+    case.pick(case.compare, case.compare_standard)("linalg.cross", arrays)
+    case.compare(
+        "cross", [np.moveaxis(arrays[0], -1, 0), arrays[1]], axisa=0, axisc=case.pick(0, -1)
+    )
+
+
+def covariance(case):
+    count, rowvar = case.pick(2, 7, 30), case.pick(True, False)
+    shapes = [case.pick((count,), (2, count), (5, count)) for _ in range(case.pick(1, 2))]
+    arrays = [x if rowvar else x.T for x in draw(case, *shapes)]
+    keywords = {"rowvar": rowvar}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of constant variables and no degrees of freedom.
+        case.compare("corrcoef", arrays, **keywords, slack=10)
+        keywords |= {"bias": case.pick(False, True), "ddof": case.pick(None, None, 0)}
+        weights = {"fweights": case.rng.integers(1, 4, count), "aweights": case.rng.random(count)}
+        weights = {name: each for name, each in weights.items() if case.rng.random() < 0.4}
+        ours = {name: case.pick(each, case.place(each)) for name, each in weights.items()}
+        actual = np.cov(*case.operands(*arrays), **keywords, **ours)
+        case.check(actual, np.cov(*arrays, **keywords, **weights), 10)
+
+
+TRIALS = [
+    *(matmul, matmul, gram_matrix, vecdot, tensordot, dot_and_its_relatives, multi_dot),
+    *(einsum, einsum, diagonals, fill_diagonal, cross, covariance),
+]
+
+
+@pytest.mark.ranks(1, 3, 4)
+def test_random_calls(comm, thinning):
+    run_cases(comm, TRIALS, 18 // thinning)
