@@ -198,7 +198,7 @@ def test_800_mib_on_4_ranks_of_600_mib_each(tmp_path):
 @pytest.mark.ranks(3)
 def test_an_unsupported_function_is_not_sent_to_one_block(comm):
     a = ra.arange(6, over=comm)
-    for function in (np.median, np.sort, np.cumsum, np.add.accumulate, np.unique, np.asarray):
+    for function in (np.poly, np.roots, np.trim_zeros, np.asarray):
         with pytest.raises(TypeError, match=r"gather\(\)") as caught:
             function(a)
         assert "local" not in str(caught.value)
