@@ -134,8 +134,8 @@ def test_nothing_gathers_behind_the_users_back(comm):
     with pytest.raises(TypeError, match="out must be a sharded array"):
         x = np.zeros((4, 4))
         x += a
-    with pytest.raises(TypeError, match="not by list"):
-        a[[0, 1]]
+    with pytest.raises(IndexError, match="not of float64"):
+        a[[0.5, 1]]
     with pytest.raises(ValueError, match="one element"):
         bool(a)
     if comm.rank == 0:  # None of this is collective.

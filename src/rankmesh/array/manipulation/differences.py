@@ -1,0 +1,129 @@
+"""`diff` and `gradient`. Only the rows at the blocks' edges change ranks."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from rankmesh.array.agreement import refusing
+from rankmesh.array.dispatch import implements
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.manipulation.broadcasting import broadcast_to
+from rankmesh.array.manipulation.joining import concat
+from rankmesh.array.manipulation.operands import (
+    along,
+    as_arrays,
+    as_plain,
+    as_shard,
+    checksum,
+    ranks_of,
+    with_length,
+)
+from rankmesh.array.manipulation.windows import fetch_window, slide
+from rankmesh.array.sharded import ShardedArray
+from rankmesh.array.shards import Shard, allocate
+from rankmesh.buffers.dtypes import Array
+from rankmesh.geometry import integer
+
+
+def diff(
+    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+) -> ShardedArray:
+    """The differences of neighbours along the axis, taken `n` times."""
+    x, *ends = as_arrays("diff", x, *(each for each in (prepend, append) if each is not None))
+    ranks = x._shard.ranks
+    with refusing(ranks.comm, "diff"):
+        if integer("n", n) < 0:
+            raise ValueError(f"n must not be negative, and is {n}")
+        axis = normalize_axis_index(axis, x.ndim) if n else 0
+    tag = agree_on(ranks, f"diff[n={n}, axis={axis}]", [x._shard], prepend is None, append is None)
+    if not n:
+        return x
+    if ends:
+        row = with_length(x.shape, axis, 1)
+        ends = [each if each.ndim else broadcast_to(each, row) for each in ends]
+        ends.insert(prepend is not None, x)
+        x = concat(ends, axis=axis)
+    source, earlier, later = x._shard, along(axis, slice(-1)), along(axis, slice(1, None))
+    placed = source.view(along(axis, slice(max(x.shape[axis] - n, 0)))).distribution
+    result = allocate(ranks, placed, np.diff(np.empty(0, x.dtype)).dtype)
+    subtract = np.not_equal if x.dtype == np.bool else np.subtract
+    for window, rows, _ in slide(result, source, axis, 0, n, tag):
+        lower = np.diff(window, n - 1, axis)
+        subtract(lower[later], lower[earlier], out=rows)
+    return ShardedArray(result)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    return diff(a, axis=axis, n=n, prepend=prepend, append=append)
+
+
+def _read_spacing(spacing: Any, length: int) -> Any:
+    """A distance, or coordinates that are not evenly spaced."""
+    if not np.ndim(spacing):
+        return spacing
+    coordinates = np.asarray(spacing)
+    if coordinates.shape != (length,):
+        raise ValueError(
+            f"a spacing must be a number, or the {length} coordinates along its axis, "
+            f"and has shape {coordinates.shape}"
+        )
+    steps = np.diff(coordinates.astype(float) if coordinates.dtype.kind in "iu" else coordinates)
+    return steps[0] if (steps == steps[0]).all() else coordinates
+
+
+@implements(np.gradient)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    """Central differences along each axis, and one-sided ones at the ends."""
+    ranks = ranks_of(f, *varargs)
+    with refusing(ranks.comm, "gradient"):
+        source = as_shard(f, ranks)
+        ndim = len(source.shape)
+        axes = tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+        if edge_order not in (1, 2):
+            raise ValueError(f"edge_order must be 1 or 2, not {edge_order!r}")
+        if any(source.shape[each] <= edge_order for each in axes):
+            raise ValueError(
+                f"shape {source.shape} is too small for a gradient with edge_order={edge_order}, "
+                f"which needs {edge_order + 1} elements along each of its axes"
+            )
+        given = as_plain(varargs) or (1.0,)
+        given = given * len(axes) if len(given) == 1 and not np.ndim(given[0]) else given
+        if len(given) != len(axes):
+            raise TypeError(f"gradient takes one spacing or {len(axes)}, and got {len(given)}")
+        spacings = [_read_spacing(h, source.shape[n]) for h, n in zip(given, axes, strict=True)]
+        sums = [checksum(as_shard(each, ranks)) for each in spacings]
+        dtype = np.gradient(np.zeros(2, source.dtype)).dtype
+    tag = agree_on(ranks, f"gradient[axis={axes}]", [source], edge_order, sums)
+    results = [allocate(ranks, source.distribution, dtype) for _ in axes]
+    for result, each, spacing in zip(results, axes, spacings, strict=True):
+        _differentiate(result, source, each, spacing, edge_order, tag)
+    return ShardedArray(results[0]) if len(axes) == 1 else tuple(map(ShardedArray, results))
+
+
+def _differentiate(
+    result: Shard, source: Shard, axis: int, spacing: Any, order: Any, tag: int
+) -> None:
+    def by_numpy(window: Array, start: int, rows: slice, edge_order: Any) -> Any:
+        near = spacing[start : start + window.shape[axis]] if np.ndim(spacing) else spacing
+        return np.gradient(window, near, axis=axis, edge_order=edge_order)[along(axis, rows)]
+
+    own, length = source.distribution, source.shape[axis]
+    ends = []
+    for has_end, start, row in (
+        (own.starts[:, axis] == 0, 0, slice(1)),
+        (own.stops[:, axis] == length, length - order - 1, slice(-1, None)),
+    ):
+        lows, highs = has_end * start, has_end * (start + order + 1)
+        ends.append((fetch_window(source, own, axis, lows, highs, tag), start, row))
+    for window, rows, start in slide(result, source, axis, 1, 1, tag):
+        if np.ndim(spacing) or source.dtype.kind not in "iufc":
+            rows[...] = by_numpy(window, start, slice(1, -1), 1)
+        else:  # The same bits, without a temporary array.
+            later, earlier = window[along(axis, slice(2, None))], window[along(axis, slice(-2))]
+            np.subtract(later, earlier, out=rows, dtype=rows.dtype.type)
+            np.divide(rows, 2.0 * spacing, out=rows, casting="unsafe")
+    for end, start, row in ends:
+        if end is not None:
+            result.local[along(axis, row)] = by_numpy(end, start, row, order)
