@@ -62,7 +62,7 @@ def test_a_bad_file_gives_all_ranks_the_same_error(comm, tmp_path):
         (whole[:40], "is truncated"),
         (b"", "is not a .npy file: it is empty"),
         (b"1,2,3\n4,5,6\n", "is not a .npy file: it starts with b'1,2,3"),
-        (written(np.savez, np.arange(3)), "is a zip archive"),
+        (written(np.savez, np.arange(3))[:-30], "is truncated or damaged"),
         (written(np.save, np.array([{}])), "Python objects"),
         (whole.replace(b"descr", b"other"), "cannot be read"),
     ]:
@@ -122,7 +122,7 @@ def test_no_two_ranks_write_to_one_page(comm, tmp_path):
         x = np.frombuffer(rng.bytes(np.empty(shape, dtype).nbytes), dtype).reshape(shape)
         a = ra.shard(x, over=comm, **options)
         pages.clear()
-        with mock.patch("rankmesh.array.files.open", Recorded, create=True):
+        with mock.patch("rankmesh.array.storage.drafts.open", Recorded, create=True):
             ra.save(tmp_path / "a.npy", a)
         expected = written(np.save, x)
         assert (tmp_path / "a.npy").read_bytes() == expected

@@ -2,8 +2,7 @@
 
 import io
 import math
-import os
-from typing import BinaryIO, NamedTuple
+from typing import IO, NamedTuple
 
 from numpy.lib import format as npy
 
@@ -24,6 +23,8 @@ class Header(NamedTuple):
 
 def header_for(shape: Shape, dtype: DType) -> bytes:
     """As `np.save` writes it, in the oldest version that can hold it."""
+    if npy.descr_to_dtype(npy.dtype_to_descr(dtype)) != dtype:
+        raise TypeError(f"a .npy file cannot name dtype {dtype}; use astype first")
     text = f"{{'descr': {npy.dtype_to_descr(dtype)!r}, 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (_SPARE_DIGITS - len(str(shape[0])) if shape else 0)
 
@@ -37,24 +38,20 @@ def header_for(shape: Shape, dtype: DType) -> bytes:
     return npy.magic(version, 0) + len(body).to_bytes(width, "little") + body
 
 
-def read_header(path: str) -> Header:
-    with open(path, "rb") as file:
-        if (start := file.read(len(npy.MAGIC_PREFIX))) != npy.MAGIC_PREFIX:
-            found = (
-                "is a zip archive, such as np.savez writes"
-                if start[:2] == b"PK"
-                else f"starts with {start!r}"
-            )
-            raise ValueError(f"{path} is not a .npy file: it {found if start else 'is empty'}")
-        try:
-            return _parse(file)
-        except EOFError:
-            raise ValueError(f"{path} is truncated") from None
-        except Exception as error:
-            raise ValueError(f"{path} cannot be read: {error}") from None
+def read_header(file: IO[bytes], name: str, nbytes: int) -> Header:
+    """`file` is at the start of the `nbytes` that `name` has."""
+    if (start := file.read(len(npy.MAGIC_PREFIX))) != npy.MAGIC_PREFIX:
+        found = f"starts with {start!r}" if start else "is empty"
+        raise ValueError(f"{name} is not a .npy file: it {found}")
+    try:
+        return _parse(file, nbytes)
+    except EOFError:
+        raise ValueError(f"{name} is truncated") from None
+    except Exception as error:
+        raise ValueError(f"{name} cannot be read: {error}") from None
 
 
-def _parse(file: BinaryIO) -> Header:
+def _parse(file: IO[bytes], nbytes: int) -> Header:
     def take(count: int) -> bytes:
         if len(data := file.read(count)) < count:
             raise EOFError
@@ -73,6 +70,6 @@ def _parse(file: BinaryIO) -> Header:
         raise ValueError("it holds Python objects")
     if min(shape, default=0) < 0:
         raise ValueError(f"its shape is {shape}")
-    if file.tell() + math.prod(shape) * dtype.itemsize > os.fstat(file.fileno()).st_size:
+    if file.tell() + math.prod(shape) * dtype.itemsize > nbytes:
         raise EOFError
     return Header(shape, dtype, file.tell(), is_fortran and len(shape) > 1)

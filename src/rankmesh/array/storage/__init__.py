@@ -1,3 +1,7 @@
 """Checkpoints, and datasets of other libraries."""
 
-__all__: list[str] = []
+from rankmesh.array.storage.archives import Archive
+from rankmesh.array.storage.datasets import read, write
+from rankmesh.array.storage.saving import savez
+
+__all__ = ["Archive", "read", "savez", "write"]
