@@ -1,3 +1,5 @@
 """Random sharded arrays, whose values do not depend on the ranks or the cut."""
 
-__all__: list[str] = []
+from rankmesh.array.random.generator import Generator, default_rng
+
+__all__ = ["Generator", "default_rng"]
