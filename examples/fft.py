@@ -3,7 +3,8 @@
     rankmesh run -n 4 examples/fft.py --shape 96 80 60
 
 The ranks form a 2-D mesh, so each holds a pencil: one axis of the array whole, and a part of the
-other two. Each pass transforms the whole axis, and then turns the pencils.
+other two. Each pass transforms the whole axis, and then turns the pencils. `ra.fft.fftn` does this
+for you; the example shows how to write such a function for work of your own along whole axes.
 """
 
 import argparse
@@ -37,11 +38,11 @@ def main() -> None:
 
     comm = rm.world()
     p, q = rm.balanced_dims(comm.size, 2)
-    x = np.random.default_rng(0).standard_normal(shape) if comm.rank == 0 else None
-    spectrum = fftn(ra.shard(x, over=comm.mesh(p=p, q=q), split=PENCILS[2], root=0)).gather(root=0)
+    a = ra.random.default_rng(0).standard_normal(shape, over=comm.mesh(p=p, q=q), split=PENCILS[2])
+    x, *spectra = (each.gather(root=0) for each in (a, fftn(a), ra.fft.fftn(a)))
     if x is not None:
         expected = np.fft.fftn(x)
-        error = abs(spectrum - expected).max() / abs(expected).max()
+        error = abs(np.array(spectra) - expected).max() / abs(expected).max()
         print(f"{x.shape} on a {p} x {q} mesh: differs from np.fft.fftn by {error:.1e}")
         if not error < TOLERANCE:
             sys.exit("That is more than rounding.")
