@@ -10,7 +10,7 @@ import pytest
 from array_cases import MESHES, assert_equal, draw_array, draw_shape, pick
 
 import rankmesh.array as ra
-from rankmesh.array.ordering import lines, searching, selection
+from rankmesh.array.ordering import lines, searching, selection, stable
 from rankmesh.array.statistics import histograms
 
 REALS = ["float64", "float64", "float32", "float16", "int64", "int8", "uint8", "uint64", "bool"]
@@ -78,6 +78,7 @@ def treated_as_large():
     with (
         mock.patch.object(lines, "SMALL_BYTES", 0),
         mock.patch.object(selection, "SAMPLE_SIZE", 8),
+        mock.patch.object(stable, "LONG", 2),
         mock.patch.object(searching, "ROUND", 16),
         mock.patch.object(histograms, "REPLICATED_BINS", 10),
     ):

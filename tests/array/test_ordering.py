@@ -41,7 +41,8 @@ def sorts(rng, over):
     assert_equal(result, expected)
     assert result.bounds == a.bounds
     if x.dtype.kind == "f":  # Stability shows in the signs of zeros.
-        assert has_same_bits(np.signbit(result.gather()), np.signbit(expected))
+        signs = (np.signbit(np.sort(each, axis, stable=True)) for each in (a, x))
+        assert_equal(*signs)
 
 
 def partitions(rng, over):
@@ -128,7 +129,9 @@ def memberships(rng, over):
 
 
 @pytest.mark.ranks(1, 3, 4)
-@pytest.mark.parametrize("case", [sorts, partitions, records, sets, searches, memberships])
+@pytest.mark.parametrize(
+    "case", [sorts, partitions, records, sets, searches, searches_with_sorter, memberships]
+)
 def test_against_numpy(comm, thinning, case):
     run_cases(comm, case, (24 if case in (sorts, sets, searches) else 12) // thinning)
 
@@ -149,6 +152,19 @@ def test_long_lines_of_awkward_values(comm):
         distinct = ra.unique_values(a)
         assert_equal(distinct, np.unique(x, equal_nan=False))
         assert abs(distinct.local.size - distinct.size / 3) < 1
+
+
+@pytest.mark.ranks(1)
+def test_argsort_tells_apart_values_that_differ_in_their_last_bits(comm):
+    rng = np.random.default_rng(0)
+    steps = rng.integers(0, 40, 5000)
+    for x in (
+        np.append(1 + steps * 2.0**-52, [-np.inf, -np.nan, np.nan, 0.0, -0.0, 0.0, 1e300]),
+        np.append(steps, [-(2**63), 2**63 - 1]),
+        np.append(steps.astype("uint64"), np.array([2**64 - 1, 2**63], "uint64")),
+    ):
+        rng.shuffle(x)
+        assert_equal(np.argsort(ra.shard(x, over=comm)), np.argsort(x, stable=True))
 
 
 @pytest.mark.ranks(3)

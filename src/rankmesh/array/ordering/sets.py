@@ -1,6 +1,7 @@
 """Distinct elements. Each rank finds its own, and only those are sent, equal ones to one rank."""
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from rankmesh.array.ordering.calls import (
 from rankmesh.array.ordering.lines import in_order, spread, start_of
 from rankmesh.array.ordering.routing import Routing
 from rankmesh.array.ordering.selection import split
-from rankmesh.array.ordering.sorting import stable_order
+from rankmesh.array.ordering.stable import merging_order, stable_order
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array
@@ -55,15 +56,22 @@ class Wanted(NamedTuple):
 class _Groups:
     """The groups of equal elements among one rank's values, in ascending order."""
 
-    def __init__(self, values: Array, equal_nan: bool, keeps_order: bool) -> None:
-        self.order = stable_order(values) if keeps_order else np.empty(0, np.intp)
-        ordered = values[self.order] if keeps_order else np.sort(values)
-        is_first = np.full(len(ordered), True)
-        is_first[1:] = ordered[1:] != ordered[:-1]
+    def __init__(self, values: Array, equal_nan: bool, keeps_order: bool, has_runs: bool) -> None:
+        if keeps_order:
+            self.order = merging_order(values) if has_runs else stable_order(values)
+            ordered = values[self.order]
+        else:
+            ordered = np.sort(values, kind="stable" if has_runs else None)
+        self._is_first = np.full(len(ordered), True)
+        self._is_first[1:] = ordered[1:] != ordered[:-1]
         if equal_nan:
-            is_first[1:] &= ~np.isnan(ordered[:-1])
-        self.starts = np.flatnonzero(is_first)
-        self.values, self._length = ordered[self.starts], len(ordered)
+            self._is_first[1:] &= ~np.isnan(ordered[:-1])
+        self.values = ordered if self._is_first.all() else ordered[self._is_first]
+        self._length = len(ordered)
+
+    @cached_property
+    def starts(self) -> Array:
+        return np.flatnonzero(self._is_first)
 
     def firsts(self) -> Array:
         return self.order[self.starts]
@@ -95,9 +103,9 @@ def distinct(line: Shard, wanted: Wanted, tag: int) -> dict[str, Shard]:
     """The values, and what else is wanted, in NumPy's order. The line must have elements."""
     line, ranks = spread(line, tag), line.ranks
     equal_nan = wanted.equal_nan and line.dtype.kind in "fcmM"
-    own = _Groups(line.local, equal_nan, wanted.index or wanted.inverse)
+    own = _Groups(line.local, equal_nan, wanted.index or wanted.inverse, has_runs=False)
     routing = _routing(line, own.values, equal_nan, tag)
-    merged = _Groups(routing.forward(own.values), equal_nan, any(wanted[:3]))
+    merged = _Groups(routing.forward(own.values), equal_nan, any(wanted[:3]), has_runs=True)
     results = {"values": (values := joined(ranks, merged.values))}
     if wanted.index:
         firsts = routing.forward(own.firsts() + start_of(line))

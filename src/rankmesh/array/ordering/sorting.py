@@ -9,18 +9,11 @@ import numpy as np
 from rankmesh.array.ordering.lines import along, in_order, start_of
 from rankmesh.array.ordering.routing import Routing
 from rankmesh.array.ordering.selection import chunks_of, split
+from rankmesh.array.ordering.stable import merging_order, stable_order
 from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array
 
 INDEX = np.dtype(np.intp)
-
-
-def stable_order(values: Array, axis: int = -1) -> Array:
-    fields = [values[name] for name in values.dtype.names or ()]
-    if fields and all(each.ndim == values.ndim for each in fields):
-        order: Array = np.lexsort(fields[::-1], axis)  # Far faster than comparing records.
-        return order
-    return np.argsort(values, axis, kind="stable")
 
 
 def _routing(line: Shard, values: Array, tag: int, is_sorted: bool) -> Routing:
@@ -44,7 +37,7 @@ def _stable_piece(line: Shard, tag: int, gives_indices: bool) -> Array:
     routing = _routing(line, values, tag, True)
     values = routing.forward(values)
     order = routing.forward(np.add(order, start_of(line), out=order)) if gives_indices else values
-    merged: Array = order[stable_order(values)]  # NumPy finds the sorted runs, and merges them.
+    merged: Array = order[merging_order(values)]
     return merged
 
 

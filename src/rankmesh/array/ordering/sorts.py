@@ -38,7 +38,8 @@ def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = 
     source, axis, tag = _begin("sort", x, axis, descending=bool(descending), stable=bool(stable))
 
     def work(source: Shard) -> Shard:
-        return sorting.sort(source, axis, stable, tag)
+        # The standard leaves the order of 0.0 and -0.0 open, and keeping it is far slower.
+        return sorting.sort(source, axis, stable and source.dtype.kind != "f", tag)
 
     return ShardedArray(sorting.descending(work, source, axis) if descending else work(source))
 
