@@ -1,5 +1,6 @@
 """The futures of DDP's hooks: when their callbacks run, and the ways to wait for them."""
 
+import queue
 import threading
 import time
 import warnings
@@ -110,12 +111,42 @@ def test_a_pass_that_waits_for_something_else_is_not_overtaken(comm, tmp_path):
         def hook(events, bucket):
             future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
             future.add_done_callback(lambda _: events.append("finish"))
-            threading.Event().wait(0.25 * comm.rank)
+            time.sleep(0.05 * comm.rank)
             events.append("start")
             return future.then(lambda done: done.value()[0])
 
-        gradients(layers_and_model(hook, events := [])[1], comm.rank)
-        assert events == ["start", "finish"]
+        def pause(_):
+            threading.Event().wait(0.25 * comm.rank)
+
+        layers, model = layers_and_model(hook, events := [])
+        gradients(model, comm.rank)
+        layers[0].weight.register_hook(pause)  # The later layers' buckets have started by then.
+        gradients(model, comm.rank)
+        assert events == ["start", "finish", *3 * ["start"], *3 * ["finish"]]
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_waits_for_an_event_or_a_queue_is_soon_helped(comm, tmp_path):
+    with backend(tmp_path) as (torch, dist):
+
+        def through_an_event(future):
+            has_run = threading.Event()
+            future.add_done_callback(lambda _: has_run.set())
+            assert has_run.wait(5)
+
+        def through_a_queue(future):
+            results = queue.Queue()
+            future.then(lambda _: dist.all_reduce(torch.ones(1))).then(results.put)
+            results.get(timeout=5)
+
+        def hook(pause, bucket):
+            pause(future := dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future())
+            return future.then(lambda done: done.value()[0])
+
+        expected = gradients(layers_and_model()[1], comm.rank, steps=2)
+        for pause in (through_an_event, through_a_queue):
+            model = layers_and_model(hook, pause)[1]
+            assert torch.equal(gradients(model, comm.rank, steps=2), expected)
 
 
 @pytest.mark.ranks(2)
@@ -124,11 +155,12 @@ def test_a_hook_that_waits_for_a_lock_is_helped_and_warned(comm, tmp_path):
 
         def hook(_, bucket):
             future = dist.all_reduce(bucket.buffer().div_(2), async_op=True).get_future()
-            future.add_done_callback(lambda _: has_run.set())
-            assert has_run.wait(20)
+            future.add_done_callback(lambda _: has_run.release())
+            assert has_run.acquire(timeout=20)
             return future.then(lambda done: done.value()[0])
 
-        has_run, expected = threading.Event(), gradients(layers_and_model()[1], comm.rank)
+        has_run, expected = threading.Lock(), gradients(layers_and_model()[1], comm.rank)
+        has_run.acquire()
         with (
             mock.patch("rankmesh.torch.future._LONGEST_STALL_SECONDS", 0.1),
             warnings.catch_warnings(record=True, action="always") as caught,

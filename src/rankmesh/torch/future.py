@@ -19,6 +19,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -28,7 +29,10 @@ from rankmesh.torch.compiling import never_traced
 
 wait_in_cpp = torch._C.Future.wait
 
-_LOOK_SECONDS = 0.1
+_SHADOWING = "_match_all_reduce_for_bwd_pass"
+_LOOK_SECONDS = 0.01
+_CALLERS_OF_HOOKS = ("_engine_run_backward", _SHADOWING)
+_WAIT_FOR_CONDITION = threading.Condition.wait.__code__  # Under events, queues and semaphores too.
 _LONGEST_STALL_SECONDS = 10  # A wait of ours wakes far more often, so it never looks like a stall.
 _STALL_WARNING = (
     f"a backward pass has stood still for {_LONGEST_STALL_SECONDS} s, so the callbacks of its "
@@ -163,8 +167,9 @@ class _EndOfPass:
 class _Backlog:
     """The futures of one thread's backward pass. They complete in order, and only on demand.
 
-    A wait for any torch future is a demand. Other waits, such as for a lock that a callback is to
-    release, show only in the thread using no CPU time. A helper ends those, as a last resort.
+    A wait for any torch future is a demand. So is a wait for an event or a queue in a hook that has
+    made such futures, which a helper sees. Other waits, such as for a lock that a callback is to
+    release, show only in the thread using no CPU time. The helper ends those as a last resort.
     """
 
     def __init__(self) -> None:
@@ -173,12 +178,15 @@ class _Backlog:
         self._staffing = threading.Lock()
         self._helper: threading.Thread | None = None
         self._is_helping = False
+        self._hooks: set[CodeType] = set()
 
     def add(self, future: Future) -> None:
+        self._hooks.add(_stack_of_hook(sys._getframe())[-1].f_code)
         with self._staffing:
             self._futures[future] = None
             if not (self._helper and self._helper.is_alive()):
-                self._start_helper(time.pthread_getcpuclockid(threading.get_ident()))
+                thread = threading.get_ident()
+                self._start_helper(thread, time.pthread_getcpuclockid(thread))
 
     def discard(self, future: Future) -> None:
         self._futures.pop(future, None)
@@ -203,12 +211,20 @@ class _Backlog:
             finally:
                 _this_thread.is_driving = was_driving
 
-    def _start_helper(self, clock: int) -> None:
-        self._helper = _start_helper(lambda: self._help(clock), lambda: self._is_helping)
+    def _start_helper(self, thread: int, clock: int) -> None:
+        self._helper = _start_helper(lambda: self._help(thread, clock), lambda: self._is_helping)
 
-    def _help(self, clock: int) -> None:
-        used, looks = None, 0
-        while looks * _LOOK_SECONDS < _LONGEST_STALL_SECONDS:
+    def _is_awaited_by_hook(self, thread: int) -> bool:
+        frame = sys._current_frames().get(thread)
+        if not frame or frame.f_code is not _WAIT_FOR_CONDITION:
+            return False
+        stack = _stack_of_hook(frame)
+        is_ours = any(each.f_globals.get("__name__", "").startswith("rankmesh.") for each in stack)
+        return not is_ours and stack[-1].f_code in self._hooks
+
+    def _help(self, thread: int, clock: int) -> None:
+        used, looks, is_awaited = None, 0, False
+        while not is_awaited and looks * _LOOK_SECONDS < _LONGEST_STALL_SECONDS:
             time.sleep(_LOOK_SECONDS)
             with self._staffing:
                 if not self._futures:
@@ -218,15 +234,17 @@ class _Backlog:
                 looks = looks + 1 if used == (used := time.clock_gettime_ns(clock)) else 0
             except OSError:  # The thread has ended.
                 break
+            is_awaited = looks > 0 and self._is_awaited_by_hook(thread)
         self._is_helping = True
         try:
-            warnings.warn(_STALL_WARNING, RuntimeWarning, stacklevel=1)
+            if not is_awaited:
+                warnings.warn(_STALL_WARNING, RuntimeWarning, stacklevel=1)
         finally:
             self.drive_through(None)
             self._is_helping = False
             # No deadlock is found while a thread that has made calls lives on, so another watches.
             with self._staffing:
-                self._start_helper(clock)
+                self._start_helper(thread, clock)
 
 
 class _ThisThread(threading.local):
@@ -236,6 +254,14 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
+
+
+def _stack_of_hook(innermost: FrameType) -> list[FrameType]:
+    """The frames out to that of the function which the backward pass has called."""
+    stack = [innermost]
+    while (outer := stack[-1].f_back) and outer.f_code.co_name not in _CALLERS_OF_HOOKS:
+        stack.append(outer)
+    return stack
 
 
 def _is_in_backward() -> bool:
@@ -250,7 +276,7 @@ def _is_ending_backward() -> bool:
 def _is_shadowing_backward() -> bool:
     """Under `Join`, a rank that has no inputs left runs DDP's hooks outside a pass."""
     stack = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code.co_name == "_match_all_reduce_for_bwd_pass" for frame, _ in stack)
+    return any(frame.f_code.co_name == _SHADOWING for frame, _ in stack)
 
 
 def _raiser(error: BaseException) -> Callable[[object], NoReturn]:
