@@ -240,3 +240,38 @@ def test_ranks_may_change_between_reduce_and_add_in_any_step(comm):
     with pytest.raises(ValueError, match="must have the gradients of the first"):
         sync.reduce({"other": np.ones(2)})
     assert sync.state_dict()["steps"] == 7
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.needs("jax")
+@pytest.mark.by_default_on("shm")
+def test_reduce_under_jit(comm):
+    import jax
+
+    sync, lossy = GradientSync(comm), GradientSync(comm, compression="int8")
+    step = jax.jit(sync.reduce)
+    for scale in (1, 2):
+        x = jax.numpy.arange(3.0) * scale * comm.rank
+        for (w, b), nothing in (step([(x, x[2]), None]), sync.reduce([(x, x[2]), None])):
+            assert (w.tolist(), b, nothing) == ([0, scale / 2, scale], scale, None)
+    for refused in (lambda x: lossy.reduce({"w": x}), lambda x: sync.add("w", x)):
+        with pytest.raises(TypeError, match="'w' is traced by JAX"):
+            jax.jit(refused)(x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.needs("jax")
+@pytest.mark.by_default_on("shm")
+def test_an_array_that_is_also_a_pytree_is_one_gradient(comm):
+    import jax
+
+    class Labelled(np.ndarray):
+        pass
+
+    jax.tree_util.register_pytree_node(
+        Labelled, lambda x: ([np.asarray(x)], f"of rank {comm.rank}"), lambda _, parts: parts[0]
+    )
+    sync = GradientSync(comm)
+    for _ in range(2):
+        mean = sync.reduce({"w": np.full(2, 2.0 * comm.rank).view(Labelled)})
+        assert_same(mean["w"], np.ones(2))

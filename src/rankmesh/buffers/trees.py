@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from rankmesh.buffers.array_kinds import is_array
 from rankmesh.buffers.buffer import pickle_fully
 from rankmesh.deferred import np
 
@@ -54,7 +55,7 @@ def open_node(x: Any) -> Node | None:
             return Node(keys, list(x.values()), partial(_mapping, kind, keys))
         return Node(keys, list(x.values()), partial(_refilled, x, keys))
     # A program that has registered a pytree has imported JAX.
-    if (jax := sys.modules.get("jax")) is None or x is None:
+    if (jax := sys.modules.get("jax")) is None or x is None or is_array(x):
         return None
     sparse = sys.modules.get("jax.experimental.sparse")
     if sparse and isinstance(x, sparse.JAXSparse):  # Its indices are no values to reduce.

@@ -20,6 +20,8 @@ from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.buffers.ops import OPS_BY_NAME, folded_dtype
 from rankmesh.buffers.trees import flatten, unflatten
 from rankmesh.comm.communicator import Communicator
+from rankmesh.comm.jit.detection import is_tracer, is_tracing
+from rankmesh.comm.trees import is_traced_tree
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.errors import Error
 from rankmesh.geometry import integer
@@ -98,6 +100,9 @@ class GradientSync:
         with self._lock:
             self._check_usable()
             self._check_between_steps("reduce")
+            if self._compression is None and is_tracing() and is_traced_tree(tree):
+                # In a dict, since a list by itself would be an array.
+                return self._wire.comm.all_reduce({0: tree}, self._wire.op)[0]
             reduced: Tree = self._try_whole_step(tree)
             if reduced is not NotImplemented:
                 return reduced
@@ -196,6 +201,11 @@ class GradientSync:
 
     def _view_of(self, name: Name, grad: Any) -> Array:
         array_kind = array_kind_of(grad)
+        if array_kind is ArrayKind.JAX and is_tracer(grad):
+            raise TypeError(
+                f"gradient {name!r} is traced by JAX, and only `reduce` without compression takes "
+                "those; return the gradients from the jitted function first"
+            )
         is_counted = type(grad) is bool and self._wire.op == "sum"  # As all_reduce does.
         array = view_of(int(grad) if is_counted else grad, array_kind, f"gradient {name!r}")
         self._check_reducible(name, array)
