@@ -1,7 +1,11 @@
 """Plain calls on arrays that JAX is tracing. NumPy's arrays in eager calls are the oracle."""
 
+import contextlib
+import functools
 import sys
 import time
+import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -419,3 +423,97 @@ def test_float64_is_no_packed_dtype(comm):
     with jax.enable_x64(True) if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
         total = jax.jit(comm.all_reduce)(np.array([2.0**-40 + comm.rank]))
     assert total.dtype == np.float64 and total.tolist() == [1 + 2.0**-39]
+
+
+@pytest.mark.ranks(2)
+def test_later_runs_skip_pythons_dispatch_and_keep_their_meaning(comm):
+    import jax
+    from jax._src.interpreters.pxla import InputsHandler
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(x, unused, key, count):
+        comm.barrier()
+        return comm.all_reduce(x), jax.random.split(key)[0], count + 1
+
+    state = jax.numpy.ones(2), jax.random.key(0), 0
+    for turn in range(7):
+        if turn == 5:
+            with pytest.raises(rm.MismatchError, match=r"test_jit\.py"):
+                step(state[0] + 0, 0.5, *state[1:]) if comm.rank else comm.all_gather(0)
+        given, expected = state[0], jax.random.split(state[1])[0]
+        slow_path = mock.patch.object(InputsHandler, "__call__", side_effect=AssertionError)
+        with slow_path if turn > 2 else contextlib.nullcontext():
+            state = step(given, 0.5, *state[1:])
+        assert given.is_deleted() and state[0].tolist() == [2 ** (turn + 1)] * 2
+        assert state[1] == expected and state[2] == turn + 1 and state[2].weak_type
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_later_runs_with_other_arguments_and_other_effects(comm):
+    import jax
+
+    x, seen = jax.numpy.ones(2), []
+    steps = [
+        lambda x: x,
+        lambda x: jax.pure_callback(np.copy, x, x),
+        lambda x: jax.debug.callback(seen.append, x, ordered=True) or x,
+    ]
+    for step in steps:
+        function = jax.jit(lambda x, step=step: comm.all_reduce(step(x)))
+        for each in 3 * [x, np.ones(2, "f4"), jax.device_put(x, jax.devices()[0])]:
+            y = function(each)
+            assert y.tolist() == [2, 2] and y.committed == getattr(each, "committed", False)
+    jax.effects_barrier()
+    assert len(seen) == 9
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_debug_nans_does_not_repeat_one_ranks_calls(comm):
+    import jax
+
+    function = jax.jit(lambda x: jax.numpy.log(comm.all_reduce(x) * (1 - 2 * comm.rank)))
+    x = jax.numpy.ones(2)
+    for _ in range(3):
+        failing = pytest.raises(FloatingPointError, match="nan")
+        with jax.debug_nans(), failing if comm.rank else contextlib.nullcontext():
+            function(x)
+        assert comm.all_reduce(3 * x).tolist() == [6, 6]
+
+
+@pytest.mark.ranks(2)
+def test_a_call_on_a_concrete_array_runs_as_the_function_is_traced(comm):
+    import jax
+
+    uneven = jax.numpy.ones(1 + comm.rank)
+
+    def function(x):
+        return x * comm.all_gather(uneven).sum()
+
+    with warnings.catch_warnings(action="error"):
+        assert jax.grad(function)(1.0) == 3
+    compiled = jax.jit(function)
+    with pytest.warns(RuntimeWarning, match=r"runs once.*jax\.numpy\.copy"):
+        assert compiled(1.0) == 3
+    assert [compiled(2.0) for _ in range(comm.rank)] == [6] * comm.rank
+
+    one = uneven[:1]
+    every_time = jax.jit(lambda: comm.all_reduce(jax.numpy.copy(one)))
+    for _ in range(2):
+        assert (every_time() if comm.rank else comm.all_reduce(one)).tolist() == [2]
+
+
+@exhaustive
+@pytest.mark.ranks(2)
+def test_a_concrete_out_gives_a_traced_call_its_shape(comm):
+    import jax
+
+    like = jax.numpy.full(2, 1.0 + comm.rank)
+    other = 1 - comm.rank
+    swap = jax.jit(lambda: comm.sendrecv(like, dest=other, source=other, out=like))
+    for turn in range(2):
+        if comm.rank:
+            assert swap().tolist() == [turn, turn]
+        else:
+            assert comm.sendrecv(like * turn, dest=1, source=1).tolist() == [2, 2]

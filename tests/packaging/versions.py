@@ -24,7 +24,7 @@ PYTHONS = [
 ]
 
 CORE = PYPROJECT["build-system"]["requires"] + PROJECT["dependencies"] + EXTRAS["mpi"]
-TENSORS = [*EXTRAS["torch"], "jax"]  # Some tests of tensors also use JAX.
+TENSORS = [*EXTRAS["torch"], "jax>=0.7.0"]  # Some tests of tensors also use JAX.
 TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout", "expecttest"]
 CORE_TESTS = [
     "tests/buffers",
@@ -43,6 +43,12 @@ TORCH_TESTS = [
     "tests/comm/test_plans.py",
     "tests/gradients",
 ]
+JAX_TESTS = [
+    "tests/comm/test_jit.py",
+    "tests/comm/test_jit_abi.py",
+    "tests/comm/test_autograd_jax.py",
+    "tests/runtime/test_jit_waits.py",
+]
 TORCHS_SUITE = "tests/training/shipped_suite.py"
 
 
@@ -60,9 +66,10 @@ def lowest(requirements):
 # PyPI's torch takes 5 GB, so only one environment holds the newest. Only there is rankmesh a c10d
 # backend, so it also runs PyTorch's own tests.
 ENVIRONMENTS = {
-    "oldest": Environment(PYTHONS[0], lowest(CORE + TENSORS), CORE_TESTS + TORCH_TESTS),
+    "oldest": Environment(PYTHONS[0], lowest(CORE + TENSORS), CORE_TESTS + TORCH_TESTS + JAX_TESTS),
     "newest-torch": Environment(PYTHONS[0], CORE + TENSORS, TORCH_TESTS, True),
-    "newest-python": Environment(PYTHONS[-1], CORE, CORE_TESTS),
+    # JAX's newest releases need a newer Python than our oldest.
+    "newest-python": Environment(PYTHONS[-1], [*CORE, "jax"], CORE_TESTS + JAX_TESTS),
 }
 
 

@@ -10,19 +10,29 @@ exhaustive = pytest.mark.exhaustive
 
 # JAX runs a cheap function on the caller's thread, and another on one of its own. With a callback,
 # or without asynchronous dispatch, it may do that while the caller waits where no signal reaches.
+# From its third call on, a jitted function is started by JAX's C++ dispatcher.
 SET_UP = """
 comm = rm.world()
 def compile_wait(call):
     import jax, numpy as np
-    jax.config.update("jax_cpu_enable_async_dispatch", sys.argv[1] != "synchronous")
-    x = np.eye(2 if sys.argv[1] == "cheap" else 500, dtype="f4")
-    function = jax.jit(lambda x: call(sum(jax.numpy.tanh(x + n) @ x for n in range(12))))
-    compiled = function.lower(x).compile()
-    return lambda: compiled(x)
+    cost, start = sys.argv[1].split("-")
+    jax.config.update("jax_cpu_enable_async_dispatch", cost != "synchronous")
+    x = np.eye(2 if cost == "cheap" else 500, dtype="f4")
+    skip = lambda y: jax.numpy.zeros_like(jax.eval_shape(call, y))
+    @jax.jit
+    def function(x, calls):
+        y = sum(jax.numpy.tanh(x + n) @ x for n in range(12))
+        return jax.lax.cond(calls, call, skip, y)
+    if start == "ahead":
+        function = function.lower(x, True).compile()
+    for _ in range(2 * (start == "again")):
+        function(x, False)
+    return lambda: function(x, True)
 """
 FIRST_LINE = SET_UP.count("\n") + 2  # After it, in a script.
+OTHER_WAYS = "cheap-again", "synchronous-again", "costly-ahead", "cheap-ahead", "synchronous-ahead"
 every_way = pytest.mark.parametrize(
-    "way", ["costly", *(pytest.param(way, marks=exhaustive) for way in ("cheap", "synchronous"))]
+    "way", ["costly-again", *(pytest.param(way, marks=exhaustive) for way in OTHER_WAYS)]
 )
 
 

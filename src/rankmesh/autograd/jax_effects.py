@@ -20,9 +20,9 @@ def _split_and_keep(trace: Any, *tracers: Any, jaxpr: Any, **parameters: Any) ->
     unknown = [var for var, each in zip(jaxpr.invars, tracers, strict=True) if not each.is_known()]
     if EFFECT not in jaxpr.effects or not unknown:
         return _split_checkpoint(trace, *tracers, jaxpr=jaxpr, **parameters)
-    longer = jaxpr.replace(
-        outvars=[*jaxpr.outvars, unknown[0]], debug_info=jaxpr.debug_info.with_unknown_names()
-    )
+    outputs = [*jaxpr.outvars, unknown[0]]
+    unnamed = jaxpr.debug_info._replace(result_paths=("",) * len(outputs))
+    longer = jaxpr.replace(outvars=outputs, debug_info=unnamed)
     *results, extra = _split_checkpoint(trace, *tracers, jaxpr=longer, **parameters)
     trace.effect_handles.append(partial_eval.EffectHandle(extra.recipe.in_tracers, extra.recipe))
     return results

@@ -18,18 +18,20 @@ from jax.interpreters import ad, batching, mlir
 
 from rankmesh._native import Family, find_site, skip_frames_under
 from rankmesh.autograd.calls import Call, make_rule
-from rankmesh.autograd.jax_effects import keep_unused_derivatives
 from rankmesh.autograd.rules import LOCAL, Rule, adjoint, assuming_like_ranks, result_shape
 from rankmesh.autograd.serials import compare, latest_number, lineage, take_number
 from rankmesh.autograd.sites import caller_at
 from rankmesh.buffers.dtypes import encode_dtype
 from rankmesh.buffers.jax_arrays import jax_array_of
 from rankmesh.comm.communicator import Communicator
-from rankmesh.comm.jit.detection import is_tracing
-from rankmesh.comm.jit.dispatch import EFFECT
-from rankmesh.comm.jit.primitive import call_p
+from rankmesh.comm.jit.detection import is_tracing, needing_private_names
 from rankmesh.comm.jit.traced_call import Spec, TracedCall
 from rankmesh.diagnostics.derivatives import Serial
+
+with needing_private_names():
+    from rankmesh.autograd.jax_effects import keep_unused_derivatives
+    from rankmesh.comm.jit.dispatch import EFFECT
+    from rankmesh.comm.jit.primitive import call_p
 
 skip_frames_under(os.fsencode(os.path.dirname(jax.__file__) + os.sep))
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rankmesh.diagnostics.user_warnings import warn_caller
@@ -15,6 +16,10 @@ _METHODS = {
     *("barrier", "broadcast", "all_reduce", "reduce", "scan", "reduce_scatter", "all_gather"),
     *("gather", "scatter", "all_to_all", "send", "recv", "sendrecv", "isend", "irecv"),
 }
+_RUNS_NOW = (
+    "this call has no traced array, so it runs once, while JAX traces the function, and a compiled "
+    "function would keep its result as a constant"
+)
 
 
 def belongs_to_jax(x: object) -> bool:
@@ -34,18 +39,32 @@ def _traces() -> tuple[Callable[[tuple[()]], object], object]:
         return find, find(())
 
 
+def is_tracer(x: object) -> bool:
+    jax = sys.modules.get("jax")
+    return bool(jax and isinstance(x, jax.core.Tracer))
+
+
 def is_tracing() -> bool:
+    if not sys.modules.get("jax"):
+        return False
     find, eager = _traces()
     return find(()) is not eager
 
 
+def _is_staging() -> bool:
+    """Whether Python runs once for many executions: under `jit` or `scan`, but not `grad` alone."""
+    if not is_tracing():
+        return False
+    jax = sys.modules["jax"]
+    return isinstance(jax.lax.neg(0), jax.core.Tracer)
+
+
 def warn_if_tracing() -> None:
     """For a call that was given no JAX array, and receives one."""
-    if "jax" in sys.modules and is_tracing():
+    if _is_staging():
         warn_caller(
-            "this call runs now, while JAX traces the function, and a compiled function would keep "
-            "its result as a constant; to receive on every run, pass a JAX array or a "
-            "jax.ShapeDtypeStruct as `out`"
+            f"{_RUNS_NOW}; to receive on every run, pass a JAX array or a jax.ShapeDtypeStruct as "
+            "`out`"
         )
 
 
@@ -63,27 +82,47 @@ class _EverChanging:
 
 def traced_form(validator: Callable[..., object], array: object) -> Callable[..., Any] | None:
     """What to call in place of the method, if anything. `array` is its `x`, or else its `out`."""
-    jax = sys.modules["jax"]
-    if not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) and not is_tracing():
-        is_both = validator.__name__ == "sendrecv"
-        return functools.partial(_sendrecv_by_shape, validator) if is_both else None
-    if validator.__name__ not in _METHODS:
+    jax, name = sys.modules["jax"], validator.__name__
+    if name not in _METHODS:
         return None
-    if array is None and sys._getframe(1).f_globals.get("__name__", "").startswith("rankmesh."):
-        return None  # A barrier that is a step of one of our own calls.
+    if array is None:  # A barrier, which may be a step of one of our own calls.
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("rankmesh.")
+        return None if is_ours or not _is_staging() else _traced(validator)
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return _traced(validator)
+    if name == "sendrecv" or is_tracing():
+        return functools.partial(_on_concrete_array, validator)
+    return None
+
+
+def _traced(validator: Callable[..., object]) -> Callable[..., Any]:
+    jax = sys.modules["jax"]
     if jax.__version_info__ < _OLDEST_JAX:
         raise UnsupportedError(f"a traced call needs JAX 0.7 or later, not {jax.__version__}")
-    try:
+    with needing_private_names():
         from rankmesh.comm.jit.tracing import trace
-    except (ImportError, AttributeError) as error:
-        raise UnsupportedError(
-            f"rankmesh cannot keep traced calls in order on JAX {jax.__version__}: {error}"
-        ) from error
     return functools.partial(trace, validator)
 
 
-def _sendrecv_by_shape(validator: Callable[..., object], /, *positional: Any, **named: Any) -> Any:
-    """Outside `jit`, its `out` too may only give a shape."""
+@contextmanager
+def needing_private_names() -> Iterator[None]:
+    """Around the import of a module that uses JAX's."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        version = sys.modules["jax"].__version__
+        raise UnsupportedError(
+            f"rankmesh cannot keep traced calls in order on JAX {version}: {error}"
+        ) from error
+
+
+def _on_concrete_array(validator: Callable[..., object], /, *positional: Any, **named: Any) -> Any:
+    """Such a call runs now, unless its `out` stands for a shape."""
     out = named.get("out")
-    traced = isinstance(out, sys.modules["jax"].ShapeDtypeStruct) and traced_form(validator, out)
-    return traced(*positional, **named) if traced else NotImplemented
+    if isinstance(out, sys.modules["jax"].ShapeDtypeStruct) or (
+        belongs_to_jax(out) and is_tracing()
+    ):
+        return _traced(validator)(*positional, **named)
+    if _is_staging():
+        warn_caller(f"{_RUNS_NOW}; to make it on every run, pass jax.numpy.copy(x)")
+    return NotImplemented

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 import jax
 from jax._src import effects
+from jax._src.api_util import InternalFloatingPointError
 from jax._src.dispatch import RuntimeTokenSet, runtime_tokens
 from jax._src.interpreters.pxla import ExecuteReplicated
 
@@ -26,6 +28,8 @@ class Communication(effects.Effect):  # type: ignore[misc]
     def __repr__(self) -> str:
         return "rankmesh"
 
+
+Start = Callable[..., Any]
 
 EFFECT = Communication()
 _XLA_ERRORS = jax.errors.JaxRuntimeError, ValueError
@@ -46,21 +50,19 @@ def _ready_token_input(tokens: Any, effect: Any, devices: Any) -> Any:
 
 
 def _wait() -> None:
-    if token := runtime_tokens.current_tokens.get(EFFECT):
+    if (token := runtime_tokens.current_tokens.get(EFFECT)) is not None:
         token.block_until_ready()
         del runtime_tokens.current_tokens[EFFECT]
 
 
-def _start(run: Run, executable: Any, arguments: tuple[Any, ...]) -> Any:
-    may_block = executable.has_host_callbacks or not jax.config.read(
-        "jax_cpu_enable_async_dispatch"
-    )
+def _start(run: Run, start: Start, arguments: tuple[Any, ...], has_callbacks: bool) -> Any:
+    may_block = has_callbacks or not jax.config.read("jax_cpu_enable_async_dispatch")
     if not may_block or threading.current_thread() is not threading.main_thread():
-        return _execute(executable, *arguments)
+        return start(*arguments)
     with SignalLog() as log:
         run.check_signals = log.raise_if_interrupted
         try:
-            return _execute(executable, *arguments)
+            return start(*arguments)
         finally:
             run.check_signals = None
 
@@ -75,12 +77,14 @@ def _stop(run: Run, error: BaseException) -> None:
         runtime_tokens.clear()  # They hold the error, and would fail later functions.
 
 
-def _run(executable: Any, arguments: tuple[Any, ...]) -> Any:
-    thread, run = threading.get_ident(), Run(executable.keepalive)
+def _run(
+    start: Start, arguments: tuple[Any, ...], calls: Collection[object], has_callbacks: bool
+) -> Any:
+    thread, run = threading.get_ident(), Run(calls)
     outer = runs.get(thread)  # A callback may start a function too.
     try:
         runs[thread] = run
-        results = _start(run, executable, arguments)
+        results = _start(run, start, arguments, has_callbacks)
         _wait()
         return results
     except BaseException as error:
@@ -95,11 +99,26 @@ def _run(executable: Any, arguments: tuple[Any, ...]) -> Any:
     raise failure
 
 
+def run_to_end(
+    start: Start, arguments: tuple[Any, ...], calls: Collection[object], has_callbacks: bool = False
+) -> Any:
+    """`start` starts a function that has `calls`, and leaves its token in `runtime_tokens`."""
+    return _native.run_compiled(_run, (start, arguments, calls, has_callbacks))
+
+
 @functools.wraps(_execute)
 def _execute_in_order(executable: Any, *arguments: Any) -> Any:
     if EFFECT not in executable.ordered_effects:
         return _execute(executable, *arguments)
-    return _native.run_compiled(_run, (executable, arguments))
+    calls, has_callbacks = executable.keepalive, executable.has_host_callbacks
+    try:
+        return run_to_end(_execute, (executable, *arguments), calls, has_callbacks)
+    except InternalFloatingPointError as error:
+        raise FloatingPointError(
+            f"invalid value ({error.ty}) encountered in {executable.name}. JAX would run it again "
+            "to find the operation, which would repeat its calls on this rank alone; find it under "
+            "jax.disable_jit() on all ranks"
+        ) from None
 
 
 def _initialize_for_python(executable: Any, *arguments: Any, **keywords: Any) -> None:

@@ -1,8 +1,8 @@
 """Keeps JAX from moving a call out of a `scan`.
 
-When JAX differentiates a scan, it moves whatever does not depend on the iteration ahead of the
-loop, effects or not. A barrier or a receive would then be made once, and out of order. It has no
-public switch for that, so its two private steps are skipped for a loop that makes calls.
+When JAX before 0.12 differentiates a scan, it moves whatever does not depend on the iteration ahead
+of the loop, effects or not. A barrier or a receive would then be made once, and out of order. It
+has no public switch for that, so its two private steps are skipped for a loop that makes calls.
 """
 
 import sys
@@ -19,9 +19,9 @@ _split = partial_eval.partial_eval_jaxpr_nounits
 _CHECKPOINTED_SCAN = loops._scan_partial_eval_custom.__code__
 
 
-def _hoist_unless_calling(body: Any, constants: Any, residual_count: int) -> Any:
+def _hoist_unless_calling(body: Any, constants: Any, residual_count: int, *rest: Any) -> Any:
     if EFFECT not in body.effects:
-        return _hoist(body, constants, residual_count)
+        return _hoist(body, constants, residual_count, *rest)
     return body, constants, [False] * residual_count, []
 
 

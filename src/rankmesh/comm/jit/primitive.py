@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.core import abstract_token
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from rankmesh import _native
 from rankmesh.buffers.jax_arrays import jax_array_of
 from rankmesh.comm.jit.dispatch import EFFECT, register_effect
-from rankmesh.comm.jit.hoisting import keep_calls_in_loops
+from rankmesh.comm.jit.fast_path import use_fast_path
 from rankmesh.comm.jit.traced_call import TracedCall
 
 _TARGET = "rankmesh_call"
@@ -51,7 +52,7 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
     compiled = call.compile()
     context.module_context.add_keepalive(compiled)
     context.module_context.add_keepalive(call)
-    sent, token = int(bool(call.x)), jax.core.abstract_token
+    sent, token = int(bool(call.x)), abstract_token
     with_token = context.replace(
         avals_in=[*context.avals_in[:sent], token], avals_out=[*context.avals_out, token]
     )
@@ -63,7 +64,11 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
 
 
 register_effect()
-keep_calls_in_loops()
+use_fast_path()
+if jax.__version_info__ < (0, 12):
+    from rankmesh.comm.jit.hoisting import keep_calls_in_loops
+
+    keep_calls_in_loops()
 call_p.def_impl(_evaluate)
 call_p.def_effectful_abstract_eval(_abstract_evaluate)
 ad.primitive_jvps[call_p] = _detach
