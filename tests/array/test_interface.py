@@ -128,7 +128,7 @@ def test_numpys_functions(comm):
 @pytest.mark.ranks(2)
 def test_nothing_gathers_behind_the_users_back(comm):
     a = ra.zeros((4, 4), over=comm)
-    for attempt in (np.asarray, np.poly, np.where, pickle.dumps):
+    for attempt in (np.asarray, np.poly, np.packbits, pickle.dumps):
         with pytest.raises(TypeError, match="gather"):
             attempt(a)
     with pytest.raises(TypeError, match="out must be a sharded array"):

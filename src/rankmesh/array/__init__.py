@@ -13,6 +13,7 @@ from rankmesh.array import (
     storage,
 )
 from rankmesh.array.advanced_indexing import *  # noqa: F403
+from rankmesh.array.device import Device
 from rankmesh.array.files import load, save
 from rankmesh.array.making import (
     arange,
@@ -35,6 +36,7 @@ from rankmesh.array.statistics import *  # noqa: F403
 from rankmesh.array.storage import *  # noqa: F403
 
 __all__ = [
+    "Device",
     "Plan",
     "ShardedArray",
     "arange",

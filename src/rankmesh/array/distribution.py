@@ -129,6 +129,7 @@ def whole_corners(size: int, shape: Sequence[int]) -> tuple[Corners, Corners]:
     return np.zeros_like(stops), stops
 
 
+@lru_cache(maxsize=256)
 def whole_on(size: int, shape: Shape, root: int | None = None) -> Distribution:
     holds = np.full(size, True) if root is None else np.arange(size) == root
     return Distribution(shape, *whole_corners(size, shape), holds, {})

@@ -79,7 +79,10 @@ def apply(
     """Calls `function(*parts)` on each rank, with `out=` if there are `outs`."""
     given = [each for each in outs if each is not None]
     shards = [each for each in (*given, *operands) if isinstance(each, Shard)]
-    with refusing(shards[0].ranks.comm, name):
+    # A replicated array may lie over more ranks than the others, as one made with no device does.
+    first = min((each.ranks for each in shards), key=lambda ranks: ranks.size)
+    shards = [e for e in shards if e.ranks.size == first.size or not e.distribution.is_replicated]
+    with refusing(first.comm, name):
         operands = [as_operand(each) for each in operands]
         shape = np.broadcast_shapes(*map(shape_of, (*operands, *given)))
         ranks, result = given[0][:2] if given else _placing_for(shards, shape)
@@ -91,7 +94,7 @@ def apply(
                 raise ValueError("the arrays in out must all be distributed in the same way")
     tag = 0
     if any(e.key != result.key if isinstance(e, Shard) else shape_of(e) for e in operands):
-        tag = agree_on(shards[0].ranks, name, [*operands, *given])
+        tag = agree_on(first, name, [*operands, *given])
     parts = [part_of(each, result, ranks.rank, tag) for each in operands]
 
     if not result.is_filled[ranks.rank]:  # The call still gives the dtypes.
@@ -103,6 +106,18 @@ def apply(
     for array in arrays:
         check_dtype(array.dtype)
     return [Shard(ranks, result, array) for array in arrays]
+
+
+def beside(source: Shard, name: str, operand: Any) -> Any:
+    """What of `operand` broadcasts to this rank's block of the source."""
+    ranks = source.ranks
+    with refusing(ranks.comm, name):
+        operand = as_operand(operand, ranks)
+        if np.broadcast_shapes(shape_of(operand), source.shape) != source.shape:
+            raise ValueError(f"could not broadcast shape {shape_of(operand)} to {source.shape}")
+    return part_of(
+        operand, source.distribution, ranks.rank, agree_on(ranks, name, [source, operand])
+    )
 
 
 def check_assignable(target: Shard, source: Any) -> Any:

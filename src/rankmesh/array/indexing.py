@@ -78,9 +78,15 @@ def _as_slice(span: range, origin: int) -> slice:
     return slice(span.start - origin, stop if stop >= 0 else None, span.step)
 
 
+def _is_integer(item: Any) -> bool:
+    if hasattr(item, "dtype"):
+        return getattr(item, "ndim", None) == 0 and "int" in str(item.dtype)
+    return hasattr(item, "__index__") and not isinstance(item, bool)
+
+
 def is_basic(key: Any) -> bool:
     """Whether the key has only integers, slices, `None` and `...`, and so gives a view."""
     return all(
-        type(item) in (slice, int) or item is None or item is ... or isinstance(item, np.integer)
+        type(item) in (slice, int) or item is None or item is ... or _is_integer(item)
         for item in (key if isinstance(key, tuple) else (key,))
     )

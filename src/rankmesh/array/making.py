@@ -2,7 +2,8 @@
 
 `over` is a communicator or a mesh, by default the world. `split` is the axis to cut, None to
 replicate, or on a mesh a mapping such as `{"dp": 0, "tp": 1}`. Blocks are cut as `np.array_split`
-does, or by `sizes`. `ghost` is the width of a margin around each block.
+does, or by `sizes`. `ghost` is the width of a margin around each block. `device` is the array API
+standard's name for `over`.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from rankmesh.array.agreement import agree, refusing
+from rankmesh.array.device import DeviceLike, read_device
 from rankmesh.array.distribution import Cuts, Distribution, Shape, whole_on
 from rankmesh.array.elementwise import check_dtype
 from rankmesh.array.ghosts import allocate_padded, read_widths
@@ -44,9 +46,15 @@ class Maker:
     """Takes the steps of any maker. Until `finish`, an error is also told to the other ranks."""
 
     def __init__(
-        self, name: str, over: Over = None, split: Split = 0, sizes: Sizes = None, ghost: Ghost = 0
+        self,
+        name: str,
+        over: Over = None,
+        split: Split = 0,
+        sizes: Sizes = None,
+        ghost: Ghost = 0,
+        device: DeviceLike = None,
     ) -> None:
-        self.ranks = Ranks(over)
+        self.ranks = Ranks(read_device(device, over))
         self._name, self._split, self._sizes, self._ghost = name, split, sizes, ghost
 
     def checking(self) -> AbstractContextManager[None]:
@@ -89,37 +97,60 @@ def _as_array(x: Any, argument: str) -> Array:
     return array
 
 
-def empty(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+def _as_number(x: Any) -> Any:
+    return np.asarray(x)[()] if isinstance(x, ShardedArray) and not x.ndim else x
+
+
+def empty(
+    shape: ShapeLike,
+    dtype: DTypeLike | None = float,
+    *,
+    device: DeviceLike = None,
+    **placing: Unpack[Placing],
+) -> ShardedArray:
     """An array whose elements are not initialised."""
-    return _blank("empty", np.empty, shape, dtype, placing)
+    return _blank(Maker("empty", device=device, **placing), np.empty, shape, dtype)
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+def zeros(
+    shape: ShapeLike,
+    dtype: DTypeLike | None = float,
+    *,
+    device: DeviceLike = None,
+    **placing: Unpack[Placing],
+) -> ShardedArray:
     """An array of zeros."""
-    return _blank("zeros", np.zeros, shape, dtype, placing)
+    return _blank(Maker("zeros", device=device, **placing), np.zeros, shape, dtype)
 
 
-def _blank(name: str, make: Any, shape: ShapeLike, dtype: Any, placing: Placing) -> ShardedArray:
-    maker = Maker(name, **placing)
+def _blank(maker: Maker, make: Any, shape: ShapeLike, dtype: Any) -> ShardedArray:
     with maker.checking():
         array = maker.allocate(maker.distribute(shape), dtype, make)
     maker.finish(array)
     return array
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike = float, **placing: Unpack[Placing]) -> ShardedArray:
+def ones(
+    shape: ShapeLike,
+    dtype: DTypeLike | None = float,
+    *,
+    device: DeviceLike = None,
+    **placing: Unpack[Placing],
+) -> ShardedArray:
     """An array of ones."""
-    return full(shape, 1, float if dtype is None else dtype, **placing)
+    return full(shape, 1, float if dtype is None else dtype, device=device, **placing)
 
 
 def full(
     shape: ShapeLike,
     fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """An array of `fill_value`, which is broadcast to the shape."""
-    maker = Maker("full", **placing)
+    maker, fill_value = Maker("full", device=device, **placing), _as_number(fill_value)
     with maker.checking():
         distribution = maker.distribute(shape)
         dtype = dtype_named(dtype) if isinstance(dtype, str) else dtype
@@ -134,10 +165,13 @@ def arange(
     stop: float | None = None,
     step: float = 1,
     dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """What `np.arange` gives. Each rank computes only its own block."""
-    maker = Maker("arange", **placing)
+    maker = Maker("arange", device=device, **placing)
+    start, stop, step = map(_as_number, (start, stop, step))
     if stop is None:
         start, stop = 0, start
     with maker.checking():
@@ -171,14 +205,18 @@ def linspace(
     num: int = 50,
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
+    *,
+    device: DeviceLike = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """What `np.linspace` gives for two numbers."""
-    maker = Maker("linspace", **placing)
+    maker = Maker("linspace", device=device, **placing)
+    start, stop = _as_number(start), _as_number(stop)
     with maker.checking():
         if np.ndim(start) or np.ndim(stop):
             raise TypeError("start and stop must be numbers, not arrays")
-        distribution = maker.distribute(integer("num", num))
+        num = integer("num", num)
+        distribution = maker.distribute(num)
         [own], steps = maker.box(distribution), max(num - bool(endpoint), 1)
         carry = np.linspace(start, stop, 2).dtype
         low, high = np.array([start, stop], carry)

@@ -33,8 +33,8 @@ class Ranks:
             raise TypeError(f"over must be a communicator or a mesh, not {over!r}")
         self.comm, self.rank, self.size = comm, comm.rank, comm.size
         if comm not in _channels:
-            _channels[comm] = comm.dup()
-            _channels[comm].name = f"{comm.name}/arrays"
+            # Not `dup`, which counts its calls: the ranks need not get here at the same point.
+            _channels[comm] = Communicator(*comm._derive("arrays", range(comm.size)))
         self.channel = _channels[comm]  # Out of reach of the program's own receives.
 
     def next_serial(self) -> int:

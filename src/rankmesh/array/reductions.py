@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rankmesh.array.agreement import agree, refusing
+from rankmesh.array.agreement import agree, refusing, sharing_errors
 from rankmesh.array.distribution import Distribution, whole_on
+from rankmesh.array.elementwise import beside
 from rankmesh.array.shards import Shard, allocate, fetch, moved_to
 from rankmesh.buffers.dtypes import Array, DType
 
@@ -72,65 +74,116 @@ def combine(
     return total if workers is result else moved_to(total, result, tag)
 
 
-def _begin(source: Shard, name: str, axes: Axes, dtype: DType) -> int:
-    return agree(source.ranks.comm, f"{name}({source}, axis={axes}, dtype={dtype})", source.key)
+def _begin(source: Shard, name: str, axes: Axes, dtype: DType, *details: object) -> int:
+    call = f"{name}({source}, axis={axes}, dtype={dtype})"
+    return agree(source.ranks.comm, call, source.key, *details)
 
 
-def reduce(source: Shard, name: str, ufunc: np.ufunc, axes: Axes, dtype: Any) -> Shard:
+def reduce(
+    source: Shard,
+    name: str,
+    ufunc: np.ufunc,
+    axes: Axes,
+    dtype: Any,
+    initial: Any = None,
+    where: Any = True,
+) -> Shard:
     """It keeps the reduced axes."""
     ranks, result = source.ranks, _result_distribution(source, axes)
+    start: dict[str, Any] = {} if initial is None else {"initial": initial}
+    in_block: dict[str, Any] = {}
+    if where is not True:
+        in_block["where"] = beside(source, name, where)
+        if ufunc.identity is None:  # A minimum or a maximum, where `initial` may count many times.
+            in_block |= start
     with refusing(ranks.comm, name):
-        sample = np.asarray(ufunc.reduce(_stand_in(source), axes, dtype, keepdims=True))
+        mask = {} if where is True else {"where": np.ones((), np.result_type(in_block["where"]))}
+        sample = np.asarray(
+            ufunc.reduce(_stand_in(source), axes, dtype, keepdims=True, **start, **mask)
+        )
         # NumPy's own sums of float16 are carried in float32.
         carry = np.dtype(np.float32) if sample.dtype == np.float16 else sample.dtype
         named = None if carry.kind in "mM" else carry  # A ufunc takes no unit.
         fold = partial(ufunc.reduce, axis=axes, dtype=named, keepdims=True)
-        partials = _partials(source, axes, lambda: fold(source.local), carry)
-    tag = _begin(source, name, axes, sample.dtype)
+        partials = _partials(source, axes, lambda: fold(source.local, **in_block), carry)
+    tag = _begin(source, name, axes, sample.dtype, *map(str, start.values()))
     if 0 not in source.shape:
-        return combine([partials], axes, fold, result, sample.dtype, tag)
+        return combine([partials], axes, partial(fold, **start), result, sample.dtype, tag)
     total = allocate(ranks, ranks.distribute(result.shape, result.cuts), sample.dtype)
     if total.is_filled:
         total.local[...] = sample
     return total
 
 
-def _count(source: Shard, axes: Axes) -> int:
-    return math.prod(source.shape[axis] for axis in axes)
+def _count(source: Shard, axes: Axes, where: Any) -> Any:
+    """How many elements enter each result: one number, or with a mask this rank's block of them."""
+    if where is True:
+        return math.prod(source.shape[axis] for axis in axes)
+    ones = source._replace(local=np.broadcast_to(np.True_, source.local.shape))
+    return reduce(ones, "count", np.add, axes, np.intp, where=where).local
 
 
-def _divided(total: Shard, count: float, dtype: DType) -> Shard:
+def _divided(total: Shard, count: Any, dtype: DType) -> Shard:
     # As in NumPy, a count that the dtype cannot hold must not be rounded to it.
     return total._replace(
         local=np.asarray(np.true_divide(total.local, np.float64(count))).astype(dtype)
     )
 
 
-def mean(source: Shard, axes: Axes, dtype: Any) -> Shard:
+def mean(source: Shard, axes: Axes, dtype: Any, where: Any = True) -> Shard:
     with refusing(source.ranks.comm, "mean"):
         wanted = np.mean(np.zeros(1, source.dtype), dtype=dtype).dtype
     carry = np.float32 if wanted == np.float16 else None if wanted.kind == "m" else wanted
-    return _divided(reduce(source, "mean", np.add, axes, carry), _count(source, axes), wanted)
+    total = reduce(source, "mean", np.add, axes, carry, where=where)
+    return _divided(total, _count(source, axes, where), wanted)
 
 
-def variance(source: Shard, axes: Axes, dtype: Any, ddof: float) -> Shard:
+def variance(
+    source: Shard, axes: Axes, dtype: Any, ddof: float, where: Any = True, centers: Any = None
+) -> Shard:
     """In two passes, since a difference of large sums would lose its digits."""
     with refusing(source.ranks.comm, "var"):
         wanted = np.var(np.zeros(1, source.dtype), dtype=dtype).dtype
+        ddof = float(ddof)
     carry = np.float32 if dtype is None and wanted == np.float16 else dtype
+    _begin(source, "var", axes, wanted, ddof)
+    own = beside(source, "var", mean(source, axes, carry, where) if centers is None else centers)
+    squares = np.asarray(
+        source.local - (own if source.is_filled else np.zeros((), np.result_type(own)))
+    )
+    squares *= squares.conj()
+    total = reduce(source._replace(local=squares.real), "var", np.add, axes, carry, where=where)
+    return _divided(total, np.maximum(_count(source, axes, where) - ddof, 0), wanted)
 
-    centers = mean(source, axes, carry)
-    needs = source.distribution.matched_to(centers.shape)
-    own = fetch(centers, needs, _begin(source, "var", axes, wanted))
-    deviations = source.local - (own if source.is_filled else np.zeros((), own.dtype))
-    squares = source._replace(local=np.asarray((deviations * deviations.conj()).real))
-    total = reduce(squares, "var", np.add, axes, carry)
-    return _divided(total, max(_count(source, axes) - ddof, 0), wanted)
 
-
-def deviation(source: Shard, axes: Axes, dtype: Any, ddof: float) -> Shard:
-    squared = variance(source, axes, dtype, ddof)
+def deviation(source: Shard, axes: Axes, *options: Any) -> Shard:
+    squared = variance(source, axes, *options)
     return squared._replace(local=np.asarray(np.sqrt(squared.local)).astype(squared.dtype))
+
+
+def reduce_in_order(source: Shard, ufunc: np.ufunc, axis: int, dtype: Any, initial: Any) -> Shard:
+    """For a ufunc such as `subtract`: each piece of the axis waits for the result so far."""
+    ranks, result = source.ranks, _result_distribution(source, (axis,))
+    start = {} if initial is None else {"initial": initial}
+    with refusing(ranks.comm, ufunc.__name__):
+        dtype = ufunc.reduce(_stand_in(source), axis, dtype, keepdims=True, **start).dtype
+    if 0 in source.shape:
+        return reduce(source, ufunc.__name__, ufunc, (axis,), dtype, initial)
+    tag, total = _begin(source, ufunc.__name__, (axis,), dtype, str(initial)), None
+    edges = np.unique(source.distribution.tiles.starts[:, axis]).tolist()
+    kept = [None if each == axis else each for each in range(len(source.shape))]
+    for low, high in pairwise([*edges, source.shape[axis]]):
+        piece = source.view((*[slice(None)] * axis, slice(low, high)))
+        holders = piece.distribution.only_filled().with_axes(kept, result.shape)
+        before: list[Array] = [] if total is None else [fetch(total, holders, tag)]
+        total = allocate(ranks, holders, dtype)
+        with sharing_errors(ranks.comm):
+            if piece.is_filled:
+                values = np.concatenate([*before, piece.local.astype(dtype, copy=False)], axis)
+                total.local[...] = ufunc.reduce(values, axis, dtype, keepdims=True, **start)
+        start = {}
+    assert total is not None
+    return moved_to(total, result, tag)
 
 
 def find_extreme(source: Shard, pick: Callable[..., Any], axis: Any) -> tuple[Shard, Axes]:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NoReturn, overload
+from functools import cached_property
+from types import ModuleType
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,9 +15,12 @@ from numpy.typing import DTypeLike
 
 from rankmesh.array import elementwise, flat, reductions
 from rankmesh.array.agreement import agree, refusing
-from rankmesh.array.distribution import Shape
+from rankmesh.array.conversions import Conversions
+from rankmesh.array.device import Device, DeviceLike, read_device
+from rankmesh.array.distribution import Shape, whole_on
 from rankmesh.array.ghosts import Margins, allocate_padded, read_widths
 from rankmesh.array.indexing import is_basic
+from rankmesh.array.methods import Methods
 from rankmesh.array.operators import Operators
 from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
 from rankmesh.array.reducing import Reducing
@@ -26,9 +32,10 @@ from rankmesh.core.arguments import rank_in
 from rankmesh.core.request import Request
 
 Periodic = bool | Sequence[bool]
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
-class ShardedArray(Operators, Reducing):
+class ShardedArray(Operators, Reducing, Methods, Conversions):
     """An array whose blocks lie on the ranks of a communicator. The module's functions make one.
 
     Every call is collective, except for attributes, `repr`, slicing and transposing.
@@ -38,8 +45,12 @@ class ShardedArray(Operators, Reducing):
 
     def __init__(self, shard: Shard, padded: Array | None = None, widths: Shape = ()) -> None:
         self._shard = shard
-        widths = widths or (0,) * len(shard.shape)
-        self._margins = Margins(shard, shard.local if padded is None else padded, widths)
+        if padded is not None and any(widths):
+            self._margins = Margins(shard, padded, widths)
+
+    @cached_property
+    def _margins(self) -> Margins:
+        return Margins(self._shard, self._shard.local, (0,) * self.ndim)
 
     @property
     def shape(self) -> Shape:
@@ -65,6 +76,16 @@ class ShardedArray(Operators, Reducing):
     def nbytes(self) -> int:
         """The whole array's bytes."""
         return self.size * self.dtype.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        """One element's bytes."""
+        return self.dtype.itemsize
+
+    @property
+    def device(self) -> Device:
+        """The ranks that hold it, as makers take them in `device`."""
+        return Device(self.over)
 
     @property
     def over(self) -> Communicator | Mesh:
@@ -102,15 +123,32 @@ class ShardedArray(Operators, Reducing):
         """The real parts, as a view."""
         return ShardedArray(self._shard._replace(local=self._shard.local.real))
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
     @property
     def imag(self) -> ShardedArray:
         """The imaginary parts."""
         return ShardedArray(self._shard._replace(local=self._shard.local.imag))
 
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError(f"an array of {self.dtype} has no imaginary parts to set")
+        self.imag[...] = value
+
     @property
     def T(self) -> ShardedArray:
         """A view with its axes reversed."""
         return self.transpose()
+
+    @property
+    def mT(self) -> ShardedArray:
+        """A view with its last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"a matrix transpose needs two axes or more, not shape {self.shape}")
+        return self.transpose([*range(self.ndim - 2), -1, -2])
 
     def __repr__(self) -> str:
         return f"<ShardedArray {self._shard} over {self._shard.ranks.comm.name!r}>"
@@ -160,23 +198,13 @@ class ShardedArray(Operators, Reducing):
             root = None if root is None else rank_in(ranks.size, root, "root")
         return gather(self._shard, root)
 
-    def item(self) -> Any:
-        """The only element, as a Python scalar on every rank."""
-        if self.size != 1:
-            raise ValueError(f"only an array of one element has a single value, not {self!r}")
-        return self.gather().item()
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> ShardedArray:
+        """The array itself, if that device has the same ranks. A replicated one can go to fewer."""
+        if stream is not None:
+            raise ValueError(f"sharded arrays have no streams, so stream cannot be {stream!r}")
+        ranks = Ranks(read_device(device))
+        moved = self._shard.among(ranks)
+        return self if ranks.size == self._shard.ranks.size else ShardedArray(moved).copy()
 
     def redistribute(self, split: Split, *, sizes: Sizes = None, over: Over = None) -> ShardedArray:
         """A copy that is cut another way. `over` may be another mesh of the same ranks."""
@@ -190,45 +218,52 @@ class ShardedArray(Operators, Reducing):
         move(target, moved, agree(source.ranks.comm, call, source.key, target.key))
         return ShardedArray(target, padded, self.ghost)
 
-    def reshape(self, *shape: Any) -> ShardedArray:
+    def reshape(self, *shape: Any, order: str = "C") -> ShardedArray:
         """Always a copy, which is split along the same axes, or along its last if it has fewer."""
         source = self._shard
         with refusing(source.ranks.comm, "reshape"):
             new = read_shape(shape[0] if len(shape) == 1 else shape, self.size)
+            if order not in ("C", "F"):
+                raise ValueError(f"blocks have no common layout, so order is C or F, not {order!r}")
             distribution = source.ranks.distribute_like(new, source.distribution.cuts_to_inherit)
+        if order == "F":
+            return self.T.reshape(new[::-1]).T
         tag = agree(source.ranks.comm, f"reshape({source} to {new})", source.key)
         return ShardedArray(flat.reshaped(source, distribution, tag))
 
-    def copy(self) -> ShardedArray:
+    def copy(self, order: Any = "C") -> ShardedArray:
         """It has the same margin, whose cells are copied too."""
-        return self.astype(self.dtype)
+        return self.astype(self.dtype, order=order)
 
-    __copy__ = copy
+    def __copy__(self) -> ShardedArray:
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> ShardedArray:
         return self.copy()
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> ShardedArray:
-        """The same blocks with another dtype."""
+    def astype(
+        self, dtype: DTypeLike, *, copy: bool = True, order: Any = "C", casting: Any = "unsafe"
+    ) -> ShardedArray:
+        """The same blocks with another dtype. `order` is that of each block in memory."""
         if self.dtype.kind in "SU" and np.dtype(dtype).name == "datetime64":
             raise TypeError(
                 "give datetime64 a unit, since each rank might find another in its text"
             )
-        padded = self._margins.padded.astype(dtype, order="C", copy=copy)
-        if padded is self._margins.padded:
+        own = self._margins.padded
+        # The blocks' strides differ, and must not decide on which ranks it is a copy.
+        if not copy and own.dtype == dtype:
             return self
+        return self._with_memory(own.astype(dtype, order=order, casting=casting))
+
+    def _with_memory(self, padded: Array) -> ShardedArray:
+        """An array with the same cuts and margin."""
         elementwise.check_dtype(padded.dtype)
         interior = [slice(width, -width or None) for width in self.ghost]
-        return ShardedArray(
-            self._shard._replace(local=padded[(*interior, ...)]), padded, self.ghost
-        )
+        local = padded[(*interior, ...)] if any(self.ghost) else padded
+        return ShardedArray(self._shard._replace(local=local), padded, self.ghost)
 
-    def _blank(self, dtype: DType) -> ShardedArray:
-        ranks, distribution, _ = self._shard
-        dtype = elementwise.check_dtype(dtype)
-        return ShardedArray(
-            *allocate_padded(ranks, distribution, dtype, self.ghost, np.zeros), self.ghost
-        )
+    def _blank(self, dtype: DType, order: Any = "C") -> ShardedArray:
+        return self._with_memory(np.zeros(self._margins.padded.shape, dtype, order))
 
     def with_ghosts(self, ghost: int | Sequence[int] = 1) -> ShardedArray:
         """A copy with a margin of that width, which is zero until `update_ghosts`."""
@@ -271,18 +306,23 @@ class ShardedArray(Operators, Reducing):
 
         return call_function(function, args, keywords)
 
-    def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(
-            "a sharded array does not turn into a NumPy array by itself, which would bring all of "
-            "it to every rank; call its gather() if you mean to"
-        )
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a sharded array cannot be pickled; use its gather(), or ra.save")
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"api_version must be one of {API_VERSIONS}, not {api_version!r}")
+        return sys.modules["rankmesh.array"]
 
 
 def unwrap(value: Any) -> Any:
     return value._shard if isinstance(value, ShardedArray) else value
+
+
+def replicated(values: Any, ranks: Ranks | None = None) -> ShardedArray:
+    """Of what every rank has, by default over the world. It neither copies nor communicates."""
+    if isinstance(values, ShardedArray):
+        return values
+    ranks, local = ranks or Ranks(None), np.asarray(elementwise.as_operand(values))
+    elementwise.check_dtype(local.dtype)
+    return ShardedArray(Shard(ranks, whole_on(ranks.size, local.shape), local))
 
 
 def check_out(out: Any) -> ShardedArray:

@@ -66,6 +66,8 @@ class Shard(NamedTuple):
         if own is other:
             return self
         if own.compare(other) is Relation.UNEQUAL:
+            if self.distribution.is_replicated and set(other.group) < set(own.group):
+                return Shard(ranks, whole_on(ranks.size, self.shape), self.local)
             raise ValueError(
                 f"one array lies over {own.name!r} and another over {other.name!r}, "
                 "which must have the same ranks"
