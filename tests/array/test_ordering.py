@@ -144,8 +144,9 @@ def patterns(length):
 
 
 @pytest.mark.ranks(3)
-def test_long_lines_of_awkward_values(comm):
-    for x in patterns(50_000):
+@pytest.mark.parametrize("length", [140_000, pytest.param(4_000_000, marks=pytest.mark.exhaustive)])
+def test_long_lines_of_awkward_values(comm, length):
+    for x in patterns(length):
         a = ra.shard(x, over=comm)
         assert_equal(np.sort(a), np.sort(x))
         assert_equal(np.argsort(a), np.argsort(x, stable=True))

@@ -9,6 +9,7 @@ from ordering_cases import (
     assert_same,
     compare,
     draw,
+    draw_any_shape,
     draw_axes,
     draw_axis,
     draw_values,
@@ -73,6 +74,20 @@ def quantiles(rng, over):
     ):  # NumPy's dtype then depends on which.
         pair = pair[0].astype(float), pair[1].astype(float)
     compare(function, pair, q=q, method=pick(rng, METHODS), **keywords)
+
+
+def weighted_quantiles(rng, over):
+    a, x = draw(rng, over, REALS, tuple(max(n, 1) for n in draw_any_shape(rng) or [1]))
+    axis = pick(rng, [draw_axis(rng, x), draw_axes(rng, x) or None])
+    weights = rng.integers(pick(rng, [0, 1, 1]), 4, x.shape)
+    function = pick(rng, [np.quantile, np.nanquantile, np.percentile, np.nanpercentile])
+    q = np.multiply(pick(rng, [0, 1, 0.5, [0.25, 0.3]]), 100 if "perc" in function.__name__ else 1)
+    keywords = {"method": "inverted_cdf", "keepdims": rng.random() < 0.3}
+
+    def weighted(a, weights):
+        return function(a, q, axis, weights=weights, **keywords)[()]  # NumPy's 0-d is an array.
+
+    compare(weighted, (a, x), maybe_sharded(rng, over, weights))
 
 
 def skipping_nan(rng, over):
@@ -141,7 +156,7 @@ def bincounts(rng, over):
     compare(np.bincount, (place(rng, over, x), x), weights, minlength=pick(rng, [0, 0, 8, 200]))
 
 
-CASES = [scans, medians, quantiles, skipping_nan, averages]
+CASES = [scans, medians, quantiles, skipping_nan, weighted_quantiles, averages]
 
 
 @pytest.mark.ranks(1, 3, 4)
@@ -156,7 +171,7 @@ def test_quantiles_of_long_lines(comm):
     noise = rng.normal(size=(40_000, 2))
     for x in noise, np.sort(noise, 0), noise.round(), np.where(noise > 0.5, np.nan, noise):
         a = ra.shard(x, over=comm)
-        for q in 0, 0.001, 0.5, 1.0, [0.49, 0.52], np.linspace(0, 1, 11):
+        for q in 0, 0.001, 0.5, 1.0, [0.49, 0.52], np.linspace(0, 1, 11), np.linspace(1, 0, 300):
             assert_equal(np.nanquantile(a, q), np.nanquantile(x, q))
         assert_equal(np.median(a, 0), np.median(x, 0))
 
@@ -205,6 +220,8 @@ def test_bad_input_is_refused_on_every_rank(comm):
         (ValueError, "needs an axis", lambda: ra.cumulative_sum(a.reshape(3, 4))),
         (ValueError, "negative", lambda: np.power.accumulate(10 - a)),
         (ValueError, "range", lambda: np.quantile(a, 1.5)),
+        (ValueError, "takes weights", lambda: np.quantile(a, 0.5, weights=a)),
+        (ValueError, "negative", lambda: np.quantile(a, 1, method="inverted_cdf", weights=10 - a)),
         (ValueError, "valid method", lambda: np.percentile(a, 5, method="best")),
         (ValueError, "not finite", lambda: np.histogram(with_nan)),
         (ValueError, "not finite", lambda: np.histogram(with_nan, "fd")),
@@ -217,6 +234,7 @@ def test_bad_input_is_refused_on_every_rank(comm):
         (ValueError, "All-NaN", lambda: np.nanargmin(with_nan[:, None], 1)),
         (ZeroDivisionError, "zero", lambda: np.average(a, weights=a * 0)),
         (rm.MismatchError, "q=0.5", lambda: np.quantile(a, comm.rank / 2)),
+        (rm.MismatchError, "ddof", lambda: np.nanstd(with_nan, ddof=comm.rank)),
         (rm.MismatchError, "bins=5", lambda: np.histogram(a, 4 + comm.rank)),
         (rm.MismatchError, "2 edges", lambda: np.histogram(a, [0, 1 + comm.rank])),
     ]

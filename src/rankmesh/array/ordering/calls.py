@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.array import flat
 from rankmesh.array.agreement import agree
 from rankmesh.array.distribution import Distribution, Shape, cut, whole_on
-from rankmesh.array.elementwise import as_operand, check_dtype
+from rankmesh.array.elementwise import check_dtype
+from rankmesh.array.manipulation import operands
+from rankmesh.array.manipulation.operands import as_plain as as_plain
 from rankmesh.array.planner import part
 from rankmesh.array.ranks import Ranks
-from rankmesh.array.sharded import ShardedArray, unwrap
-from rankmesh.array.shards import Shard, allocate, fetch, moved_to
+from rankmesh.array.sharded import ShardedArray
+from rankmesh.array.shards import Shard, fetch, moved_to
 from rankmesh.buffers.dtypes import Array
 
 
-def ranks_of(*operands: Any) -> Ranks:
+def ranks_of(*values: Any) -> Ranks:
     """Those of the first sharded operand, or else the world's."""
-    found = [each._shard.ranks for each in operands if isinstance(each, ShardedArray)]
+    found = [each._shard.ranks for each in values if isinstance(each, ShardedArray)]
     return found[0] if found else Ranks(None)
 
 
@@ -31,18 +32,7 @@ def replicated(ranks: Ranks, values: Any) -> Shard:
 
 
 def as_shard(ranks: Ranks, value: Any) -> Shard:
-    """A plain operand counts as replicated, and is not copied."""
-    operand = as_operand(unwrap(value), ranks)
-    return operand if isinstance(operand, Shard) else replicated(ranks, operand)
-
-
-def as_plain(value: Any) -> Any:
-    """For small arguments that every rank needs whole, such as quantiles or the edges of bins."""
-    if isinstance(value, ShardedArray):
-        return value.gather()[()]
-    if isinstance(value, list | tuple):
-        return [as_plain(each) for each in value]
-    return value
+    return operands.as_shard(value, ranks)
 
 
 def stand_in(source: Shard) -> Array:
@@ -50,11 +40,11 @@ def stand_in(source: Shard) -> Array:
     return np.zeros([min(extent, 1) for extent in source.shape], source.dtype)
 
 
-def begin(name: str, operands: Sequence[Shard], *details: object, **arguments: object) -> int:
+def begin(name: str, shards: Sequence[Shard], *details: object, **arguments: object) -> int:
     """Compares the ranks' calls, and returns the tag. An error shows all but the `details`."""
-    shown = [*map(str, operands), *(f"{key}={value}" for key, value in arguments.items())]
-    keys = [each.key for each in operands]
-    return agree(operands[0].ranks.comm, f"{name}({', '.join(shown)})", keys, *details)
+    shown = [*map(str, shards), *(f"{key}={value}" for key, value in arguments.items())]
+    keys = [each.key for each in shards]
+    return agree(shards[0].ranks.comm, f"{name}({', '.join(shown)})", keys, *details)
 
 
 def cut_like(source: Shard, shape: Shape) -> Distribution:
@@ -77,19 +67,6 @@ def placed_like(source: Shard, whole: Any) -> Shard:
 
 def gathered(source: Shard, tag: int) -> Array:
     return fetch(source, whole_on(source.ranks.size, source.shape), tag)
-
-
-def raveled(source: Shard, tag: int) -> Shard:
-    """In C order. Blocks that are runs of that order stay where they are."""
-    if len(source.shape) == 1:
-        return source
-    even = cut_like(source, (int(np.prod(source.shape)),))
-    if 0 in source.shape:
-        return allocate(source.ranks, even, source.dtype)
-    if runs := flat.runs_of(source.distribution):
-        kept = Distribution(runs.shape, runs.starts, runs.stops, runs.holds, even.cuts)
-        return Shard(source.ranks, kept, source.local.reshape(-1))
-    return flat.flattened(source, even, tag)
 
 
 def own_share(source: Shard, block: Array | None = None) -> Array:

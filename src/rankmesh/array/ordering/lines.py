@@ -18,7 +18,7 @@ from rankmesh.array.shards import Shard, allocate, fetch, move
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.geometry import partition
 
-SMALL_BYTES = 2**16  # For so little, more messages would cost more than the work that they share.
+SMALL_BYTES = 2**20  # For so little, more messages would cost more than the work that they share.
 _IMBALANCE = 1.25
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
+from rankmesh.array.manipulation.placing import raveled
 from rankmesh.array.ordering import lines
 from rankmesh.array.ordering.calls import (
     as_shard,
@@ -22,7 +23,6 @@ from rankmesh.array.ordering.calls import (
     own_share,
     placed,
     ranks_of,
-    raveled,
     stand_in,
 )
 from rankmesh.array.ordering.routing import Routing

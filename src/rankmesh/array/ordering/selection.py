@@ -31,14 +31,16 @@ class _Interval(NamedTuple):
 def chunks_of(block: Array) -> Iterator[Array]:
     """All elements, in the order of memory. A chunk is valid until the next is taken."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    yield from np.nditer(block, flags, buffersize=_CHUNK)  # type: ignore[misc]
+    yield from np.nditer(block, flags, buffersize=_CHUNK)
 
 
 def _precede(values: Array, pivot: Array, or_equal: bool) -> Array:
     """In the order of `np.sort`, which has NaN last. The pivot is an array of one element."""
+    is_before: Array
     if values.dtype.kind in "biuf" and not np.isnan(pivot[0]):
-        return values <= pivot[0] if or_equal else values < pivot[0]
-    is_before: Array = np.searchsorted(pivot, values, "left" if or_equal else "right") == 0
+        is_before = values <= pivot[0] if or_equal else values < pivot[0]
+    else:
+        is_before = np.searchsorted(pivot, values, "left" if or_equal else "right") == 0
     return is_before
 
 

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from rankmesh.array import flat
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
+from rankmesh.array.manipulation.placing import raveled
 from rankmesh.array.ordering.calls import (
     as_shard,
     begin,
@@ -18,7 +19,6 @@ from rankmesh.array.ordering.calls import (
     placed,
     placed_like,
     ranks_of,
-    raveled,
 )
 from rankmesh.array.ordering.lines import in_order, spread, start_of
 from rankmesh.array.ordering.routing import Routing
@@ -47,7 +47,7 @@ class UniqueInverseResult(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    index: bool = False
+    indices: bool = False
     inverse: bool = False
     counts: bool = False
     equal_nan: bool = False
@@ -103,13 +103,13 @@ def distinct(line: Shard, wanted: Wanted, tag: int) -> dict[str, Shard]:
     """The values, and what else is wanted, in NumPy's order. The line must have elements."""
     line, ranks = spread(line, tag), line.ranks
     equal_nan = wanted.equal_nan and line.dtype.kind in "fcmM"
-    own = _Groups(line.local, equal_nan, wanted.index or wanted.inverse, has_runs=False)
+    own = _Groups(line.local, equal_nan, wanted.indices or wanted.inverse, has_runs=False)
     routing = _routing(line, own.values, equal_nan, tag)
     merged = _Groups(routing.forward(own.values), equal_nan, any(wanted[:3]), has_runs=True)
     results = {"values": (values := joined(ranks, merged.values))}
-    if wanted.index:
+    if wanted.indices:
         firsts = routing.forward(own.firsts() + start_of(line))
-        results["index"] = values._replace(local=firsts[merged.firsts()])
+        results["indices"] = values._replace(local=firsts[merged.firsts()])
     if wanted.inverse:
         numbers = np.arange(len(merged.values)) + start_of(values)
         numbers = routing.back(merged.for_each_element(numbers))

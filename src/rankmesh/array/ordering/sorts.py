@@ -8,8 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
+from rankmesh.array.manipulation.placing import raveled
 from rankmesh.array.ordering import sorting
-from rankmesh.array.ordering.calls import as_plain, as_shard, begin, ranks_of, raveled
+from rankmesh.array.ordering.calls import as_plain, as_shard, begin, ranks_of
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard, allocate, move
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankmesh.array.sharded import ShardedArray
+from rankmesh.array.statistics.quantiles import percentile
 from rankmesh.diagnostics.user_warnings import warn_caller
 
 
@@ -33,7 +34,7 @@ def _scott(data: Data) -> Any:
 
 
 def _freedman_diaconis(data: Data) -> Any:
-    lower, upper = np.percentile(data.values, [25, 75]).local
+    lower, upper = percentile(data.values, [25, 75]).local
     return 2 * (upper - lower) * data.values.size ** (-1 / 3)
 
 

@@ -1,6 +1,5 @@
 """Histograms. The ranks agree on the edges, each counts its block, and the counts are added up."""
 
-import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -94,7 +93,7 @@ def _estimate_bins(ranks: Ranks, block: Array, rule: str, limits: Any) -> int:
     if not width:
         return 1
     width = max(width, 1) if own.dtype.kind in "iu" else width
-    return math.ceil(_distance(*(ends if limits is None else limits)) / width)
+    return int(np.ceil(_distance(*(ends if limits is None else limits)) / width))
 
 
 def _binning(
@@ -200,7 +199,8 @@ def _counts_by_owner(ranks: Ranks, shares: list[Array], length: int, tag: int) -
     edges = np.searchsorted(values, [*bins.starts[:, 0], length]).tolist()
     routing = Routing(ranks, tag, edges, range(ranks.size), range(ranks.size))
     counts = routing.forward(_bincount([inverse, *shares[1:]], 0))
-    own = np.zeros(bins.block_shape(ranks.rank), counts.dtype)
+    with sharing_errors(ranks.comm):  # One outlier can ask for more memory than there is.
+        own = np.zeros(bins.block_shape(ranks.rank), counts.dtype)
     np.add.at(own, routing.forward(values) - bins.starts[ranks.rank, 0], counts)
     return Shard(ranks, bins, own)
 

@@ -24,7 +24,6 @@ _ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": n
 
 def _single_position(count: Any, q: Array, method: str) -> Array | None:
     """For the methods that never interpolate."""
-    place: Array
     if method in _ROUNDINGS:
         place = _ROUNDINGS[method]((count - 1) * q)
     elif method == "inverted_cdf":
@@ -36,7 +35,7 @@ def _single_position(count: Any, q: Array, method: str) -> Array | None:
         place = (count - 1) * q
     else:
         return None
-    return place
+    return np.asarray(place)
 
 
 def locate(count: Any, q: Array, method: str) -> tuple[Array, Array | None]:
@@ -47,7 +46,7 @@ def locate(count: Any, q: Array, method: str) -> tuple[Array, Array | None]:
     elif np.ndim(count):  # An array must no more widen q's dtype than a Python integer does.
         count = count.astype(q.dtype)
     if (single := _single_position(count, q, method)) is not None:
-        return np.clip(np.asarray(single).astype(np.intp), 0, last), None
+        return np.clip(single.astype(np.intp), 0, last), None
     if method in _PLOTTING_POSITIONS:
         alpha, beta = _PLOTTING_POSITIONS[method]
         place = count * q + (alpha + q * (1 - alpha - beta)) - 1
@@ -63,7 +62,7 @@ def locate(count: Any, q: Array, method: str) -> tuple[Array, Array | None]:
     return np.clip([first, first + 1], 0, last), np.asarray(fraction)
 
 
-def interpolate(low: Array, high: Array, fraction: Array, is_weak: bool) -> Array:
+def interpolate(low: Array, high: Array, fraction: Array, is_weak: bool) -> Any:
     """From the nearer end, so that it is exact at both. A weak fraction widens no float."""
     step = high - low
     dtype = step.dtype if is_weak and step.dtype.kind == "f" else fraction.dtype

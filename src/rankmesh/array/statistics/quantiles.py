@@ -1,4 +1,4 @@
-"""Medians and quantiles. Lines that lie whole are sorted, and in all others selection is enough."""
+"""Medians and quantiles. Lines that lie whole are sorted. In the others, selection finds them."""
 
 import math
 import warnings
@@ -10,11 +10,12 @@ import numpy as np
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution, whole_on
-from rankmesh.array.ordering import lines
+from rankmesh.array.ordering import lines, sorting
 from rankmesh.array.ordering.calls import (
     as_plain,
     as_shard,
     begin,
+    joined,
     own_share,
     placed,
     placed_like,
@@ -23,14 +24,25 @@ from rankmesh.array.ordering.calls import (
     stand_in,
 )
 from rankmesh.array.ordering.selection import chunks_of, select
-from rankmesh.array.reductions import Axes, read_axes
+from rankmesh.array.reductions import Axes, drop_axes, read_axes
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard, allocate, fetch
+from rankmesh.array.statistics.averages import aligned
 from rankmesh.array.statistics.quantile_methods import interpolate, locate
+from rankmesh.array.statistics.weighted_quantiles import fill_weighted
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.diagnostics.user_warnings import warn_caller
 
 Select = Callable[[Array], Array]
+_FEW_POSITIONS = 32  # To select more takes longer than a sort.
+
+
+def _pick_by_sorting(line: Shard, positions: Array, tag: int) -> Array:
+    """The line's pieces lie in the order of the ranks."""
+    wanted, piece = np.unique(positions), sorting.sort(line, 0, False, tag).local
+    places = wanted - lines.start_of(line)
+    own = piece[places[(places >= 0) & (places < len(piece))]]
+    return np.concatenate(line.ranks.comm.all_gather_object(own))[wanted.searchsorted(positions)]
 
 
 class _Statistic(NamedTuple):
@@ -44,6 +56,11 @@ class _Statistic(NamedTuple):
     def skips_nan(self) -> bool:
         return bool(self.function.__name__.startswith("nan"))
 
+    @property
+    def fractions(self) -> Array:
+        is_percent = "percentile" in self.function.__name__
+        return np.asarray(np.true_divide(self.q, 100) if is_percent else self.q)
+
     def by_numpy(self, values: Array, axes: Axes, keepdims: bool = False) -> Array:
         arguments = {} if self.q is None else {"q": self.q, "method": self.method}
         return np.asarray(self.function(values, axis=axes, keepdims=keepdims, **arguments))
@@ -54,9 +71,7 @@ class _Statistic(NamedTuple):
             middle = select(np.reshape([(count - 1) // 2, count // 2], (2, -1)))
             with np.errstate(over="ignore"):
                 return np.where(count % 2, np.mean(middle[:1], 0), np.mean(middle, 0))
-        is_percent = "percentile" in self.function.__name__
-        q = np.asarray(np.true_divide(self.q, 100) if is_percent else self.q)
-        positions, fraction = locate(count, q[..., None], self.method)
+        positions, fraction = locate(count, self.fractions[..., None], self.method)
         found = select(positions)
         is_weak = type(self.q) in (int, float)
         return found if fraction is None else interpolate(found[0], found[1], fraction, is_weak)
@@ -76,16 +91,22 @@ class _Statistic(NamedTuple):
             values = np.where(has_nan, rows[:, -1], values)
         return values, bool(has_nan.any())
 
-    def of_line(self, line: Shard) -> tuple[Array, bool]:
+    def of_line(self, line: Shard, tag: int) -> tuple[Array, bool]:
         """The same for one line, which any of the ranks have parts of."""
         comm, block, total = line.ranks.comm, own_share(line), math.prod(line.shape)
         missing = 0
         if line.dtype.kind in "fcmM":
             own = sum(int(np.count_nonzero(np.isnan(chunk))) for chunk in chunks_of(block))
             missing = int(comm.all_reduce(np.array(own)))
+
+        def pick(positions: Array) -> Array:
+            if len(np.unique(positions)) > _FEW_POSITIONS:
+                return _pick_by_sorting(joined(line.ranks, block.reshape(-1)), positions, tag)
+            return select(comm, block, total, positions)
+
         if missing == total or (missing and not self.skips_nan):
-            return select(comm, block, total, np.full((*np.shape(self.q), 1), total - 1)), True
-        return self._of_selected(total - missing, lambda at: select(comm, block, total, at)), False
+            return pick(np.full((*np.shape(self.q), 1), total - 1)), True
+        return self._of_selected(total - missing, pick), False
 
 
 def _reduced(
@@ -115,7 +136,9 @@ def _of_lines(
     elif 0 in leading:
         result = allocate(ranks, wanted, dtype)
     else:
-        found = [statistic.of_line(source.view(at)) for at in lines.each_line(source.shape, axes)]
+        found = [
+            statistic.of_line(source.view(at), tag) for at in lines.each_line(source.shape, axes)
+        ]
         values = np.concatenate([each for each, _ in found], -1).astype(dtype)
         result, has_nan = replicated(ranks, values.reshape(wanted.shape)), any(n for _, n in found)
     if statistic.skips_nan and ranks.comm.all_reduce(np.array(has_nan), "or"):
@@ -123,20 +146,31 @@ def _of_lines(
     return placed(result, wanted, tag)
 
 
-def _compute(statistic: _Statistic, a: Any, axis: Any, out: Any, keepdims: bool) -> Any:
-    ranks, name = ranks_of(a, out), statistic.function.__name__
+def _compute(
+    statistic: _Statistic, a: Any, axis: Any, out: Any, keepdims: bool, weights: Any = None
+) -> Any:
+    ranks, name = ranks_of(a, weights, out), statistic.function.__name__
     with refusing(ranks.comm, name), warnings.catch_warnings(action="ignore"):
         source = as_shard(ranks, a)
         axes = read_axes(axis, len(source.shape))
         dtype = statistic.by_numpy(stand_in(source), axes).dtype
+        if weights is not None:
+            if statistic.method != "inverted_cdf":
+                raise ValueError(f"only 'inverted_cdf' takes weights, not {statistic.method!r}")
+            weights = aligned(ShardedArray(as_shard(ranks, weights)), ShardedArray(source), axis)
     q, keepdims = np.asarray(statistic.q), bool(keepdims)
     shown = {} if statistic.q is None else {"q": q, "method": statistic.method}
-    tag = begin(name, [source], q.tolist(), dtype, **shown, axis=axes, keepdims=keepdims)
+    operands = [source] if weights is None else [source, weights._shard]
+    tag = begin(name, operands, q.tolist(), dtype, **shown, axis=axes, keepdims=keepdims)
     if 0 in source.shape:
         whole = statistic.by_numpy(np.empty(source.shape, source.dtype), axes, keepdims)
         result = placed_like(source, whole)
-    else:
+    elif weights is None:
         result = _of_lines(statistic, source, axes, keepdims, dtype, tag)
+    else:
+        result = allocate(ranks, _reduced(source.distribution, axes, q.shape, keepdims), dtype)
+        target = drop_axes(result, tuple(q.ndim + at for at in axes)) if keepdims else result
+        fill_weighted(target, source, weights, statistic.fractions, axes, statistic.skips_nan, tag)
     return ShardedArray(result) if keepdims and out is None else deliver(result, out)
 
 
@@ -169,10 +203,8 @@ def _quantile_like(original: Any, summary: str) -> Callable[..., Any]:
         *,
         weights: Any = None,
     ) -> Any:
-        with refusing(ranks_of(a, out).comm, original.__name__):
-            if weights is not None or q is None:
-                raise TypeError(f"{original.__name__} of a sharded array takes q, and no weights")
-        return _compute(_Statistic(original, as_plain(q), method), a, axis, out, keepdims)
+        statistic = _Statistic(original, as_plain(q), method)
+        return _compute(statistic, a, axis, out, keepdims, weights)
 
     function.__name__ = function.__qualname__ = original.__name__
     function.__doc__ = summary

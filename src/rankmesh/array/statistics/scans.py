@@ -16,7 +16,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution
-from rankmesh.array.ordering.calls import as_shard, begin, placed_like, ranks_of, raveled
+from rankmesh.array.manipulation.placing import raveled
+from rankmesh.array.ordering.calls import as_shard, begin, placed_like, ranks_of
 from rankmesh.array.ordering.lines import computed, dealt_lines
 from rankmesh.array.sharded import ShardedArray, check_out, deliver
 from rankmesh.array.shards import Shard, allocate, fetch

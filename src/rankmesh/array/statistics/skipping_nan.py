@@ -7,7 +7,7 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
-from rankmesh.array.ordering.calls import as_shard, ranks_of, replicated
+from rankmesh.array.ordering.calls import as_shard, begin, ranks_of, replicated
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard
 from rankmesh.diagnostics.user_warnings import warn_caller
@@ -20,17 +20,20 @@ def without_nan(source: Shard, value: Any) -> Shard:
     return source._replace(local=np.where(np.isnan(source.local), stand_in, source.local))
 
 
-def as_sharded(name: str, a: Any, *others: Any) -> ShardedArray:
+def as_sharded(name: str, a: Any, *others: Any, **arguments: object) -> ShardedArray:
+    """Begins a call that is made of others. The ranks compare the `arguments`."""
     ranks = ranks_of(a, *others)
     with refusing(ranks.comm, name):
-        return ShardedArray(as_shard(ranks, a))
+        source = as_shard(ranks, a)
+    begin(name, [source], **arguments)
+    return ShardedArray(source)
 
 
 def _replaced(a: ShardedArray, value: Any) -> ShardedArray:
     return ShardedArray(without_nan(a._shard, value))
 
 
-def finished(a: ShardedArray, result: Any, dtype: Any, out: Any) -> Any:
+def _finished(a: ShardedArray, result: Any, dtype: Any, out: Any) -> Any:
     """The result of reducing `a`, which is a sharded array or a scalar, as NumPy returns it."""
     shard = result._shard if isinstance(result, ShardedArray) else replicated(ranks_of(a), result)
     return deliver(shard._replace(local=shard.local.astype(dtype, copy=False)), out)
@@ -172,7 +175,7 @@ def nanmean(
     count = counted.count(keepdims)
     _warn_if(count == 0, "Mean of empty slice")
     result = counted.quotient(counted.kept(a), count, keepdims)
-    return finished(a, result, result.dtype, out)
+    return _finished(a, result, result.dtype, out)
 
 
 def _variance(
@@ -213,9 +216,9 @@ def nanvar(
     **keywords: Any,
 ) -> Any:
     """The variance of the elements that are not NaN. It takes `where`, `mean` and `correction`."""
-    a = as_sharded("nanvar", a, *keywords.values())
+    a = as_sharded("nanvar", a, *keywords.values(), ddof=(ddof, keywords.get("correction")))
     result = _variance(a, axis, dtype, out, ddof, keepdims, **keywords)
-    return finished(a, result, result.dtype, out)
+    return _finished(a, result, result.dtype, out)
 
 
 @implements(np.nanstd)
@@ -229,6 +232,6 @@ def nanstd(
     **keywords: Any,
 ) -> Any:
     """The square root of `nanvar`."""
-    a = as_sharded("nanstd", a, *keywords.values())
+    a = as_sharded("nanstd", a, *keywords.values(), ddof=(ddof, keywords.get("correction")))
     result = _variance(a, axis, dtype, out, ddof, keepdims, **keywords)
-    return finished(a, np.sqrt(result), result.dtype, out)
+    return _finished(a, np.sqrt(result), result.dtype, out)
