@@ -13,8 +13,8 @@ LENGTH = 24 * 10**6
 CASES = {  # With the blocks allowed, the result included.
     "sort": (np.sort, 2.3),
     "sort of ties": (lambda a: np.sort(np.minimum(a, 0.01, out=a)), 2.3),
-    "argsort": (np.argsort, 5.5),
-    "unique": (np.unique, 4.5),
+    "argsort": (np.argsort, 4.5),
+    "unique": (np.unique, 4.2),
     "median": (np.median, 0.2),
     "quartiles": (lambda a: np.percentile(a, [25, 50, 75]), 1.2),
     "cumsum": (np.cumsum, 1.2),

@@ -98,8 +98,21 @@ def skipping_nan(rng, over):
     axis = (draw_axis if name.startswith("arg") else draw_axes)(rng, x)
     keepdims = rng.random() < 0.3
     keywords = {"ddof": pick(rng, [0, 1, 2])} if name in ("var", "std") else {}
-    function = getattr(np, f"nan{name}")
+    if name in ("sum", "prod", "min", "max") and rng.random() < 0.4:
+        keywords["initial"] = 1
+    function, mask = getattr(np, f"nan{name}"), np.asarray(rng.random(x.shape[-1:]) < 0.7)
     compare(function, (a, x), axis=axis, keepdims=keepdims, rounding=True, **keywords)
+
+    def masked(a, where):
+        return function(a, axis=axis, keepdims=keepdims, where=where, **keywords)
+
+    def centered(a):
+        return function(a, axis=axis, mean=np.nanmean(a, axis, keepdims=True), correction=1)
+
+    if not name.startswith("arg") and rng.random() < 0.4:
+        compare(masked, (a, x), maybe_sharded(rng, over, mask), rounding=True)
+    if name in ("var", "std"):
+        compare(centered, (a, x), rounding=True)
 
 
 def maybe_sharded(rng, over, x):
@@ -200,6 +213,11 @@ def test_out_and_plain_operands(comm):
     assert_equal(ra.median([3, 1, 2]), np.float64(2))
     assert_equal(ra.cumulative_sum(x, axis=1), np.cumsum(x, 1))
     assert_same(ra.histogram(x, 3), np.histogram(x, 3))
+    for weights in x > 2, x.astype(np.longdouble), x * 1j:
+        assert_same(
+            ra.histogram(ra.shard(x, over=comm), 3, weights=weights),
+            np.histogram(x, 3, weights=weights),
+        )
 
 
 @pytest.mark.ranks(3)

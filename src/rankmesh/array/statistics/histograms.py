@@ -35,7 +35,7 @@ def _everywhere(ranks: Ranks, values: Array) -> ShardedArray:
 
 
 def _summed(ranks: Ranks, counts: Array) -> Array:
-    total: Array = ranks.comm.all_reduce(counts, "or" if counts.dtype == bool else "sum")
+    total: Array = ranks.comm.all_reduce(counts, np.add)  # Unlike "sum", it takes any dtype.
     return total
 
 
