@@ -1,10 +1,13 @@
 """Joining, splitting, repeating, shifting and padding, against NumPy."""
 
+import threading
+
 import numpy as np
 import pytest
 from array_cases import assert_equal, draw_array, draw_shape, numbered, pick
 from indexing_cases import assert_same, compare, draw_broadcast_shape, draw_holding, each_seed
 
+import rankmesh as rm
 import rankmesh.array as ra
 
 pytestmark = pytest.mark.by_default_on("shm")
@@ -182,3 +185,161 @@ CHECKS |= {gradient: 18, convolve: 12, pad: 48, map_blocks: 12, apply_along_axis
 @pytest.mark.ranks(1, 3, 4)
 def test_against_numpy(comm, thinning, check, count):
     each_seed(comm, count, thinning, check)
+
+
+@pytest.mark.ranks(3)
+def test_keywords_and_plain_operands(comm):
+    x = numbered((5, 4))
+    a, days = ra.shard(x, over=comm), np.arange(7).cumsum().astype("M8[D]")
+
+    def numbering(line, widths, axis, keywords):
+        line[: widths[0]], line[len(line) - widths[1] :] = line.sum(), keywords["last"] + axis
+
+    for function in (
+        lambda a: np.concatenate([a, x], 1, dtype="i2", casting="unsafe"),
+        lambda a: np.concatenate([a[:2], x[:3]], out=np.zeros_like(a)),
+        lambda a: np.stack([a[4], a[0]], 1, out=np.zeros_like(a[:4, :2])),
+        lambda a: np.concatenate(a),
+        lambda a: np.hstack([1, a[2], [2, 3]], dtype="f4"),
+        lambda a: np.append(a, 1),
+        lambda a: np.atleast_2d(a[0], 3)[0],
+        lambda a: np.roll(a, 2**62 + 1, 0),
+        lambda a: np.pad(a, ((1, 2), (0, 3)), numbering, last=5),
+        lambda a: np.pad(a, 1, "empty")[1:-1, 1:-1],
+        lambda a: np.pad(a > 9, [[2], [1]]),
+        lambda a: np.apply_along_axis(np.clip, 0, a, 5, a_max=50),
+    ):
+        assert_equal(function(a), function(x), str(function.__code__.co_firstlineno))
+    for function in (np.diff, np.gradient):
+        assert_equal(function(ra.shard(days, over=comm)), function(days))
+    assert_equal(np.pad(a, {-1: (1, 2)}), np.pad(x, ((0, 0), (1, 2))))
+    assert_equal(ra.roll(a, ra.arange(3, over=comm)[2]), np.roll(x, 2))
+    assert_equal(ra.concat([x, x]), np.concatenate([x, x]))
+    assert_equal(ra.squeeze(ra.expand_dims(x, 1), 1), x)
+    assert_equal(ra.take(x, [7]), x.take([7]))
+
+
+@pytest.mark.ranks(3)
+def test_a_convolution_in_many_parts(comm):
+    x, kernel = numbered(200_000), numbered(6, offset=1)
+    assert_equal(np.convolve(kernel, ra.shard(x, over=comm)), np.convolve(kernel, x))
+
+
+@pytest.mark.ranks(4)
+def test_results_stay_cut_and_balanced(comm):
+    a = ra.arange(120.0, over=comm).reshape(40, 3)
+    for result in (
+        ra.concat([a, a[:8], np.ones((4, 3))]),
+        ra.concat([a, a.redistribute(1)], axis=1),
+        ra.stack([a, a], axis=1),
+        ra.broadcast_to(a[:1], (80, 3)),
+        ra.broadcast_arrays(np.ones(3), a)[0],
+        ra.repeat(a[:1], 80, axis=0),
+        ra.repeat(a, [40] * 4 + [0] * 36, axis=0),
+        ra.tile(a[:2], (40, 1)),
+        ra.pad(a, ((80, 0), (1, 1)), "wrap"),
+        ra.roll(a, 7),
+        ra.gradient(a, axis=0),
+    ):
+        assert (result.split, len(result.local)) == (0, len(result) // 4)
+    assert np.shares_memory(ra.broadcast_to(a, (2, 40, 3)).local, a.local)
+    assert ra.apply_along_axis(np.sort, 0, a.T.reshape(10, 12)).split == 1
+
+
+@pytest.mark.ranks(4)
+def test_functions_see_no_empty_block_and_replicas_stay_equal(comm):
+    x, mesh = numbered((6, 4)), comm.mesh(y=2, x=2)
+    a = ra.shard(x, over=comm, sizes=[4, 0, 2, 0])
+    greatest = ra.map_blocks(lambda block: block.max(axis=0, keepdims=True), a[::-1])
+    assert_equal(greatest, np.stack([x[4:].max(0), x[:4].max(0)]))
+    assert_equal(ra.map_blocks(lambda block: block[block[:, 0] > 20], a), x[x[:, 0] > 20])
+    assert_equal(ra.map_blocks(np.linalg.norm, a, axis=1), np.linalg.norm(x, axis=1))
+    assert_equal(ra.map_blocks(lambda p, q: np.hstack([p, q]), a, x[:, :2]), np.c_[x, x[:, :2]])
+    assert not np.shares_memory(ra.map_blocks(lambda block: block, a).local, a.local)
+    halves = ra.shard(x, over=mesh, split={"y": 0})
+    for result in (
+        ra.map_blocks(lambda block: block + comm.rank, halves),
+        ra.apply_along_axis(lambda line: line + comm.rank, 1, halves),
+    ):
+        assert_equal(result, x + np.repeat([0, 2], 3)[:, None])
+
+
+class Unpicklable(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+        self.lock = threading.Lock()
+
+
+def fail(block, error=KeyError):
+    if 6 in block:
+        raise error("no", "six")
+    return block
+
+
+BAD = {
+    "ra.map_blocks(fail, last)": (KeyError, "six"),
+    "ra.map_blocks(fail, last, error=Unpicklable)": (RuntimeError, "Unpicklable.*no six"),
+    "ra.apply_along_axis(fail, 1, last[:, None])": (KeyError, "six"),
+    "ra.apply_along_axis(fail, 0, last)": (KeyError, "six"),
+    "ra.apply_along_axis(lambda v: np.ones(2 + v[0] // 6), 1, last[:, None])": (
+        ValueError,
+        r"returned float64\[2\] for the first line",
+    ),
+    "ra.apply_along_axis(np.sum, 0, a[:, :0])": (ValueError, "no lines"),
+    "ra.apply_along_axis(np.sum, 0, ra.empty(2**26, over=comm))": (ValueError, "256 MiB"),
+    "ra.map_blocks(lambda b: b[:, odd:], a)": (rm.MismatchError, r"rank 2 +int64\[2, 3\]"),
+    "ra.map_blocks(lambda b: b / 1 if odd else b, a)": (rm.MismatchError, r"rank 2 +float64"),
+    "ra.map_blocks(lambda b: b.sum(axis=0), a)": (rm.MismatchError, "do not fit"),
+    "ra.map_blocks(np.sum, a)": (rm.MismatchError, "do not fit"),
+    "ra.map_blocks(lambda b: None if odd else b, a)": (TypeError, "returned None"),
+    "ra.map_blocks(lambda b: (b, b), a)": (TypeError, "a tuple"),
+    "ra.map_blocks(np.add, a, last)": (ValueError, "cannot be paired"),
+    "ra.map_blocks(a, np.sin)": (TypeError, "function first"),
+    "ra.concat([a, a[:, 1:]])": (ValueError, r"array 1 has shape \(6, 3\)"),
+    "ra.concat([a, a], axis=2)": (np.exceptions.AxisError, "axis 2"),
+    "ra.concat([])": (ValueError, "at least one"),
+    "np.concatenate([a / 2], dtype=int)": (TypeError, "same_kind"),
+    "np.concatenate([text], dtype=int, casting='unsafe')": (ValueError, "'six'"),
+    "ra.stack([a, a.T])": (ValueError, "same shape"),
+    "ra.broadcast_to(a, (6, 5))": (ValueError, "could not broadcast"),
+    "ra.squeeze(a, 0)": (ValueError, "not of length 1"),
+    "ra.split(a, 4)": (ValueError, "no equal division"),
+    "ra.roll(a, 0.5)": (TypeError, "shift"),
+    "ra.repeat(a, 5 - last, axis=0)": (ValueError, "one is -1"),
+    "ra.repeat(a, [1, 2], axis=0)": (ValueError, "each of 6"),
+    "ra.tile(a, -1)": (ValueError, "negative"),
+    "ra.diff(a, n=-1)": (ValueError, "negative"),
+    "ra.gradient(a[:2], edge_order=2)": (ValueError, "too small"),
+    "ra.gradient(a, [1, 2], axis=0)": (ValueError, "6 coordinates"),
+    "with np.errstate(all='raise'): ra.diff(np.where(last > 4, np.inf, 0))": (
+        FloatingPointError,
+        "invalid",
+    ),
+    "ra.pad(a, -1)": (ValueError, "negative"),
+    "ra.pad(a, 1.5)": (TypeError, "integers"),
+    "ra.pad(a, [1, 2, 3])": (ValueError, "pad_width must be one value"),
+    "ra.pad(a, 1, 'mirror')": (ValueError, "mode must be"),
+    "ra.pad(a, 1, 'edge', constant_values=1)": (ValueError, "takes no constant_values"),
+    "ra.pad(a, (1, 0), constant_values='one')": (ValueError, "'one'"),
+    "ra.pad(a[:0], 1, 'wrap')": (ValueError, "empty axis"),
+    "ra.convolve(a, [1])": (ValueError, "two vectors"),
+    "ra.convolve(*[ra.empty(2**24, over=comm)] * 2)": (ValueError, "64 MiB"),
+    "ra.roll(a, odd, axis=0)": (rm.MismatchError, r"rank 2 +roll.*1"),
+    "ra.repeat(a, 1 + odd)": (rm.MismatchError, "repeat"),
+    "ra.concat([a[:4], a[:4]], axis=odd)": (rm.MismatchError, "concat"),
+    "ra.pad(a, 1, constant_values=odd)": (rm.MismatchError, "pad"),
+    "ra.gradient(a, 1 + odd)": (rm.MismatchError, "gradient"),
+    "ra.convolve(last, [1, odd])": (rm.MismatchError, "convolve"),
+}
+
+
+@pytest.mark.ranks(3)
+def test_all_ranks_raise(comm):
+    names = {"np": np, "ra": ra, "comm": comm, "fail": fail, "Unpicklable": Unpicklable}
+    names |= {"a": ra.shard(numbered((6, 4), "int64"), over=comm), "odd": int(comm.rank == 2)}
+    names["last"] = ra.arange(1, 7, over=comm)
+    names["text"] = ra.shard(np.array([*"12345", "six"]), over=comm)
+    for call, (error, report) in BAD.items():
+        with pytest.raises(error, match=report):
+            exec(call, names)
+    assert_equal(names["a"], numbered((6, 4), "int64"))

@@ -72,8 +72,8 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> ShardedA
         if not -length <= extreme <= length:
             raise IndexError(f"index {extreme} is out of bounds for axis {axis} with size {length}")
     if where.size == 1:  # Any number of slices go in at one place.
-        new = ShardedArray(with_ndim(given, array.ndim))
-        new = new if where.ndim else np.moveaxis(new, 0, axis)  # type: ignore[arg-type,assignment]
+        new: Any = ShardedArray(with_ndim(given, array.ndim))
+        new = new if where.ndim else np.moveaxis(new, 0, axis)
         start = where.item() + length * (where.item() < 0)
         count, places = new.shape[axis], slice(start, start + new.shape[axis])
     else:

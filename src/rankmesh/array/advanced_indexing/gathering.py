@@ -11,9 +11,10 @@ from rankmesh.array.manipulation.placing import spread
 from rankmesh.array.shards import Shard, allocate, fetch
 from rankmesh.buffers.dtypes import Array
 
-# A rank asks for this much in a round, so that what passes through stays in the cache, and so that
-# an owner that all ranks ask needs little memory.
-ROUND_BYTES = 2**20
+# What a rank asks for in a round, so that it stays in the cache while it passes through.
+ROUND_BYTES = 4 * 2**20
+# What all ranks ask for together, since they may all ask one owner.
+TOTAL_BYTES = 32 * 2**20
 
 
 def gather_rows(source: Shard, indices: list[Shard], shape: Shape, place: int, tag: int) -> Shard:
@@ -56,12 +57,13 @@ def _ask_owners(source: Shard, indices: list[Array], rows: Distribution, ndim: i
 
     extents = rows.stops - rows.starts
     widest = int(extents[:, ndim:].prod(axis=1).max()) * source.dtype.itemsize
-    step = max(ROUND_BYTES // (widest + 8 * count), 1)
+    step = max(min(ROUND_BYTES, TOTAL_BYTES // ranks.size) // (widest + 8 * count), 1)
     for start in range(0, int(extents[:, :ndim].prod(axis=1).max()), step):
         wanted = [line[start : start + step] for line in lines]
         blocks = owners.find(wanted)
-        order, counts = grouped(blocks if is_in_rank_order else peers[blocks], ranks.size)
-        requests = np.stack([each.take(order) for each in wanted], axis=1)
+        groups = grouped(blocks if is_in_rank_order else peers.take(blocks), ranks.size)
+        order, counts = np.concatenate(groups), np.array([len(each) for each in groups])
+        requests = np.stack([each.take(order, mode="clip") for each in wanted], axis=1)
         asked, asked_counts = channel.all_to_all(requests, counts=counts, return_counts=True)
         asked -= origin
         found = pick(source.local, list(asked.T)) if len(asked) else np.empty(0, source.dtype)
@@ -70,6 +72,7 @@ def _ask_owners(source: Shard, indices: list[Array], rows: Distribution, ndim: i
             counts=np.multiply(asked_counts, own_row_bytes),
             recv_counts=counts * row_bytes,
         )
+        del found  # Before the next round's is made.
         if len(order):
             places = np.empty_like(order)
             places[order] = np.arange(len(order))

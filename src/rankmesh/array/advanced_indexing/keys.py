@@ -19,7 +19,16 @@ from rankmesh.array.advanced_indexing.selection import (
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Shape
-from rankmesh.array.manipulation.operands import as_shard, cast, checksum, is_split, ranks_of
+from rankmesh.array.manipulation.operands import (
+    along,
+    as_shard,
+    cast,
+    checksum,
+    is_split,
+    ranks_of,
+    with_length,
+    with_ndim,
+)
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray, unwrap
 from rankmesh.array.shards import Shard
@@ -37,13 +46,13 @@ def _ranks_for(a: Any, key: Any, *others: Any) -> Ranks:
 
 
 def _agree(name: str, selection: Selection, *values: Shard) -> int:
-    source, indices, axes, place = selection
+    source, indices, *details = selection
     sums = [checksum(each) for each in indices]
-    return elementwise.agree_on(source.ranks, name, [source, *indices, *values], axes, place, sums)
+    return elementwise.agree_on(source.ranks, name, [source, *indices, *values], details, sums)
 
 
 def _is_one_mask(selection: Selection) -> bool:
-    source, indices, _, _ = selection
+    source, indices, *_ = selection
     return len(indices) == 1 and is_mask(indices[0]) and 0 not in source.shape
 
 
@@ -74,15 +83,38 @@ def read(a: Any, key: Any) -> ShardedArray:
     ranks = _ranks_for(a, key)
     with refusing(ranks.comm, "indexing"):
         selection = select(as_shard(a, ranks), _items(key))
-    source, indices, _, place = selection
+    source, indices, _, place, _ = selection
     if not indices:
         return ShardedArray(source)
     tag = _agree("indexing", selection)
     if _is_one_mask(selection):
         picked = read_masked(source, indices[0], place, tag)
-    else:
-        picked = gather_rows(source, *_integer_indices(selection, tag), place, tag)
-    return ShardedArray(selection.to_result(picked))
+        return ShardedArray(selection.to_result(picked))
+    indices, shape = _integer_indices(selection, tag)
+    if _is_outer(indices, shape):
+        return _read_by_axis(selection, indices, shape)
+    return ShardedArray(selection.to_result(gather_rows(source, indices, shape, place, tag)))
+
+
+def _is_outer(indices: list[Shard], shape: Shape) -> bool:
+    """Whether each index varies along an axis of its own, as those from `np.ix_` do."""
+    ones = (1,) * len(shape)
+    return len(indices) == len(shape) > 1 and all(
+        length and with_ndim(index, len(shape)).shape == with_length(ones, axis, length)
+        for axis, (index, length) in enumerate(zip(indices, shape, strict=True))
+    )
+
+
+def _read_by_axis(selection: Selection, indices: list[Shard], shape: Shape) -> ShardedArray:
+    """Moves whole rows and not elements. The axes that shrink most come first, to save memory."""
+    source, axes = selection.source, range(len(shape))
+    array = ShardedArray(selection.to_result(source))
+    for axis in sorted(axes, key=lambda axis: shape[axis] / source.shape[axis]):
+        line = with_ndim(indices[axis], len(shape)).view(
+            tuple(slice(None) if n == axis else 0 for n in axes)
+        )
+        array = read(array, along(selection.place + axis, ShardedArray(line)))
+    return array
 
 
 def write(a: Any, key: Any, value: Any) -> None:

@@ -4,6 +4,8 @@ The source has the masked axes first. Its blocks must be consecutive along them 
 the work is done on a copy whose blocks are.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from rankmesh.array import flat
@@ -11,12 +13,14 @@ from rankmesh.array.advanced_indexing.owners import pick
 from rankmesh.array.advanced_indexing.scattering import apart_from, own_part_of_row
 from rankmesh.array.advanced_indexing.selection import Selection
 from rankmesh.array.agreement import sharing_errors
-from rankmesh.array.distribution import Distribution
+from rankmesh.array.distribution import Distribution, Shape
 from rankmesh.array.manipulation.broadcasting import block_of
 from rankmesh.array.manipulation.operands import is_split
 from rankmesh.array.manipulation.placing import as_runs, balanced, end_to_end, merged, raveled
 from rankmesh.array.shards import Shard, allocate, fetch, move
 from rankmesh.buffers.dtypes import Array
+
+_AT_ONCE = 2**15  # Elements of a mask, whose indices then stay in the cache.
 
 
 def _own_mask(source: Shard, mask: Shard, tag: int) -> Array:
@@ -35,6 +39,27 @@ def _in_runs(source: Shard, mask: Shard, tag: int) -> tuple[Shard, Array, Distri
     return source, mine, end_to_end(runs, 0, counts)
 
 
+def _in_parts(block: Array, mask: Array) -> Iterator[tuple[Array, Array, slice]]:
+    """Parts of a contiguous block, the rows chosen from each, and their places among all chosen.
+
+    Indexing by a mask branches on every element, and an irregular one makes that slow.
+    """
+    rows, line, done = block.reshape(mask.size, *block.shape[mask.ndim :]), mask.reshape(-1), 0
+    for start in range(0, mask.size, _AT_ONCE):
+        [chosen] = line[start : start + _AT_ONCE].nonzero()
+        yield rows[start : start + _AT_ONCE], chosen, slice(done, done + len(chosen))
+        done += len(chosen)
+
+
+def _assign(block: Array, mask: Array, data: Array) -> None:
+    if not (block.flags.c_contiguous and mask.flags.c_contiguous):
+        block[mask] = data
+        return
+    is_one_row = data.ndim == block.ndim - mask.ndim
+    for part, chosen, span in _in_parts(block, mask):
+        part[chosen] = data if is_one_row else data[span]
+
+
 def read_masked(source: Shard, mask: Shard, place: int, tag: int) -> Shard:
     ranks, count = source.ranks, len(mask.shape)
     if not is_split(source) and mask.distribution.cuts:
@@ -46,13 +71,17 @@ def read_masked(source: Shard, mask: Shard, place: int, tag: int) -> Shard:
         result = allocate(ranks, rows, source.dtype)
     elif mine.ndim == 1 < source.local.ndim:
         result = Shard(ranks, rows, pick(source.local, mine.nonzero(), place))
+    elif source.local.flags.c_contiguous and mine.flags.c_contiguous:
+        result = allocate(ranks, rows, source.dtype)
+        for part, chosen, span in _in_parts(source.local, mine):
+            part.take(chosen, 0, result.local[span], "clip")
     else:
         result = Shard(ranks, rows, source.local[mine])
     return balanced(result, tag)
 
 
 def write_masked(selection: Selection, values: Shard, tag: int) -> None:
-    target, [mask], axes, place = selection
+    target, [mask], axes, place, _ = selection
     from_back = len(target.shape) - len(axes) + 1 - place
     source = target
     if values.shape[-from_back:][:1] == (1,) or len(values.shape) < from_back:
@@ -66,7 +95,7 @@ def write_masked(selection: Selection, values: Shard, tag: int) -> None:
         if not target.local.flags.writeable:
             raise ValueError("assignment destination is read-only")
         if source.is_filled and data.size:
-            source.local[apart_from(mine, source)] = data
+            _assign(source.local, apart_from(mine, source), data)
     if source is not target:
         move(target, flat.reshaped(source, target.distribution, tag), tag)
 
@@ -82,11 +111,15 @@ def true_positions(mask: Shard, tag: int) -> Shard:
 
 def true_indices(mask: Shard, tag: int) -> list[Shard]:
     """An array of indices for each axis."""
-    positions = true_positions(mask, tag)
+    return unraveled(true_positions(mask, tag), mask.shape)
+
+
+def unraveled(positions: Shard, shape: Shape) -> list[Shard]:
+    """From indices into the flattened shape, which are in bounds and are overwritten."""
     rest, indices = positions.local, []
-    for length in mask.shape[:0:-1]:
+    for length in shape[:0:-1]:
         # Division by one number is vectorised, which `np.divmod` and `np.unravel_index` are not.
-        outer = rest // max(length, 1)
+        outer = np.asarray(rest // max(length, 1))
         rest -= outer * length
         indices.append(rest)
         rest = outer

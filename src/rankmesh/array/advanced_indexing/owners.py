@@ -17,8 +17,8 @@ from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array
 from rankmesh.geometry import partition
 
-# Up to this many blocks along an axis, comparing with each edge is faster than a binary search.
-_FEW_EDGES = 32
+# Up to this many blocks, a vectorised pass for each is faster than a binary search or a sort.
+_FEW = 8
 
 
 def place_rows(source: Shard, indices: list[Shard], shape: Shape, in_order: bool) -> Distribution:
@@ -86,7 +86,7 @@ class Owners:
         origin = rows.starts[source.ranks.rank, len(rows.shape) - others :]
         found = np.flatnonzero((tiles.starts[:, count:] == origin).all(axis=1))
         found = found[np.lexsort(tiles.starts[found, :count].T[::-1])]
-        self.holders = [tiles.holders[tile] for tile in found]
+        self.holders = [tiles.holders[tile] for tile in found.tolist()]
         self._edges = [np.unique(tiles.starts[found, axis]) for axis in range(count)]
         self._dtype = np.min_scalar_type(source.ranks.size)
 
@@ -95,7 +95,7 @@ class Owners:
         blocks = np.zeros(len(indices[0]), self._dtype)
         for index, edges in zip(indices, self._edges, strict=True):
             blocks *= len(edges)
-            if len(edges) > _FEW_EDGES:
+            if len(edges) > _FEW:
                 blocks += np.searchsorted(edges[1:], index, "right").astype(self._dtype)
             else:
                 for edge in edges[1:]:
@@ -103,8 +103,9 @@ class Owners:
         return blocks
 
 
-def grouped(labels: Array, count: int) -> tuple[Array, Array]:
-    """The stable order that brings equal labels together, and how often each label occurs."""
+def grouped(labels: Array, count: int) -> list[Array]:
+    """For each label, the places at which it occurs, in order."""
+    if count <= _FEW:
+        return [np.flatnonzero(labels == label) for label in range(count)]
     order = np.argsort(labels, kind="stable")
-    ends = np.searchsorted(labels, np.arange(count, dtype=labels.dtype), "right", order)
-    return order, np.diff(ends, prepend=0)
+    return np.split(order, np.bincount(labels, minlength=count).cumsum()[:-1])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.array.advanced_indexing.masks import true_indices, true_positions
+from rankmesh.array.advanced_indexing.masks import true_indices, true_positions, unraveled
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
@@ -49,8 +49,10 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Any, ...]
     if not source.shape:
         return tuple(np.unravel_index(ShardedArray(source).gather(), shape, order))
     with sharing_errors(ranks.comm):
-        found = np.unravel_index(source.local, shape, order)
-    return tuple(ShardedArray(source._replace(local=each)) for each in found)
+        found = np.unravel_index(source.local.ravel(), shape, order)
+    return tuple(
+        ShardedArray(source._replace(local=each.reshape(source.local.shape))) for each in found
+    )
 
 
 def flat_key(a: ShardedArray, positions: ShardedArray, mode: str) -> tuple[ShardedArray, ...]:
@@ -62,8 +64,9 @@ def flat_key(a: ShardedArray, positions: ShardedArray, mode: str) -> tuple[Shard
         local = positions.local
         if len(bad := local[(local < -a.size) | (local >= a.size)]):
             raise IndexError(f"index {bad[0]} is out of bounds for size {a.size}")
-    found = np.unravel_index(local.astype(np.intp) % max(a.size, 1), [n or 1 for n in a.shape])
-    return tuple(ShardedArray(positions._shard._replace(local=np.asarray(each))) for each in found)
+    own = local.astype(np.intp)
+    own[own < 0] += a.size
+    return tuple(map(ShardedArray, unraveled(positions._shard._replace(local=own), a.shape)))
 
 
 def by_mode(indices: ShardedArray, length: int, mode: str) -> ShardedArray:

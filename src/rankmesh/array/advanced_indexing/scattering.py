@@ -20,7 +20,7 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.core.request import Request, wait_all
 
 # Takes a block, indices into it and their rows, as `operator.setitem` and `ufunc.at` do.
-Write = Callable[[Array, Any, Array], object]
+Write = Callable[[Any, Any, Any], object]
 
 
 def apart_from(array: Array, target: Shard) -> Array:
@@ -65,7 +65,7 @@ def scatter_rows(
     failure = None
     for where, arrived in pieces:  # Even after a failure, since the senders are waiting.
         try:
-            write(target.local, tuple(where), row if arrived is None else arrived)  # type: ignore[arg-type]
+            write(target.local, tuple(where), row if arrived is None else arrived)
         except Exception as error:
             failure = failure or error
     with sharing_errors(ranks.comm):
@@ -82,10 +82,10 @@ def _exchange(
     outgoing: dict[int, list[Array]] = {}
     if rows.is_first_holder(rank):
         owners = Owners(target, count, rows)
-        order, lengths = grouped(owners.find(indices), len(owners.holders))
-        for holders, chosen in zip(owners.holders, np.split(order, lengths.cumsum()), strict=False):
+        groups = grouped(owners.find(indices), len(owners.holders))
+        for holders, chosen in zip(owners.holders, groups, strict=True):
             if len(chosen):
-                parts = [each.take(chosen) for each in indices]
+                parts = [pick(each, [chosen]) for each in indices]
                 for part, start in zip(parts, target.distribution.starts[holders[0]], strict=False):
                     part -= start
                 parts += [] if data is None else [pick(data, [chosen])]

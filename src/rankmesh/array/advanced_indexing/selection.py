@@ -7,11 +7,12 @@ import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Shape
+from rankmesh.array.indexing import Index, parse_index
 from rankmesh.array.manipulation.broadcasting import check_broadcast
 from rankmesh.array.manipulation.operands import as_shard, with_ndim
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
-from rankmesh.array.shards import Shard
+from rankmesh.array.shards import Shard, allocate
 from rankmesh.buffers.dtypes import Array
 
 _ALL = slice(None)
@@ -22,6 +23,7 @@ class Selection(NamedTuple):
     indices: list[Shard]  # Masks and integer arrays, for those axes in turn.
     axes: list[int]  # The indexed axes as the user numbers them.
     place: int  # How many of the other axes precede the indices' own in the result.
+    basic: Index  # What made the view. The ranks compare it.
 
     def to_result(self, picked: Shard) -> Shard:
         """From an array that has the indices' own axes first."""
@@ -68,7 +70,7 @@ def _read_item(item: Any, ranks: Ranks) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, ShardedArray) and not item.shape:
-        item = item.gather()
+        item = item.item()
     is_typed = isinstance(item, bool | np.generic | np.ndarray | ShardedArray)
     if not is_typed and hasattr(item, "__index__") and not np.ndim(item):
         return operator.index(item)
@@ -80,7 +82,19 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else len(item.shape) if is_mask(item) else 1
 
 
+def _field(array: Shard, name: str) -> Shard:
+    local = array.local[name]
+    extra = local.shape[array.local.ndim :]  # A field may be an array itself.
+    axes = [*range(len(array.shape)), *[None] * len(extra)]
+    placed = array.distribution.with_axes(axes, array.shape + extra)
+    if not placed.holds[array.ranks.rank]:
+        return allocate(array.ranks, placed, local.dtype)
+    return Shard(array.ranks, placed, local)
+
+
 def select(array: Shard, key: tuple[Any, ...]) -> Selection:
+    if array.dtype.names and len(key) == 1 and isinstance(key[0], str):
+        return Selection(_field(array, key[0]), [], [], 0, ())
     items = [_read_item(item, array.ranks) for item in key]
     ndim, used = len(array.shape), sum(map(_axes_used, items))
     if sum(item is ... for item in items) > 1:
@@ -89,7 +103,9 @@ def select(array: Shard, key: tuple[Any, ...]) -> Selection:
         raise IndexError(f"the array has {ndim} axes, and {used} were indexed")
 
     basic: list[Any] = []
-    indices, axes, in_view = [], [], []
+    indices: list[Shard] = []
+    axes: list[int] = []
+    in_view: list[int] = []
     axis = 0
     for item in items:
         count = ndim - used if item is ... else _axes_used(item)
@@ -108,12 +124,12 @@ def select(array: Shard, key: tuple[Any, ...]) -> Selection:
             basic += [_ALL] * count if item is ... else [item]
         axis += count
 
-    view = array.view(tuple(basic))
+    view, parsed = array.view(tuple(basic)), parse_index(tuple(basic), array.shape)
     others = [each for each in range(len(view.shape)) if each not in in_view]
     # Beside an array, an integer counts as one. Unless all are adjacent, their axes come first.
     spots = [spot for spot, item in enumerate(items) if isinstance(item, Shard | int)]
     place = in_view[0] if indices and spots[-1] - spots[0] < len(spots) else 0
-    return Selection(view.transpose(in_view + others), indices, axes, place)
+    return Selection(view.transpose(in_view + others), indices, axes, place, parsed)
 
 
 def common_shape(shapes: list[Shape]) -> Shape:

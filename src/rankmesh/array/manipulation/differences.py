@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from rankmesh.array.agreement import refusing
+from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.broadcasting import broadcast_to
@@ -30,27 +30,31 @@ def diff(
     x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
 ) -> ShardedArray:
     """The differences of neighbours along the axis, taken `n` times."""
-    x, *ends = as_arrays("diff", x, *(each for each in (prepend, append) if each is not None))
-    ranks = x._shard.ranks
+    array, *ends = as_arrays("diff", x, *(each for each in (prepend, append) if each is not None))
+    ranks = array._shard.ranks
     with refusing(ranks.comm, "diff"):
         if integer("n", n) < 0:
             raise ValueError(f"n must not be negative, and is {n}")
-        axis = normalize_axis_index(axis, x.ndim) if n else 0
-    tag = agree_on(ranks, f"diff[n={n}, axis={axis}]", [x._shard], prepend is None, append is None)
+        axis = normalize_axis_index(axis, array.ndim) if n else 0
+    tag = agree_on(
+        ranks, f"diff[n={n}, axis={axis}]", [array._shard], prepend is None, append is None
+    )
     if not n:
-        return x
+        return array
     if ends:
-        row = with_length(x.shape, axis, 1)
+        row = with_length(array.shape, axis, 1)
         ends = [each if each.ndim else broadcast_to(each, row) for each in ends]
-        ends.insert(prepend is not None, x)
-        x = concat(ends, axis=axis)
-    source, earlier, later = x._shard, along(axis, slice(-1)), along(axis, slice(1, None))
-    placed = source.view(along(axis, slice(max(x.shape[axis] - n, 0)))).distribution
-    result = allocate(ranks, placed, np.diff(np.empty(0, x.dtype)).dtype)
-    subtract = np.not_equal if x.dtype == np.bool else np.subtract
-    for window, rows, _ in slide(result, source, axis, 0, n, tag):
-        lower = np.diff(window, n - 1, axis)
-        subtract(lower[later], lower[earlier], out=rows)
+        ends.insert(prepend is not None, array)
+        array = concat(ends, axis=axis)
+    source, earlier, later = array._shard, along(axis, slice(-1)), along(axis, slice(1, None))
+    placed = source.view(along(axis, slice(max(array.shape[axis] - n, 0)))).distribution
+    result = allocate(ranks, placed, np.diff(np.empty(0, array.dtype)).dtype)
+    subtract = np.not_equal if array.dtype == np.bool else np.subtract
+    pieces = slide(result, source, axis, 0, n, tag)
+    with sharing_errors(ranks.comm):
+        for window, rows, _ in pieces:
+            lower = np.diff(window, n - 1, axis)
+            subtract(lower[later], lower[earlier], out=rows)
     return ShardedArray(result)
 
 
@@ -117,13 +121,15 @@ def _differentiate(
     ):
         lows, highs = has_end * start, has_end * (start + order + 1)
         ends.append((fetch_window(source, own, axis, lows, highs, tag), start, row))
-    for window, rows, start in slide(result, source, axis, 1, 1, tag):
-        if np.ndim(spacing) or source.dtype.kind not in "iufc":
-            rows[...] = by_numpy(window, start, slice(1, -1), 1)
-        else:  # The same bits, without a temporary array.
-            later, earlier = window[along(axis, slice(2, None))], window[along(axis, slice(-2))]
-            np.subtract(later, earlier, out=rows, dtype=rows.dtype.type)
-            np.divide(rows, 2.0 * spacing, out=rows, casting="unsafe")
-    for end, start, row in ends:
-        if end is not None:
-            result.local[along(axis, row)] = by_numpy(end, start, row, order)
+    pieces = slide(result, source, axis, 1, 1, tag)
+    with sharing_errors(source.ranks.comm):
+        for window, rows, start in pieces:
+            if np.ndim(spacing) or source.dtype.kind not in "iufc":
+                rows[...] = by_numpy(window, start, slice(1, -1), 1)
+            else:  # The same bits, without a temporary array.
+                later, earlier = window[along(axis, slice(2, None))], window[along(axis, slice(-2))]
+                np.subtract(later, earlier, out=rows, dtype=rows.dtype.type)
+                np.divide(rows, 2.0 * spacing, out=rows, casting="unsafe")
+        for end, start, row in ends:
+            if end is not None:
+                result.local[along(axis, row)] = by_numpy(end, start, row, order)

@@ -1,7 +1,9 @@
 """A user's function on each block, or on each line along an axis."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,10 @@ from rankmesh.array.manipulation.placing import end_to_end
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate, fetch, move
-from rankmesh.buffers.buffer import describe_array
+from rankmesh.buffers.buffer import describe_array, pickle_fully
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.diagnostics.wording import name_ranks, table
-from rankmesh.errors import MismatchError
+from rankmesh.diagnostics.wording import name_error, name_ranks, table
+from rankmesh.errors import Error, MismatchError
 
 # A line that is cut is brought to one rank. It may be this long, or as large as a block.
 MAX_LINE_BYTES = 256 * 2**20
@@ -31,6 +33,22 @@ def _name_of(name: str, function: Any) -> str:
     if not callable(function):
         raise TypeError(f"{name} takes a function first, not a {type(function).__name__}")
     return f"{name}[{getattr(function, '__name__', type(function).__name__)}]"
+
+
+@contextlib.contextmanager
+def _sharing_any_error(ranks: Ranks) -> Iterator[None]:
+    """A user's own exception may not survive pickling, which is how the other ranks get it."""
+    with sharing_errors(ranks.comm):
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            try:
+                pickle.loads(pickle_fully(error))
+            except Exception:
+                raise RuntimeError(f"the function raised {name_error(error)}") from error
+            raise
 
 
 def _as_result(value: Any) -> Array:
@@ -63,7 +81,9 @@ def _check_matching(lead: Shard, other: Shard) -> None:
     """Lengths may differ only along axes that are whole, in arrays with as many axes."""
     missing, cut = len(lead.shape) - len(other.shape), _cut_axes(lead.distribution)
     for axis, length in enumerate(other.shape, missing):
-        if (axis >= 0 and length not in (1, lead.shape[axis])) and (missing or axis in cut):
+        if axis < 0 or length in (1, lead.shape[axis]):
+            continue
+        if axis in cut or (missing and lead.shape[axis] != 1):
             raise ValueError(
                 f"the blocks of shapes {lead.shape} and {other.shape} cannot be paired; "
                 "their axes are matched from the back, as in broadcasting"
@@ -86,7 +106,7 @@ def map_blocks(f: Callable[..., Any], /, *arrays: Any, **keywords: Any) -> Shard
     own = lead.distribution if _size(lead) else whole_on(ranks.size, lead.shape)
     blocks = [_block_for(each, own, tag) for each in operands]
     block = None
-    with sharing_errors(ranks.comm):
+    with _sharing_any_error(ranks):
         if own.is_filled[ranks.rank] or not _size(lead):
             if isinstance(value := f(*blocks, **keywords), tuple):
                 raise TypeError("the function must return one array, and returned a tuple")
@@ -193,7 +213,7 @@ def apply_along_axis(
 
     # As in NumPy, the array's first line decides the shape and dtype of all results.
     first = None
-    with sharing_errors(ranks.comm):
+    with _sharing_any_error(ranks):
         if (place := next(places, None)) is not None:
             first = _as_result(func1d(lines[place], *args, **kwargs))
     root = int(np.flatnonzero(boxes.is_filled & ~boxes.starts.any(axis=1))[0])
@@ -201,7 +221,7 @@ def apply_along_axis(
     shape, dtype = ranks.comm.broadcast_object(form, root)
     placed = boxes.with_axes([*range(len(others)), *[None] * len(shape)], before + after + shape)
     result = allocate(ranks, placed, dtype)
-    with sharing_errors(ranks.comm):
+    with _sharing_any_error(ranks):
         if place is not None:
             _store(result.local, place, first)
         for place in places:

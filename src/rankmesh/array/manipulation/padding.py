@@ -146,7 +146,7 @@ def _ramp(margin: Shard, edge: Shard, axis: int, end: Any, tag: int) -> None:
     edges, width = block_of(edge, margin.distribution, tag), margin.shape[axis]
     dtype = np.result_type(end, edge.dtype, 1.0)
     # With one flat line, NumPy rounds all lines another way.
-    is_flat = bool((np.subtract(ShardedArray(edge), end, dtype=dtype) / width == 0).any())  # type: ignore[call-overload]
+    is_flat = bool((np.subtract(ShardedArray(edge), end, dtype=dtype) / width == 0).any())
     own = margin.distribution.box(margin.ranks.rank)[axis]
     steps = (width - 1 - np.arange(own.start, own.stop)).astype(dtype)
     steps = steps.reshape(with_length((1,) * edges.ndim, axis, len(steps)))

@@ -16,20 +16,22 @@ _ALL, _REVERSED = slice(None), slice(None, None, -1)
 
 def expand_dims(x: Any, /, axis: int | tuple[int, ...] = 0) -> ShardedArray:
     """A view with an axis of length 1 at each of those places."""
-    x = as_array(x)
-    ndim = x.ndim + np.size(axis)
+    array = as_array(x)
+    ndim = array.ndim + np.size(axis)
     new = normalize_axis_tuple(axis, ndim)
-    return x[tuple(None if each in new else _ALL for each in range(ndim))]
+    return array[tuple(None if each in new else _ALL for each in range(ndim))]
 
 
 def squeeze(x: Any, /, axis: int | tuple[int, ...] | None = None) -> ShardedArray:
     """A view without those axes of length 1, or without all such."""
-    x = as_array(x)
-    ones = [each for each, length in enumerate(x.shape) if length == 1]
-    axes = ones if axis is None else normalize_axis_tuple(axis, x.ndim)
+    array = as_array(x)
+    ones = [each for each, length in enumerate(array.shape) if length == 1]
+    axes = ones if axis is None else normalize_axis_tuple(axis, array.ndim)
     if longer := [each for each in axes if each not in ones]:
-        raise ValueError(f"cannot squeeze axis {longer[0]} of shape {x.shape}: its length is not 1")
-    return x[tuple(0 if each in axes else _ALL for each in range(x.ndim))]
+        raise ValueError(
+            f"cannot squeeze axis {longer[0]} of shape {array.shape}: it is not of length 1"
+        )
+    return array[tuple(0 if each in axes else _ALL for each in range(array.ndim))]
 
 
 implements(np.expand_dims)(lambda a, axis: expand_dims(a, axis))
