@@ -43,7 +43,7 @@ TITLES = {
 }
 NOT_IN_THE_MEAN = {"halo"}  # The stencil counts once.
 LACKING = {("dask", "sort")}
-WARM_UP_BYTES = 2 * 10**6
+WARM_UP_BYTES = 10**6
 ENOUGH_SECONDS = 4  # Of one library in one case.
 RANKS = 2
 

@@ -114,7 +114,7 @@ class Heat(Numpy):
 
         return {
             **super().cases(),
-            "sort": lambda a: ht.sort(a)[0],
+            "sort": lambda a: ht.sort(a, axis=0)[0],  # With -1, it sorts each block alone.
             "median": ht.median,
             "fft": ht.fft.fftn,
             "qr": ht.linalg.qr,
