@@ -88,11 +88,11 @@ def test_one_placing_serves_all_arrays(comm, tmp_path):
     archive = ra.load(path, over=mesh, split={"y": 0, "x": 1}, ghost=(1, 2))
     assert [(a.split, a.ghost) for a in archive.values()] == [
         ({"y": 0, "x": 1}, (1, 2)),
-        ({"y": 0}, (0,)),
+        ({"y": 0, "x": 0}, (0,)),
         (None, ()),
     ]
     archive = ra.load(path, over=comm, split=1, sizes=[6, 0, 0, 0])
-    assert [a.split for a in archive.values()] == [1, None, None]
+    assert [a.split for a in archive.values()] == [1, 0, None]
     assert archive["field"].local.size == (24 if comm.rank == 0 else 0)
     assert archive.load("field", split=0).local.shape == (1, 6)
     assert ("step" in archive, "time" in archive, archive.get("time"), len(archive)) == (

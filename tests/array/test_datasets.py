@@ -66,7 +66,11 @@ def test_memory_maps_and_private_arrays(comm, tmp_path):
     if comm.rank == 0:
         np.save(path, np.zeros_like(x, ">f4", "F"))
     comm.barrier()
-    for private in (np.zeros((70, 50)).T, np.load(path, "c")):
+    for private in (
+        np.zeros((70, 50)).T,
+        np.ndarray(x.shape, buffer=bytearray(x.nbytes)),
+        np.load(path, "c"),
+    ):
         ra.write(private, a)
         assert (private == x).all()
     assert not np.load(path).any()
@@ -75,6 +79,9 @@ def test_memory_maps_and_private_arrays(comm, tmp_path):
     ra.write(np.load(path, "r+"), a)
     assert (np.load(path) == x).all()
     assert_equal(ra.read(np.load(path, "r"), over=comm), x.astype(">f4"))
+    comm.barrier()
+    ra.write(np.load(path, "r+")[comm.rank], a[-1])  # Each rank's view is a dataset of its own.
+    assert (np.load(path)[: comm.size] == x[-1]).all()
 
 
 @pytest.mark.ranks(3)

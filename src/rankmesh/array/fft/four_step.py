@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from rankmesh.array.distribution import Cuts, Distribution, Shape
-from rankmesh.array.exchange import slabs_of
 from rankmesh.array.fft.passes import Pass, dtype_after, run_locally
 from rankmesh.array.flat import reshaped
 from rankmesh.array.shards import Shard, allocate, move, moved_to
@@ -135,10 +134,10 @@ class _Work:
 
         def times_chirp(matrix: Shard, is_kernel: bool = False) -> Shard:
             own = matrix.distribution.box(self._ranks.rank)[1]
-            start, columns = 0, np.arange(own.start, own.stop)
-            for heads in slabs_of(np.arange(rows) * sides[1], 128 * max(len(columns), 1)):
-                index = np.add.outer(heads, columns)
-                band, start = matrix.local[start : start + len(heads)], start + len(heads)
+            columns, height = np.arange(own.start, own.stop), math.isqrt(rows)
+            for start in range(0, rows, height):
+                band = matrix.local[start : start + height]
+                index = np.add.outer((start + np.arange(len(band))) * sides[1], columns)
                 if is_kernel:
                     index = np.minimum(index, total - index)
                 if index.min(initial=n) < n:  # What lies beyond is zero, or is dropped.

@@ -5,7 +5,8 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import IO, Self, Unpack
+from numbers import Integral
+from typing import IO, Any, Self, Unpack
 
 from rankmesh.array.agreement import agree, sharing_errors
 from rankmesh.array.making import Maker, Placing
@@ -123,17 +124,19 @@ def _naming(label: str) -> Iterator[None]:
 
 
 def _that_fits(placing: Placing, ndim: int) -> Placing:
-    """One placing serves all arrays of a file, so those that lack an axis are not cut along it."""
+    """One placing serves all arrays of a file, so a cut along an axis that one lacks moves."""
     fitted, split = placing.copy(), placing.get("split", 0)
 
-    def lacks(axis: object) -> bool:
-        return isinstance(axis, int) and not -ndim <= axis < ndim
+    def nearest(axis: Any) -> Any:
+        if not isinstance(axis, Integral):
+            return axis
+        return min(max(int(axis), -ndim), ndim - 1) if ndim else None
 
     if isinstance(split, Mapping):
-        fitted["split"] = {name: axis for name, axis in split.items() if not lacks(axis)}
-    elif lacks(split):
-        fitted["split"] = None
-    if fitted.get("split", 0) != split:
+        fitted["split"] = {name: nearest(axis) for name, axis in split.items()}
+    else:
+        fitted["split"] = nearest(split)
+    if fitted["split"] != split:
         fitted.pop("sizes", None)
     if isinstance(ghost := placing.get("ghost"), list | tuple) and len(ghost) != ndim:
         del fitted["ghost"]

@@ -59,14 +59,14 @@ def _is_from(library: str, dataset: Any) -> bool:
 
 
 def _place_of(dataset: Any) -> tuple[str | None, bool]:
-    if isinstance(dataset, np.memmap) and dataset.filename and dataset.mode != "c":
-        return f"{os.path.realpath(dataset.filename)} at {dataset.offset}", False
     if isinstance(dataset, np.ndarray):
         owner = dataset
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
-        is_private = owner.base is None or isinstance(owner, np.memmap)
-        return None if is_private else "memory", False
+        if not (isinstance(owner, np.memmap) and owner.filename and owner.mode != "c"):
+            return None, False
+        offset = owner.offset + dataset.ctypes.data - owner.ctypes.data
+        return f"{os.path.realpath(owner.filename)} at {offset} by {dataset.strides}", False
     if _is_from("h5py", dataset):
         file = dataset.file
         if file.driver == "mpio":
