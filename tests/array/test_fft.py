@@ -182,7 +182,7 @@ def blocks_at_the_peak(comm, shape):
 @pytest.mark.exhaustive
 @pytest.mark.measures_memory
 @pytest.mark.parametrize(
-    ("shape", "most"), [((256, 256, 256), 1.6), ((2**24,), 3.6), ((8_388_617,), 9.5)]
+    ("shape", "most"), [((256, 256, 256), 1.5), ((2**24,), 2.5), ((8_388_617,), 7)]
 )
 def test_memory_is_a_few_blocks(shape, most):
     print(peak := max(rm.launch(blocks_at_the_peak, 4, args=[shape])))

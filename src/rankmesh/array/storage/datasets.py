@@ -19,7 +19,13 @@ from rankmesh.array.products.calls import without_replicas
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, bind, tiled
-from rankmesh.array.storage.sharing import Access, access_of, check_same_addresses, several_writers
+from rankmesh.array.storage.sharing import (
+    Access,
+    access_of,
+    check_same_addresses,
+    flush,
+    several_writers,
+)
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.communicator import Communicator
@@ -91,8 +97,7 @@ def write(dataset: Any, a: ShardedArray) -> None:
             if slab is not None:
                 dataset[slab] = values[0].astype(dtype, copy=False)
     with sharing_errors(comm):
-        if hasattr(dataset, "flush"):
-            dataset.flush()
+        flush(dataset)
     check_same_addresses(comm, dataset)
 
 

@@ -42,6 +42,13 @@ def several_writers(path: str) -> ValueError:
     )
 
 
+def flush(dataset: Any) -> None:
+    """For HDF5 the whole file, whose header must say how long it now is."""
+    owner = dataset.file if _is_from("h5py", dataset) else dataset
+    if hasattr(owner, "flush"):
+        owner.flush()
+
+
 def check_same_addresses(comm: Communicator, dataset: Any) -> None:
     """HDF5 gives a contiguous dataset its address at the first write, in each process anew."""
     is_on_disk = _is_from("h5py", dataset) and dataset.file.driver not in _IN_MEMORY
