@@ -48,7 +48,7 @@ def test_transforms_equal_numpys(comm, thinning, is_large):
         mock.patch.object(transposes, "SMALL", small),
         mock.patch("rankmesh.array.exchange.SLAB_BYTES", slab),
     ):
-        for seed in range(168 // thinning):
+        for seed in range(168 if thinning == 1 else 28):
             rng = np.random.default_rng([seed, is_large])
             name = (ALONG_ONE + ALONG_SEVERAL)[seed % 14]
             a, x = draw_array(rng, over, draw_shape(rng), pick(rng, DTYPES))
@@ -68,9 +68,9 @@ def test_transforms_equal_numpys(comm, thinning, is_large):
 def test_a_long_axis_stays_cut(comm, thinning):
     over = over_for(comm)
     lengths = [2**15, 17_000, 16_411, 2 * 16_411, 3**10, 131 * 137]  # 16,411 is prime.
-    for seed in range(36 // thinning):
+    for seed in range(36 if thinning == 1 else 6):
         rng = np.random.default_rng(seed)
-        name, n = ALONG_ONE[seed % 6], lengths[(seed + seed // 6) % 6]
+        name, n = ALONG_ONE[(seed + comm.size) % 6], lengths[(seed + seed // 6) % 6]
         shape, axis = pick(rng, [((n,), 0), ((n,), 0), ((1, n), 1), ((n, 1), 0)])
         x = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
         dtype = np.dtype(pick(rng, ["c16", "c16", "c8", "G"]))
@@ -125,7 +125,8 @@ def test_frequencies_and_shifts(comm, thinning):
         axes = pick(rng, [None, 0, -1, (0, -1)])
         assert_equal(ra.fft.fftshift(a, axes=axes), np.fft.fftshift(x, axes), seed)
         assert_equal(np.fft.ifftshift(a, axes), np.fft.ifftshift(x, axes), seed)
-    assert ra.fft.fftfreq(5, dtype=np.float32, over=comm).dtype == np.float32
+    single = ra.fft.fftfreq(5, dtype=np.float32, device=a.device)
+    assert (single.dtype, single.over) == (np.float32, over)
 
 
 @pytest.mark.ranks(3)

@@ -110,7 +110,7 @@ def test_values_do_not_depend_on_the_ranks_or_the_cut(comm, thinning, small_batc
     over = over_for(comm)
     ours, single = ra.random.default_rng(5, over=over), ra.random.default_rng(5, over=alone(comm))
     with small_batches[0], small_batches[1]:
-        for seed in range(136 // thinning):
+        for seed in range(len(LAWS) * (4 if thinning == 1 else 1)):
             rng = np.random.default_rng(seed)
             name = list(LAWS)[seed % len(LAWS)]
             shape, given, plain = draw_shape(rng, seed % 4), [], []
@@ -187,7 +187,7 @@ def test_vectors(comm):
 def test_orders_and_choices_do_not_depend_on_the_cut(comm, thinning):
     over, one = over_for(comm), alone(comm)
     ours, single = ra.random.default_rng(2, over=over), ra.random.default_rng(2, over=one)
-    for seed in range(18 // thinning):
+    for seed in range(18 if thinning == 1 else 4):
         rng = np.random.default_rng(seed)
         shape = tuple(n + 1 for n in draw_shape(rng))
         axis, (a, x) = int(rng.integers(-len(shape), len(shape))), draw_array(rng, over, shape)

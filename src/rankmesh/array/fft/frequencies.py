@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from rankmesh.array.agreement import refusing
+from rankmesh.array.device import DeviceLike
 from rankmesh.array.dispatch import implements
 from rankmesh.array.making import Maker, Placing
 from rankmesh.array.ordering.calls import as_shard, ranks_of
@@ -23,7 +24,7 @@ def fftfreq(
     d: float = 1.0,
     *,
     dtype: DTypeLike | None = None,
-    device: Any = None,
+    device: DeviceLike = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """The frequencies of `fft`'s elements, for `n` samples that lie `d` apart."""
@@ -36,7 +37,7 @@ def rfftfreq(
     d: float = 1.0,
     *,
     dtype: DTypeLike | None = None,
-    device: Any = None,
+    device: DeviceLike = None,
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """The frequencies of `rfft`'s elements, for `n` samples that lie `d` apart."""
@@ -44,9 +45,9 @@ def rfftfreq(
 
 
 def _frequencies(
-    name: str, n: int, d: float, dtype: Any, device: Any, placing: Placing
+    name: str, n: int, d: float, dtype: Any, device: DeviceLike, placing: Placing
 ) -> ShardedArray:
-    maker = Maker(name, **placing)
+    maker = Maker(name, device=device, **placing)
     with maker.checking():
         if (n := integer("n", n)) < 1:
             raise ValueError(f"n must be at least 1, not {n}")

@@ -23,6 +23,7 @@ from rankmesh.array.storage.sharing import (
     Access,
     access_of,
     check_same_addresses,
+    check_writable,
     flush,
     several_writers,
 )
@@ -79,6 +80,7 @@ def write(dataset: Any, a: ShardedArray) -> None:
     source, comm = a._shard, a._shard.ranks.comm
     with refusing(comm, "write"):
         own = None if dataset is None else access_of(dataset)
+        check_writable(dataset)
     tag = agree(comm, f"write({source})", source.key)
     accesses = _compare(comm, own)
     shape, dtype, *_ = accesses[min(accesses)]

@@ -44,6 +44,7 @@ class Draft:
         position, stop = offset + own.start * size, offset + own.stop * size
         first = -(-position // _PAGE) * _PAGE
         last = max(stop // _PAGE * _PAGE, first)
+        self._has_written |= position < stop
         crc = 0
         for slabs in in_rounds(runs, size):
             data = flattened(source, slabs, tag).local.view(np.uint8).data
@@ -58,7 +59,6 @@ class Draft:
         return Part(offset + own.start * size, (own.stop - own.start) * size, crc)
 
     def _write(self, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
-        self._has_written = True
         with open(self._path, "r+b") as file:
             for position, data in pieces:
                 file.seek(position)

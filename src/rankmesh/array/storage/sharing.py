@@ -42,6 +42,16 @@ def several_writers(path: str) -> ValueError:
     )
 
 
+def check_writable(dataset: Any) -> None:
+    """Parallel HDF5 would raise an error too, but then hang when the file is closed."""
+    is_parallel = _is_from("h5py", dataset) and dataset.file.driver == "mpio"
+    if is_parallel and dataset.id.get_create_plist().get_nfilters():
+        raise ValueError(
+            "the mpio driver cannot write to a dataset with compression or other filters in slabs; "
+            "open the file on one rank without it, and pass None on the others"
+        )
+
+
 def flush(dataset: Any) -> None:
     """For HDF5 the whole file, whose header must say how long it now is."""
     owner = dataset.file if _is_from("h5py", dataset) else dataset
