@@ -1,9 +1,12 @@
 """`linalg` against NumPy."""
 
+import inspect
+
 import numpy as np
 import pytest
-from linalg_cases import run_cases
+from linalg_cases import Case, check_refusals, run_cases
 
+import rankmesh as rm
 import rankmesh.array as ra
 
 pytestmark = pytest.mark.by_default_on("shm")
@@ -157,7 +160,8 @@ def norms(case):
     of_matrices += [2, -2, "nuc"] * bool(np.isfinite(x).all())
     axis = case.pick(None, tuple(axes[:2]), *axes[:1])
     order = case.pick(None, *of_vectors[2:], *of_matrices)
-    case.compare("linalg.norm", [x], order, axis, keepdims)
+    with np.errstate(divide="ignore"):
+        case.compare("linalg.norm", [x], order, axis, keepdims)
     compare = either(case) if x.size else case.compare
     compare("linalg.vector_norm", [x], axis=axis, keepdims=keepdims, ord=case.pick(*of_vectors))
     if x.ndim > 1:
@@ -187,3 +191,78 @@ TRIALS = [
 @pytest.mark.ranks(1, 3, 4)
 def test_random_calls(comm, thinning):
     run_cases(comm, TRIALS, 12 // thinning)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", ["f8", pytest.param("c16", marks=pytest.mark.exhaustive)])
+def test_large_matrices_stay_cut_and_have_lapacks_signs(comm, dtype):
+    """With the real limits."""
+    case = Case(comm, 0)
+    tall, square = case.normal((20_000, 8), dtype), case.normal((370, 370), dtype)
+    square += 60 * np.eye(370)[::-1]
+    for x, function, splits in [
+        (tall, np.linalg.qr, [0, None]),
+        (tall, lambda x: np.linalg.svd(x, False), [0, None, None]),
+        (tall.T, lambda x: np.linalg.svd(x, False), [None, None, 1]),
+        (tall, np.linalg.pinv, [1]),
+        (square, np.linalg.qr, [0, 0]),
+        (square, np.linalg.inv, [0]),
+        (square @ adjoint(square), np.linalg.cholesky, [0]),
+        (square, lambda x: np.linalg.solve(x, square[0]), [None]),
+    ]:
+        result = function(ra.shard(x, over=comm, split=int(np.argmax(x.shape))))
+        assert [a.split for a in (result if isinstance(result, tuple) else [result])] == splits
+        case.check(result, function(x), 1000)
+
+
+@pytest.mark.ranks(3)
+def test_a_stack_stays_where_it_is(comm):
+    x = Case(comm, 0).normal((7, 3, 3))
+    a = ra.shard(x, over=comm, sizes=[5, 0, 2])
+    for result in (np.linalg.det(a), *np.linalg.svd(a), np.linalg.solve(a, x[0])):
+        assert (result.split, len(result.local)) == (0, [5, 0, 2][comm.rank])
+    assert np.linalg.det(a.redistribute(2)).split == 0
+    assert np.linalg.inv(a.redistribute(2)).split == 2
+
+
+REFUSALS = {
+    "np.linalg.inv(a[odd:])": (np.linalg.LinAlgError, r"square matrices, not shape \(3, 4\)"),
+    "ra.linalg.qr(a[0] if odd else a)": (np.linalg.LinAlgError, "at least two axes"),
+    "np.linalg.qr(a, 'raw' if odd else 'r')": (ValueError, "mode must be one of"),
+    "np.linalg.det(a.astype('f2' if odd else 'f4'))": (TypeError, "float16 is unsupported"),
+    "np.linalg.solve(a, np.ones(4 + odd))": (ValueError, r"as many rows in shape \(5,\)"),
+    "np.linalg.lstsq(a, np.ones(4 + odd))": (np.linalg.LinAlgError, "as many rows"),
+    "np.linalg.eigh(a, 'LX'[odd])": (ValueError, "UPLO"),
+    "np.linalg.norm(a, 1 + 2 * odd)": (ValueError, "Invalid norm order"),
+    "ra.linalg.vector_norm(a, axis=2 * odd)": (np.exceptions.AxisError, "axis 2"),
+    "np.linalg.matrix_power(a, [2, 0.5][odd])": (TypeError, "integer"),
+    "np.linalg.pinv(a, [None, 0.1][odd], rtol=0.1)": (ValueError, "cannot both"),
+    "np.linalg.multi_dot([a, a[odd:], a])": (ValueError, "equal inner lengths"),
+    "ra.linalg.eigh(huge if odd else a)": (ValueError, "8193 rows on one rank"),
+    "np.linalg.eigvals(huge if odd else a)": (ValueError, "at most 8192"),
+    "ra.linalg.svdvals(huge if odd else a)": (ValueError, "at most 8192"),
+}
+
+
+@pytest.mark.ranks(3)
+def test_bad_input_raises_on_every_rank(comm):
+    a, huge = ra.shard(np.eye(4), over=comm), ra.empty((8193, 8193), "i1", over=comm)
+    check_refusals(comm, {"a": a, "huge": huge}, REFUSALS)
+    with pytest.raises(rm.MismatchError, match=r"rank 2 +norm\(.*ord=2"):
+        np.linalg.norm(a, max(comm.rank, 1))
+    tall = ra.zeros((300_000, 1), over=comm)
+    tall[-1] = np.nan
+    with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
+        ra.linalg.svd(tall, full_matrices=False)
+
+
+def test_every_function_of_the_standard_has_its_signature():
+    strict = pytest.importorskip("array_api_strict").linalg
+
+    def parameters(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    for name in [*strict.__all__, "eig", "eigvals"]:
+        assert parameters(getattr(ra.linalg, name)) == parameters(getattr(strict, name)), name

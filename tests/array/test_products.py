@@ -1,10 +1,16 @@
 """Products, diagonals and covariances against NumPy."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
-from linalg_cases import run_cases
+from array_cases import assert_equal, numbered
+from linalg_cases import check_refusals, run_cases
+
+import rankmesh as rm
+import rankmesh.array as ra
+from rankmesh.array import shards
 
 pytestmark = pytest.mark.by_default_on("shm")
 
@@ -145,3 +151,85 @@ TRIALS = [
 @pytest.mark.ranks(1, 3, 4)
 def test_random_calls(comm, thinning):
     run_cases(comm, TRIALS, 18 // thinning)
+
+
+@pytest.mark.ranks(1, 3)
+def test_results_are_cut_as_the_first_split_operand(comm):
+    x, sizes = numbered((7, 4, 4)), {1: [7], 3: [5, 0, 2]}[comm.size]
+    a = ra.shard(x, over=comm, sizes=sizes)
+    for compute in (
+        lambda a: a @ x[0],
+        lambda a: x[0] @ a,
+        lambda a: a @ a,
+        lambda a: np.vecdot(a, a),
+        lambda a: np.einsum("bij,bjk->bik", a, a),
+        lambda a: np.cross(a[..., :3], x[0, 0, :3]),
+    ):
+        assert_equal(result := compute(a), compute(x))
+        assert (result.split, len(result.local)) == (0, sizes[comm.rank])
+    assert (a[:, 0].T @ a[:, 0]).split == 1
+    assert np.cov(a[:, 0].T).local.shape == (4, 4)
+
+
+@pytest.mark.ranks(2)
+def test_a_gram_matrix_moves_only_partial_products(comm):
+    x = numbered((4000, 3))
+    a = ra.shard(x, over=comm)
+    with mock.patch.object(shards, "bind", wraps=shards.bind) as moves:
+        result = a.T @ a
+    assert 0 < max(call.args[2][0].largest for call in moves.call_args_list) <= 2 * 9
+    assert_equal(result, x.T @ x)
+
+
+@pytest.mark.ranks(2)
+def test_outs_dtypes_sublists_and_plain_operands(comm):
+    x = numbered((4, 4), "int8")
+    a, out = ra.shard(x, over=comm), ra.zeros((4, 4), over=comm, split=1)
+    assert np.matmul(a, x, out=out, dtype=float) is out
+    assert_equal(out, x.astype(float) @ x)
+    assert ra.einsum("ij,kj", a, a, out=out) is out
+    assert_equal(out, x.astype(float) @ x.T)
+    assert_equal(np.einsum(a, [0, ...], x, [30, 0], [..., 30]), (x @ x).T)
+    assert_equal(np.dot(a.astype("m8[s]"), 2), x.astype("m8[s]") * 2)
+    assert_equal(ra.matmul(x, x.tolist()), x @ x.tolist())
+    assert_equal(ra.diagonal(x), x.diagonal())
+    with pytest.raises(ValueError, match="read-only"):
+        np.diagonal(a).local[...] = 0
+    a @= a
+    assert_equal(a, x @ x)
+
+
+REFUSALS = {
+    "a @ a[: 4 + odd]": (ValueError, "equal inner lengths"),
+    "a @ (2 if odd else a.T)": (ValueError, r"more axes than shapes \(6, 4\) and \(\)"),
+    "a.reshape(2, 3, 4) @ np.ones((2 + odd, 4, 1))": (ValueError, "cannot be broadcast"),
+    "np.vecdot(a, a[:, : 4 - 3 * odd])": (ValueError, "equal inner lengths"),
+    "ra.vecdot(a, a, axis=2 * odd)": (np.exceptions.AxisError, "axis 2"),
+    "np.tensordot(a, a, 2 - odd)": (ValueError, r"axes \(1,\) of shape \(6, 4\)"),
+    "np.tensordot(a, a, -odd)": (ValueError, "must not be negative"),
+    "np.vdot(a, a[odd:])": (ValueError, "equal size"),
+    "np.dot(a, np.ones(4, 'U1' if odd else int))": (TypeError, "matmul"),
+    "np.einsum('ij,ij', a, a[odd:])": (ValueError, "lengths 6 and 5 for 'i'"),
+    "np.einsum('ij->' + 'ik'[odd], a)": (ValueError, "never appeared"),
+    "np.einsum('ii', a[: 4 + odd])": (ValueError, "unequal axes"),
+    "np.einsum(a, [0, 60 * odd + 1])": (ValueError, "from 0 to 51"),
+    "np.trace(a[0] if odd else a)": (ValueError, "at least two axes"),
+    "np.diag(a[None] if odd else a)": (ValueError, "a vector or a matrix"),
+    "np.fill_diagonal(a.astype('u1'), -odd)": (OverflowError, "out of bounds"),
+    "np.cross(a[:, : 3 + odd], a[:, :3])": (ValueError, "length 3"),
+    "np.cov(a, a[:, odd:])": (ValueError, "m has 4 observations, and y has 3"),
+    "np.cov(a, fweights=np.ones(4 + odd))": (RuntimeError, "fweights has shape"),
+}
+
+
+@pytest.mark.ranks(3)
+def test_bad_input_raises_on_every_rank(comm):
+    a = ra.shard(numbered((6, 4)), over=comm)
+    check_refusals(comm, {"a": a}, REFUSALS)
+    with pytest.raises(rm.MismatchError, match=r"rank 2 +einsum\(.*subscripts=ij->j"):
+        np.einsum("ij->" + "iij"[comm.rank], a)
+    with pytest.raises(ValueError, match="aweights cannot be negative"):
+        np.cov(a.T, aweights=ra.arange(4, -2, -1, over=comm))
+    a[-1, -1] = 1e200
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow"):
+        a.T @ a

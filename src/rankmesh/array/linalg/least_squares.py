@@ -60,8 +60,9 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> ShardedArray:
 
 @implements(np.linalg.matrix_rank)
 def _matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:
-    if tol is not None and rtol is not None:
-        raise ValueError("tol and rtol cannot both be given")
+    with Call("matrix_rank", A):
+        if tol is not None and rtol is not None:
+            raise ValueError("tol and rtol cannot both be given")
     if np.ndim(A) < 2:
         return int(np.any(A != 0))
     return with_scalars(_rank)(A, rtol if tol is None else tol, tol is None, hermitian)
@@ -95,8 +96,9 @@ def pinv(x: Any, /, *, rtol: Any = None) -> ShardedArray:
 
 @implements(np.linalg.pinv)
 def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UNSET) -> Any:
-    if rcond is not None and rtol is not _UNSET:
-        raise ValueError("rcond and rtol cannot both be given")
+    with Call("pinv", a):
+        if rcond is not None and rtol is not _UNSET:
+            raise ValueError("rcond and rtol cannot both be given")
     tolerance = rcond if rcond is not None else 1e-15 if rtol is _UNSET else rtol
     return _pseudo_inverse(a, tolerance, hermitian)
 
@@ -108,7 +110,11 @@ def lstsq(
     """The least-squares solution of least norm, its residuals, the rank and the singular values."""
     with Call("lstsq", a, b, rcond=rcond) as call:
         matrix, given = call.operands
-        if len(matrix.shape) != 2 or len(given.shape) not in (1, 2) or len(b) != len(a):
+        if (
+            len(matrix.shape) != 2
+            or len(given.shape) not in (1, 2)
+            or given.shape[0] != matrix.shape[0]
+        ):
             raise np.linalg.LinAlgError(
                 "lstsq needs a matrix, and a vector or matrix with as many rows, not shapes "
                 f"{matrix.shape} and {given.shape}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.products.calls import distributed_as
 from rankmesh.array.products.stacks import (
     Output,
@@ -66,11 +67,13 @@ def for_each_matrix(
         return [*map(ShardedArray, apply_to_cores(local, operands, 2, outputs, tag))]
 
     wanted = [distribution_for(stack + core, dtype, operands) for core, dtype in outputs]
+    with sharing_errors(ranks.comm):  # A result that is far too large fails before any work.
+        results = [allocate(ranks, own, x.dtype) for own, x in zip(wanted, outputs, strict=True)]
     with np.errstate(all="ignore"):  # As within LAPACK.
         if not stack:
+            del results
             pairs = zip(distributed(*operands), wanted, strict=True)
             return [ShardedArray(distributed_as(each, own, tag)) for each, own in pairs]
-        results = [allocate(ranks, own, x.dtype) for own, x in zip(wanted, outputs, strict=True)]
         for index in np.ndindex(stack):
             matrices = [_matrix_at(each, index) for each in operands]
             for result, each in zip(results, distributed(*matrices), strict=True):

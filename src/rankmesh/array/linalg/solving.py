@@ -67,8 +67,8 @@ def inv(x: Any, /) -> ShardedArray:
 def _determinant(function: Any, x: Any) -> list[ShardedArray]:
     with Call(function.__name__, x) as call:
         _, _, dtype = read_matrices(function.__name__, *call.operands, square=True)
-    is_split = function is np.linalg.slogdet
-    outputs = [Output((), dtype), Output((), real_dtype(dtype))][: 1 + is_split]
+    is_logarithmic = function is np.linalg.slogdet
+    outputs = [Output((), dtype), Output((), real_dtype(dtype))][: 1 + is_logarithmic]
 
     def distributed(matrix: Shard) -> list[Shard]:
         diagonal, exchanges = factor_lu(Panels(matrix, dtype, call.tag))
@@ -77,7 +77,7 @@ def _determinant(function: Any, x: Any) -> list[ShardedArray]:
         if diagonal.all():
             sign = (-1) ** exchanges * np.sign(diagonal).prod()
             logarithm = np.log(np.abs(diagonal)).sum()
-        values = (sign, logarithm) if is_split else (sign * np.exp(logarithm),)
+        values = (sign, logarithm) if is_logarithmic else (sign * np.exp(logarithm),)
         results = [allocate(call.ranks, whole_on(call.ranks.size, (), 0), t) for _, t in outputs]
         for result, value in zip(results, values, strict=True):
             result.local[...] = value

@@ -1,7 +1,7 @@
 """How each product and each function of `linalg` begins and ends."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -46,8 +46,13 @@ class Call:
         self.tag = agree(self._comm, f"{self._name}({', '.join(shown)})", keys)
 
 
-def first_split(shards: list[Shard]) -> Shard:
-    return next((each for each in shards if not each.distribution.is_replicated), shards[0])
+def is_split(source: Shard) -> bool:
+    """Also if it has one block only, as on one rank, so that results are split alike everywhere."""
+    return bool(source.distribution.cuts_to_inherit)
+
+
+def first_split(shards: Sequence[Shard]) -> Shard:
+    return min(shards, key=lambda each: (each.distribution.is_replicated, not is_split(each)))
 
 
 def _shard_over(ranks: Ranks, value: Any) -> Shard:
@@ -67,6 +72,7 @@ def stand_in(source: Shard) -> Array:
     return np.ones([min(extent, 1) for extent in source.shape], source.dtype)
 
 
+@functools.lru_cache(maxsize=256)
 def without_replicas(distribution: Distribution) -> Distribution:
     """Replicas get the same bits if only the first holder of each block computes it."""
     firsts = np.zeros_like(distribution.holds)

@@ -15,7 +15,7 @@ import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.products.calls import distributed_as, without_replicas
+from rankmesh.array.products.calls import distributed_as, first_split, is_split, without_replicas
 from rankmesh.array.reductions import combine
 from rankmesh.array.shards import Shard, fetch
 from rankmesh.buffers.dtypes import Array, DType
@@ -78,9 +78,9 @@ def contract(
 
 def _distribution_for(a: Term, b: Term, labels: Labels, shape: Shape) -> Distribution:
     """The split of the first operand that has one, with its own blocks where they still fit."""
-    model, other = (b, a) if a.shard.distribution.is_replicated else (a, b)
+    model, other = (a, b) if first_split([a.shard, b.shard]) is a.shard else (b, a)
     ranks, own = model.shard.ranks, model.shard.distribution
-    if not labels or own.is_replicated:
+    if not labels or not is_split(model.shard):
         return ranks.distribute(shape, {})
     cut = {name: (*model.labels, None)[axis] for name, axis in own.cuts_to_inherit.items()}
     inner = [axis for axis, label in enumerate(model.labels) if label not in labels]
@@ -93,6 +93,7 @@ def _distribution_for(a: Term, b: Term, labels: Labels, shape: Shape) -> Distrib
     return ranks.distribute(shape, cuts)
 
 
+@lru_cache(maxsize=256)
 def _aligned(layout: Layout, labels: Labels, shape: Shape) -> Distribution:
     """The same boxes along the labels in common, and whole along the others."""
     distribution, own = layout

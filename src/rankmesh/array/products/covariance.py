@@ -8,7 +8,7 @@ import numpy as np
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, is_split
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.products.matrices import conjugate
@@ -99,8 +99,7 @@ def _joined(groups: list[Shard], dtype: DType, tag: int) -> Shard:
     if len(groups) == 1:
         return first._replace(local=first.local.astype(dtype))
     shape = sum(each.shape[0] for each in groups), first.shape[1]
-    is_split = not all(each.distribution.is_replicated for each in groups)
-    cuts: Cuts = {None: int(np.argmax(shape))} if is_split else {}
+    cuts: Cuts = {None: int(np.argmax(shape))} if any(map(is_split, groups)) else {}
     data = allocate(first.ranks, first.ranks.distribute(shape, cuts), dtype)
     move(data.view(slice(first.shape[0])), first, tag)
     move(data.view(slice(first.shape[0], None)), groups[1], tag)

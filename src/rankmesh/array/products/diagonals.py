@@ -99,14 +99,20 @@ def fill_diagonal(a: ShardedArray, val: Any, wrap: bool = False) -> None:
     if not a.size or 0 in values.shape:
         return
     flat = ShardedArray(values).reshape(-1)  # A copy, so `val` may be a view of `a`.
-    done = 0
-    for row in range(0, len(a) if wrap else 1, a.shape[1] + 1):
-        line = target.view(slice(row, None))
-        while len(line.shape) > 1:
-            line = diagonal_of(line)
-        [length] = line.shape
-        if len(flat) == 1 or done + length <= len(flat):
-            assign(line, flat[done % len(flat) :][:length]._shard)
-        else:  # There are fewer values than the diagonal has elements.
-            assign(line, flat.gather()[np.arange(done, done + length) % len(flat)])
-        done += length
+    line = target
+    while len(line.shape) > 1:
+        line = diagonal_of(line)
+    wraps = wrap and len(a) > a.shape[1]
+    if not wraps and len(flat) >= line.shape[0]:
+        assign(line, flat[: line.shape[0]]._shard)
+        return
+    whole = flat[: len(a)].gather()
+    if wraps and a.bounds:  # After each square, one row is left out.
+        (own, across), period = a.bounds, a.shape[1] + 1
+        rows = np.arange(own.start, own.stop)
+        rows = rows[(across.start <= rows % period) & (rows % period < across.stop)]
+        places = rows - own.start, rows % period - across.start
+        a.local[places] = whole[(rows - rows // period) % len(whole)]
+    elif not wraps and line.is_filled:
+        [own] = line.distribution.box(call.ranks.rank)
+        line.local[...] = whole[np.arange(own.start, own.stop) % len(whole)]

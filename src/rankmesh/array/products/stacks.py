@@ -12,7 +12,7 @@ import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.products.calls import distributed_as, first_split, without_replicas
+from rankmesh.array.products.calls import distributed_as, first_split, is_split, without_replicas
 from rankmesh.array.shards import Shard, allocate, fetch
 from rankmesh.buffers.dtypes import DType
 
@@ -37,10 +37,10 @@ def distribution_for(
     shape: Shape, dtype: DType, operands: Sequence[Shard], stack: Distribution | None = None
 ) -> Distribution:
     """That of an operand of the same shape, or else the stack's. A small result is replicated."""
-    model = first_split(list(operands))
+    model = first_split(operands)
     if alike := [each for each in reversed(operands) if shape and each.shape == shape]:
         return first_split(alike).distribution
-    if model.distribution.is_replicated:
+    if not is_split(model):
         return model.ranks.distribute(shape, {})
     if stack is not None and stack.shape:
         axes = [axis if axis < len(stack.shape) else None for axis in range(len(shape))]
@@ -67,7 +67,7 @@ def apply_to_cores(
     tag: int,
 ) -> list[Shard]:
     """`function` takes NumPy stacks whose cores have `ndim` axes. Its errors reach all ranks."""
-    model, shape = first_split(list(operands)), stack_of(operands, ndim)
+    model, shape = first_split(operands), stack_of(operands, ndim)
     ranks = model.ranks
     if model.shape[:-ndim] == shape and has_whole_cores(model, ndim):
         stack = model.distribution.with_axes(range(len(shape)), shape)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
 from rankmesh.array.flat import reshaped
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, is_split
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.matrices import conjugate
 from rankmesh.array.sharded import ShardedArray, deliver
@@ -54,24 +54,26 @@ def _tensordot(a: Any, b: Any, axes: Axes = 2) -> ShardedArray:
     return tensordot(a, b, axes=axes)  # NumPy's gives a 0-d array too.
 
 
-def _along_last_axis(name: str, x1: Any, x2: Any, axis: int) -> Shard:
+def _along_last_axis(name: str, x1: Any, x2: Any, axis: int, out: Any) -> Any:
     with Call(name, x1, x2) as call:
         a, b = call.operands
-        axes = (-1, max(axis, -len(b.shape))) if a.shape and b.shape else 0
-        arguments = _paired(name, a, b, axes)
-    return contract(*arguments, call.tag)
+        if a.shape and b.shape:
+            arguments = _paired(name, a, b, (-1, max(axis, -len(b.shape))))
+    if a.shape and b.shape:
+        return deliver(contract(*arguments, call.tag), out, "no")
+    return np.multiply(ShardedArray(a), ShardedArray(b), out=out)
 
 
 @implements(np.dot)
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     """The sum of products over the last axis of `a` and the last but one of `b`."""
-    return deliver(_along_last_axis("dot", a, b, -2), out, "no")
+    return _along_last_axis("dot", a, b, -2, out)
 
 
 @implements(np.inner)
 def inner(a: Any, b: Any, /) -> Any:
     """The sum of products over the last axis of both."""
-    return deliver(_along_last_axis("inner", a, b, -1), None)
+    return _along_last_axis("inner", a, b, -1, None)
 
 
 def _flat(source: Shard) -> Shard:
@@ -112,8 +114,7 @@ def kron(a: Any, b: Any) -> Any:
     labels = tuple(label for pair in zip(left.labels, right.labels, strict=True) for label in pair)
     # Either operand may be tiny, so the cut follows the longest axis of both.
     lengths = [n for pair in zip(x.shape, y.shape, strict=True) for n in pair]
-    is_split = ndim and not (x.distribution.is_replicated and y.distribution.is_replicated)
-    cuts: Cuts = {None: int(np.argmax(lengths))} if is_split else {}
+    cuts: Cuts = {None: int(np.argmax(lengths))} if ndim and (is_split(x) or is_split(y)) else {}
     blocks = contract(
         left, right, labels, dtype, call.tag, x.ranks.distribute(tuple(lengths), cuts)
     )
