@@ -189,8 +189,9 @@ TRIALS = [
 
 
 @pytest.mark.ranks(1, 3, 4)
-def test_random_calls(comm, thinning):
-    run_cases(comm, TRIALS, 12 // thinning)
+@pytest.mark.parametrize("count", [8, pytest.param(30, marks=pytest.mark.exhaustive)])
+def test_random_calls(comm, thinning, count):
+    run_cases(comm, TRIALS, count // thinning)
 
 
 @pytest.mark.ranks(3)
