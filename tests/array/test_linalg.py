@@ -1,6 +1,7 @@
 """`linalg` against NumPy."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from linalg_cases import Case, check_refusals, run_cases
 
 import rankmesh as rm
 import rankmesh.array as ra
+from rankmesh.array.products import stacks
 
 pytestmark = pytest.mark.by_default_on("shm")
 
@@ -267,3 +269,16 @@ def test_every_function_of_the_standard_has_its_signature():
 
     for name in [*strict.__all__, "eig", "eigvals"]:
         assert parameters(getattr(ra.linalg, name)) == parameters(getattr(strict, name)), name
+
+
+@pytest.mark.ranks(4)
+def test_operands_over_other_meshes_and_rank_orders(comm):
+    case = Case(comm, 0)
+    x, y = case.normal((9, 9)).astype(">f8"), case.normal((9, 9))
+    mesh, backwards = comm.mesh(y=2, x=2), comm.split(0, -comm.rank)
+    a, b = ra.shard(x, over=backwards), ra.shard(y, over=mesh, split={"y": 1, "x": 0})
+    for function in (np.matmul, np.linalg.solve, np.cov, np.kron, np.linalg.lstsq):
+        with mock.patch.object(stacks, "SMALL_BYTES", 0):
+            case.check(function(a, b), function(x, y), 1000)
+            case.check(function(b, a), function(y, x), 1000)
+    case.check(np.linalg.solve(a, b).reshape(-1), np.linalg.solve(x, y).reshape(-1), 1000)
