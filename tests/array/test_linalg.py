@@ -9,6 +9,7 @@ from linalg_cases import Case, check_refusals, run_cases
 
 import rankmesh as rm
 import rankmesh.array as ra
+from rankmesh.array import products
 from rankmesh.array.products import stacks
 
 pytestmark = pytest.mark.by_default_on("shm")
@@ -257,6 +258,29 @@ def test_bad_input_raises_on_every_rank(comm):
     tall[-1] = np.nan
     with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
         ra.linalg.svd(tall, full_matrices=False)
+
+
+@pytest.mark.ranks(2)
+def test_plain_operands_need_no_other_rank(comm):
+    if comm.rank:
+        return
+    x = np.array([[4.0, 1, 2], [1, 5, 0], [2, 0, 6]])
+    arguments = dict.fromkeys(["matmul", "vecdot", "tensordot", "cross", "solve", "lstsq"], (x, x))
+    arguments |= dict.fromkeys(["dot", "vdot", "inner", "kron", "outer"], (x[0], x[1].tolist()))
+    arguments |= {"einsum": ("ij->j", x), "multi_dot": ([x, x, x],), "matrix_power": (x, -2)}
+    arguments |= {"tensorinv": (x, 1), "tensorsolve": (x, x[0]), "fill_diagonal": (x.copy(), 1)}
+    for ours, theirs, names in [
+        (ra, np, products.__all__),
+        (ra.linalg, np.linalg, ra.linalg.__all__),
+    ]:
+        for name in filter(str.islower, names):
+            args = arguments.get(name, (x,))
+            results = [getattr(module, name)(*args) for module in (ours, theirs)]
+            for a, b in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
+                if isinstance(a, ra.ShardedArray):
+                    assert (a.over, a.split) == (rm.world(), None), name
+                    a = a.local
+                assert a is b or np.allclose(a, b), name
 
 
 def test_every_function_of_the_standard_has_its_signature():

@@ -183,7 +183,7 @@ def test_a_gram_matrix_moves_only_partial_products(comm):
 
 
 @pytest.mark.ranks(2)
-def test_outs_dtypes_sublists_and_plain_operands(comm):
+def test_outs_dtypes_and_sublists(comm):
     x = numbered((4, 4), "int8")
     a, out = ra.shard(x, over=comm), ra.zeros((4, 4), over=comm, split=1)
     assert np.matmul(a, x, out=out, dtype=float) is out
@@ -192,8 +192,6 @@ def test_outs_dtypes_sublists_and_plain_operands(comm):
     assert_equal(out, x.astype(float) @ x.T)
     assert_equal(np.einsum(a, [0, ...], x, [30, 0], [..., 30]), (x @ x).T)
     assert_equal(np.dot(a.astype("m8[s]"), 2), x.astype("m8[s]") * 2)
-    assert_equal(ra.matmul(x, x.tolist()), x @ x.tolist())
-    assert_equal(ra.diagonal(x), x.diagonal())
     with pytest.raises(ValueError, match="read-only"):
         np.diagonal(a).local[...] = 0
     a @= a

@@ -18,6 +18,7 @@ from rankmesh.array.linalg.solving import (
     tensorsolve,
 )
 from rankmesh.array.products import matmul, tensordot, vecdot
+from rankmesh.array.standard.views import matrix_transpose
 
 __all__ = [
     "EigResult",
@@ -41,6 +42,7 @@ __all__ = [
     "matrix_norm",
     "matrix_power",
     "matrix_rank",
+    "matrix_transpose",
     "multi_dot",
     "norm",
     "outer",

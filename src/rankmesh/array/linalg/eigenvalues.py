@@ -13,7 +13,7 @@ from rankmesh.array.linalg.matrices import (
     read_matrices,
     real_dtype,
 )
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.stacks import Output
 from rankmesh.array.sharded import ShardedArray
 
@@ -55,21 +55,25 @@ def _eigvalsh(a: Any, UPLO: str = "L") -> ShardedArray:
     return _solve(np.linalg.eigvalsh, a, UPLO=UPLO)[0]
 
 
+@taking_plain_arrays
 def eigh(x: Any, /) -> EighResult:
     """The eigenvalues of Hermitian matrices, in ascending order, and their eigenvectors."""
     return _eigh(x)
 
 
+@taking_plain_arrays
 def eigvalsh(x: Any, /) -> ShardedArray:
     """The eigenvalues of Hermitian matrices, in ascending order."""
     return _eigvalsh(x)
 
 
+@taking_plain_arrays
 def eig(x: Any, /) -> EigResult:
     """The eigenvalues and right eigenvectors of square matrices, as complex numbers."""
     return EigResult(*_solve(np.linalg.eig, x))
 
 
+@taking_plain_arrays
 def eigvals(x: Any, /) -> ShardedArray:
     """The eigenvalues of square matrices, as complex numbers."""
     return _solve(np.linalg.eigvals, x)[0]

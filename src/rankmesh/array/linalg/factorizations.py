@@ -17,7 +17,7 @@ from rankmesh.array.linalg.matrices import (
 )
 from rankmesh.array.linalg.panels import Panels
 from rankmesh.array.linalg.reflections import factor_qr
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.diagonals import zeros
 from rankmesh.array.products.stacks import Output
 from rankmesh.array.sharded import ShardedArray
@@ -40,6 +40,7 @@ class SVDResult(NamedTuple):
 
 
 @implements(np.linalg.cholesky)
+@taking_plain_arrays
 def cholesky(x: Any, /, *, upper: bool = False) -> ShardedArray:
     """The lower or upper Cholesky factor of Hermitian positive definite matrices."""
     with Call("cholesky", x, upper=upper) as call:
@@ -76,6 +77,7 @@ def _factor_qr(x: Any, mode: Any, modes: tuple[str, ...]) -> list[ShardedArray]:
     return for_each_matrix(local, distributed, call.operands, outputs, call.tag)
 
 
+@taking_plain_arrays
 def qr(x: Any, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """Q with orthonormal columns and upper triangular R, whose product is `x`."""
     return QRResult(*_factor_qr(x, mode, ("reduced", "complete")))
@@ -122,6 +124,7 @@ def decompose(
     return SVDResult(*results) if compute_uv else results[0]
 
 
+@taking_plain_arrays
 def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
     """The singular value decomposition. For a tall or wide matrix, pass `full_matrices=False`."""
     result: SVDResult = decompose(x, full_matrices)
@@ -129,6 +132,7 @@ def svd(x: Any, /, *, full_matrices: bool = True) -> SVDResult:
 
 
 @implements(np.linalg.svdvals)
+@taking_plain_arrays
 def svdvals(x: Any, /) -> ShardedArray:
     """The singular values, from the largest down."""
     result: ShardedArray = decompose(x, compute_uv=False)

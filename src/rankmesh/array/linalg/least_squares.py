@@ -10,7 +10,7 @@ from rankmesh.array.distribution import whole_on
 from rankmesh.array.linalg.factorizations import decompose
 from rankmesh.array.linalg.matrices import read_matrices, real_dtype
 from rankmesh.array.linalg.norms import vector_norm
-from rankmesh.array.products.calls import Call, with_scalars
+from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.matrices import conjugate
 from rankmesh.array.products.stacks import distribution_for
@@ -53,6 +53,7 @@ def _rank(x: Any, tolerance: Any, is_relative: bool, hermitian: bool) -> Sharded
     return ShardedArray(reductions.drop_axes(total._shard, (total.ndim - 1,)))
 
 
+@taking_plain_arrays
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> ShardedArray:
     """How many singular values exceed `rtol` times the largest."""
     return _rank(x, rtol, True, False)
@@ -89,6 +90,7 @@ def _pseudo_inverse(x: Any, tolerance: Any, hermitian: bool) -> ShardedArray:
     return result
 
 
+@taking_plain_arrays
 def pinv(x: Any, /, *, rtol: Any = None) -> ShardedArray:
     """The pseudo-inverse, for which singular values up to `rtol` times the largest are zero."""
     return _pseudo_inverse(x, rtol, False)
@@ -104,6 +106,7 @@ def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UN
 
 
 @implements(np.linalg.lstsq)
+@taking_plain_arrays
 def lstsq(
     a: Any, b: Any, rcond: float | None = None
 ) -> tuple[ShardedArray, ShardedArray, np.int32, ShardedArray]:

@@ -17,7 +17,7 @@ from rankmesh.array.linalg.matrices import (
     real_dtype,
 )
 from rankmesh.array.linalg.solving import inv
-from rankmesh.array.products.calls import Call, stand_in, with_scalars
+from rankmesh.array.products.calls import Call, stand_in, taking_plain_arrays, with_scalars
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.stacks import Output
 from rankmesh.array.sharded import ShardedArray, deliver
@@ -90,6 +90,7 @@ def _norm(function: Any, x: Any, ord: Any, axis: Any, keepdims: bool) -> Sharded
     return ShardedArray(kept if keepdims else reductions.drop_axes(kept, axes))
 
 
+@taking_plain_arrays
 def vector_norm(
     x: Any, /, *, axis: int | tuple[int, ...] | None = None, keepdims: bool = False, ord: float = 2
 ) -> ShardedArray:
@@ -97,6 +98,7 @@ def vector_norm(
     return _norm(np.linalg.vector_norm, x, ord, axis, keepdims)
 
 
+@taking_plain_arrays
 def matrix_norm(
     x: Any, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
 ) -> ShardedArray:
@@ -105,12 +107,14 @@ def matrix_norm(
 
 
 @implements(np.linalg.norm)
+@taking_plain_arrays
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """The norm of vectors along one axis, or of matrices along two."""
     return deliver(_norm(np.linalg.norm, x, ord, axis, keepdims)._shard, None)
 
 
 @implements(np.linalg.cond)
+@taking_plain_arrays
 def cond(x: Any, p: Any = None) -> Any:
     """The condition numbers of matrices in the norm `p`, by default the 2-norm."""
     is_spectral = p in (None, 2, -2)

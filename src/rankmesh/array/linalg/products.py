@@ -8,14 +8,16 @@ import numpy as np
 
 from rankmesh.array import products, reductions
 from rankmesh.array.dispatch import implements
-from rankmesh.array.products.calls import Call, with_scalars
+from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
 from rankmesh.array.products.contraction import Term
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.products.summation import contract_all
 from rankmesh.array.sharded import ShardedArray, deliver
+from rankmesh.array.standard.views import matrix_transpose
 
 
 @implements(np.linalg.cross)
+@taking_plain_arrays
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> ShardedArray:
     """The cross products of the vectors of three elements along `axis`."""
     return products.cross(x1, x2, axis=axis)
@@ -27,6 +29,7 @@ def diagonal(x: Any, /, *, offset: int = 0) -> ShardedArray:
     return products.diagonal(x, offset, -2, -1)
 
 
+@taking_plain_arrays
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> ShardedArray:
     """The sum along a diagonal of each matrix in the last two axes."""
     with Call("trace", x, offset=offset) as call:
@@ -36,10 +39,12 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> ShardedArray:
     return ShardedArray(reductions.drop_axes(total, last))
 
 
+implements(np.linalg.matrix_transpose)(matrix_transpose)
 implements(np.linalg.trace)(with_scalars(trace))
 
 
 @implements(np.linalg.outer)
+@taking_plain_arrays
 def outer(x1: Any, x2: Any, /) -> ShardedArray:
     """The outer product of two vectors."""
     with Call("outer", x1, x2) as call:
@@ -50,6 +55,7 @@ def outer(x1: Any, x2: Any, /) -> ShardedArray:
 
 
 @implements(np.linalg.multi_dot)
+@taking_plain_arrays
 def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Any:
     """The product of a chain of matrices, whose first and last may be vectors."""
     if len(arrays) == 2:

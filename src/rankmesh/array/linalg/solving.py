@@ -13,7 +13,7 @@ from rankmesh.array.distribution import whole_on
 from rankmesh.array.linalg.elimination import factor_lu, solve_in_place
 from rankmesh.array.linalg.matrices import for_each_matrix, read_matrices, real_dtype
 from rankmesh.array.linalg.panels import Panels, copy_by_columns, cut_by_columns
-from rankmesh.array.products.calls import Call, with_scalars
+from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
 from rankmesh.array.products.diagonals import identity
 from rankmesh.array.products.matrices import matmul
 from rankmesh.array.products.stacks import Output, stack_of
@@ -28,6 +28,7 @@ class SlogdetResult(NamedTuple):
     logabsdet: ShardedArray
 
 
+@taking_plain_arrays
 def solve(x1: Any, x2: Any, /) -> ShardedArray:
     """The solution `x` of `x1 @ x == x2`, where `x2` is one vector or a stack of matrices."""
     with Call("solve", x1, x2) as call:
@@ -50,6 +51,7 @@ def solve(x1: Any, x2: Any, /) -> ShardedArray:
     return result if b is given else result[..., 0]
 
 
+@taking_plain_arrays
 def inv(x: Any, /) -> ShardedArray:
     """The inverses of square matrices."""
     with Call("inv", x) as call:
@@ -86,16 +88,19 @@ def _determinant(function: Any, x: Any) -> list[ShardedArray]:
     return for_each_matrix(function, distributed, call.operands, outputs, call.tag)
 
 
+@taking_plain_arrays
 def det(x: Any, /) -> ShardedArray:
     """The determinants of square matrices."""
     return _determinant(np.linalg.det, x)[0]
 
 
+@taking_plain_arrays
 def slogdet(x: Any, /) -> SlogdetResult:
     """The determinants' signs, and the natural logarithms of their absolute values."""
     return SlogdetResult(*_determinant(np.linalg.slogdet, x))
 
 
+@taking_plain_arrays
 def matrix_power(x: Any, n: int, /) -> ShardedArray:
     """Square matrices to an integer power."""
     with Call("matrix_power", x, n=n) as call:
@@ -113,6 +118,7 @@ def matrix_power(x: Any, n: int, /) -> ShardedArray:
 
 
 @implements(np.linalg.tensorsolve)
+@taking_plain_arrays
 def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> ShardedArray:
     """The solution `x` of `tensordot(a, x, x.ndim) == b`, once `axes` of `a` are moved last."""
     with Call("tensorsolve", a, b, axes=axes) as call:
@@ -128,6 +134,7 @@ def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> ShardedArr
 
 
 @implements(np.linalg.tensorinv)
+@taking_plain_arrays
 def tensorinv(a: Any, ind: int = 2) -> ShardedArray:
     """The inverse of `a` for a `tensordot` over its first `ind` axes."""
     with Call("tensorinv", a, ind=ind) as call:

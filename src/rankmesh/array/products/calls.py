@@ -3,24 +3,26 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from rankmesh.array.agreement import agree, refusing
-from rankmesh.array.distribution import Cuts, Distribution, whole_on
-from rankmesh.array.elementwise import as_operand, check_dtype
+from rankmesh.array.dispatch import F
+from rankmesh.array.distribution import Cuts, Distribution
 from rankmesh.array.ranks import Ranks
-from rankmesh.array.sharded import ShardedArray, deliver, unwrap
+from rankmesh.array.sharded import ShardedArray, deliver, replicated, unwrap
 from rankmesh.array.shards import Shard, moved_to
+from rankmesh.bootstrap.world import world
 from rankmesh.buffers.dtypes import Array
+from rankmesh.comm.communicator import Communicator
 
 
 class Call:
     """Goes around a function's checks. At its end, the ranks compare their calls.
 
     The `operands` are shards over the same `ranks`, which are those of the first one that is split.
-    A plain operand is replicated. If all are plain, the ranks are the world's.
+    A plain operand is replicated. If all are plain, each rank works alone.
     """
 
     tag: int
@@ -29,7 +31,7 @@ class Call:
         self._name, self._arguments = name, arguments
         self._values = [unwrap(each) for each in values]
         shards = [each for each in self._values if isinstance(each, Shard)]
-        self.ranks = first_split(shards).ranks if shards else Ranks(None)
+        self.ranks = first_split(shards).ranks if shards else _alone(world())
         self._comm = (shards[0].ranks if shards else self.ranks).comm
 
     def __enter__(self) -> Self:
@@ -46,6 +48,33 @@ class Call:
         self.tag = agree(self._comm, f"{self._name}({', '.join(shown)})", keys)
 
 
+@functools.cache
+def _alone(comm: Communicator) -> Ranks:
+    return Ranks(comm.subgroup([comm.rank]))
+
+
+def taking_plain_arrays(function: F) -> F:
+    """If it gets no sharded array, its results are replicated over the world without any talk."""
+
+    def over_the_world(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return getattr(result, "_make", tuple)(map(over_the_world, result))
+        return replicated(result.local) if isinstance(result, ShardedArray) else result
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        result = function(*args, **keywords)
+        return result if _has_sharded([*args, *keywords.values()]) else over_the_world(result)
+
+    return cast(F, call)
+
+
+def _has_sharded(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_sharded, value))
+    return isinstance(value, ShardedArray)
+
+
 def is_split(source: Shard) -> bool:
     """Also if it has one block only, as on one rank, so that results are split alike everywhere."""
     return bool(source.distribution.cuts_to_inherit)
@@ -57,9 +86,7 @@ def first_split(shards: Sequence[Shard]) -> Shard:
 
 def _shard_over(ranks: Ranks, value: Any) -> Shard:
     if not isinstance(value, Shard):
-        array = np.asarray(as_operand(value))
-        check_dtype(array.dtype)
-        return Shard(ranks, whole_on(ranks.size, array.shape), array)
+        return replicated(value, ranks)._shard
     own = value.among(ranks).distribution
     if value.ranks.over is not ranks.over and own.cuts:  # Another mesh has other names.
         cuts: Cuts = {None: min(own.cuts.values())}

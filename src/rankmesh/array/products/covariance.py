@@ -8,7 +8,7 @@ import numpy as np
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
-from rankmesh.array.products.calls import Call, is_split
+from rankmesh.array.products.calls import Call, is_split, taking_plain_arrays
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.products.matrices import conjugate
@@ -19,6 +19,7 @@ from rankmesh.buffers.dtypes import DType
 
 
 @implements(np.cov)
+@taking_plain_arrays
 def cov(
     m: Any,
     y: Any = None,
@@ -107,9 +108,12 @@ def _joined(groups: list[Shard], dtype: DType, tag: int) -> Shard:
 
 
 @implements(np.corrcoef)
+@taking_plain_arrays
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     """The matrix of Pearson's correlation coefficients."""
-    matrix = cov(x, y, rowvar, dtype=dtype)
+    with Call("corrcoef", *([x] if y is None else [x, y])) as call:
+        arrays = [ShardedArray(each) for each in call.operands]
+    matrix = cov(*arrays, rowvar=rowvar, dtype=dtype)
     if not matrix.ndim:
         value = matrix.gather()
         return value / value

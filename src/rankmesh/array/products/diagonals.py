@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution
 from rankmesh.array.elementwise import assign
-from rankmesh.array.products.calls import Call, stand_in
-from rankmesh.array.sharded import ShardedArray
+from rankmesh.array.products.calls import Call, stand_in, taking_plain_arrays
+from rankmesh.array.sharded import ShardedArray, replicated
 from rankmesh.array.shards import Shard, allocate
 from rankmesh.buffers.dtypes import DType
 
@@ -51,15 +51,13 @@ def identity(like: Shard, distribution: Distribution, dtype: DType) -> Shard:
 @implements(np.diagonal)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ShardedArray:
     """A read-only view of the diagonal through two axes, which becomes the last axis."""
-    if not isinstance(a, ShardedArray):
-        with Call("diagonal", a) as call:
-            a = ShardedArray(call.operands[0])
-    view = diagonal_of(a._shard, offset, axis1, axis2)
+    view = diagonal_of(replicated(a)._shard, offset, axis1, axis2)
     view.local.flags.writeable = False
     return ShardedArray(view)
 
 
 @implements(np.trace)
+@taking_plain_arrays
 def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Any:
@@ -70,6 +68,7 @@ def trace(
 
 
 @implements(np.diag)
+@taking_plain_arrays
 def diag(v: Any, k: int = 0) -> ShardedArray:
     """The matrix with a vector on its `k`-th diagonal, or that diagonal of a matrix."""
     with Call("diag", v, k=k) as call:
@@ -86,12 +85,13 @@ def diag(v: Any, k: int = 0) -> ShardedArray:
 
 
 @implements(np.fill_diagonal)
-def fill_diagonal(a: ShardedArray, val: Any, wrap: bool = False) -> None:
+def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     """Writes `val`, repeated as often as needed, to the main diagonal of `a`."""
     with Call("fill_diagonal", a, val, wrap=wrap) as call:
         target, values = call.operands
-        if not isinstance(a, ShardedArray):
-            raise TypeError(f"fill_diagonal writes to a sharded array, not {type(a).__name__}")
+        if not isinstance(a, ShardedArray | np.ndarray):
+            raise TypeError(f"fill_diagonal writes to an array, not to {type(a).__name__}")
+        a = ShardedArray(target)
         if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
             raise ValueError(f"fill_diagonal needs a matrix or equal axes, not shape {a.shape}")
         # NumPy's own errors, as for a number that the dtype cannot hold.

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.dispatch import implements
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard
@@ -54,11 +54,13 @@ def _vector_product(
     return contract(first, b, labels, wanted, call.tag)
 
 
+@taking_plain_arrays
 def matmul(x1: Any, x2: Any, /) -> ShardedArray:
     """The matrix product, of vectors, matrices or stacks of them that broadcast."""
     return ShardedArray(product(x1, x2))
 
 
+@taking_plain_arrays
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> ShardedArray:
     """The dot products of the vectors along `axis`, with those of `x1` conjugated."""
     return ShardedArray(_vector_product("vecdot", ("k", "k"), x1, x2, axis, None, "same_kind"))

@@ -13,7 +13,7 @@ import numpy as np
 from rankmesh.array import reductions
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import whole_on
-from rankmesh.array.products.calls import Call, distributed_as
+from rankmesh.array.products.calls import Call, distributed_as, taking_plain_arrays
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.sharded import ShardedArray, deliver
@@ -24,6 +24,7 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 @implements(np.einsum)
+@taking_plain_arrays
 def einsum(
     *operands: Any,
     out: Any = None,

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
 from rankmesh.array.flat import reshaped
-from rankmesh.array.products.calls import Call, is_split
+from rankmesh.array.products.calls import Call, is_split, taking_plain_arrays
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.matrices import conjugate
 from rankmesh.array.sharded import ShardedArray, deliver
@@ -42,6 +42,7 @@ def _paired(name: str, a: Shard, b: Shard, axes: Any) -> tuple[Term, Term, Label
     return Term(a, left), Term(b, right), outer, dtype
 
 
+@taking_plain_arrays
 def tensordot(x1: Any, x2: Any, /, *, axes: Axes = 2) -> ShardedArray:
     """The sum of products over the last `axes` of `x1` and the first of `x2`, or over two lists."""
     with Call("tensordot", x1, x2, axes=axes) as call:
@@ -65,12 +66,14 @@ def _along_last_axis(name: str, x1: Any, x2: Any, axis: int, out: Any) -> Any:
 
 
 @implements(np.dot)
+@taking_plain_arrays
 def dot(a: Any, b: Any, out: Any = None) -> Any:
     """The sum of products over the last axis of `a` and the last but one of `b`."""
     return _along_last_axis("dot", a, b, -2, out)
 
 
 @implements(np.inner)
+@taking_plain_arrays
 def inner(a: Any, b: Any, /) -> Any:
     """The sum of products over the last axis of both."""
     return _along_last_axis("inner", a, b, -1, None)
@@ -81,6 +84,7 @@ def _flat(source: Shard) -> Shard:
 
 
 @implements(np.vdot)
+@taking_plain_arrays
 def vdot(a: Any, b: Any, /) -> Any:
     """The dot product of the flattened arrays, with `a` conjugated."""
     with Call("vdot", a, b) as call:
@@ -95,6 +99,7 @@ def vdot(a: Any, b: Any, /) -> Any:
 
 
 @implements(np.outer)
+@taking_plain_arrays
 def outer(a: Any, b: Any, out: Any = None) -> ShardedArray:
     """The matrix of all products of an element of `a` and one of `b`."""
     with Call("outer", a, b) as call:
@@ -105,6 +110,7 @@ def outer(a: Any, b: Any, out: Any = None) -> ShardedArray:
 
 
 @implements(np.kron)
+@taking_plain_arrays
 def kron(a: Any, b: Any) -> Any:
     """The Kronecker product."""
     with Call("kron", a, b) as call:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.dispatch import implements
-from rankmesh.array.products.calls import Call
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.stacks import Output, apply_to_cores, stack_of
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard
@@ -19,6 +19,7 @@ def _with_last(source: Shard, axis: int) -> Shard:
 
 
 @implements(np.cross)
+@taking_plain_arrays
 def cross(
     a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> ShardedArray:
