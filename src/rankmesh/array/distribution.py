@@ -78,8 +78,7 @@ class Distribution:
 
     def covers(self, other: "Distribution") -> bool:
         """Whether every rank already has all that it would have in `other`."""
-        inside = ((self.starts <= other.starts) & (other.stops <= self.stops)).all(axis=1)
-        return bool(((inside & self.holds) | ~other.is_filled).all())
+        return _covers(self, other)
 
     def of_ranks(self, ranks: Sequence[int]) -> "Distribution":
         order = list(ranks)
@@ -101,7 +100,18 @@ class Distribution:
 
     def matched_to(self, shape: Shape) -> "Distribution":
         """The boxes that broadcasting pairs with these, in a larger shape or in a smaller one."""
-        return self.only_filled().with_axes(_matching_axes(shape, self.shape), shape)
+        return _matched(self, shape)
+
+
+@lru_cache(maxsize=256)
+def _matched(distribution: Distribution, shape: Shape) -> Distribution:
+    return distribution.only_filled().with_axes(_matching_axes(shape, distribution.shape), shape)
+
+
+@lru_cache(maxsize=1024)
+def _covers(own: Distribution, other: Distribution) -> bool:
+    inside = ((own.starts <= other.starts) & (other.stops <= own.stops)).all(axis=1)
+    return bool(((inside & own.holds) | ~other.is_filled).all())
 
 
 def _matching_axes(new: Shape, old: Shape) -> list[int | None]:

@@ -1,7 +1,7 @@
 """Operations on matching elements, and assignment. Plain operands are the same on every rank."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,8 @@ def part_of(operand: Any, result: Distribution, rank: int, tag: int) -> Any:
     if isinstance(operand, Shard):
         if operand.key == result.key:
             return operand.local
+        if operand.distribution.is_replicated:
+            return part_of(operand.local, result, rank, tag)
         return fetch(operand, result.matched_to(shape), tag)
     return operand[result.matched_to(shape).box(rank)] if shape else operand
 
@@ -70,6 +72,20 @@ def _placing_for(shards: Sequence[Shard], shape: Shape) -> tuple[Ranks, Distribu
     return ranks, ranks.distribute(shape, cuts)
 
 
+def _needs_no_check(operand: Any, result: Distribution) -> bool:
+    """This must hold of all that `on_blocks` takes, since only some ranks may go that way."""
+    if not isinstance(operand, Shard):
+        return not shape_of(operand)
+    return operand.key == result.key or (not operand.shape and operand.distribution.is_replicated)
+
+
+class Call(NamedTuple):
+    ranks: Ranks
+    result: Distribution
+    operands: list[Any]
+    tag: int
+
+
 def apply(
     name: str,
     function: Callable[..., Any],
@@ -77,6 +93,11 @@ def apply(
     outs: Sequence[Shard | None] = (),
 ) -> list[Shard]:
     """Calls `function(*parts)` on each rank, with `out=` if there are `outs`."""
+    return compute(prepare(name, operands, outs), function, outs)
+
+
+def prepare(name: str, operands: Sequence[Any], outs: Sequence[Shard | None]) -> Call:
+    """Decides where the result lies. The ranks compare their calls unless all blocks match."""
     given = [each for each in outs if each is not None]
     shards = [each for each in (*given, *operands) if isinstance(each, Shard)]
     # A replicated array may lie over more ranks than the others, as one made with no device does.
@@ -93,14 +114,18 @@ def apply(
             if out.among(ranks).key != result.key:
                 raise ValueError("the arrays in out must all be distributed in the same way")
     tag = 0
-    if any(e.key != result.key if isinstance(e, Shard) else shape_of(e) for e in operands):
+    if not all(_needs_no_check(each, result) for each in operands):
         tag = agree_on(first, name, [*operands, *given])
-    parts = [part_of(each, result, ranks.rank, tag) for each in operands]
+    return Call(ranks, result, operands, tag)
 
+
+def compute(call: Call, function: Callable[..., Any], outs: Sequence[Shard | None]) -> list[Shard]:
+    ranks, result, operands, tag = call
+    parts = [part_of(each, result, ranks.rank, tag) for each in operands]
     if not result.is_filled[ranks.rank]:  # The call still gives the dtypes.
         nothing = result.block_shape(ranks.rank)
         parts = [np.empty(nothing, p.dtype) if isinstance(p, np.ndarray) else p for p in parts]
-    keywords = {"out": tuple(None if out is None else out.local for out in outs)} if given else {}
+    keywords = {"out": tuple(None if out is None else out.local for out in outs)} if outs else {}
     values = function(*parts, **keywords)
     arrays: list[Array] = [np.asarray(v) for v in (values if type(values) is tuple else [values])]
     for array in arrays:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankmesh.array.agreement import agree, refusing
-from rankmesh.array.distribution import Distribution
+from rankmesh.array.boundaries import Run, Sides, read_boundary, runs_beyond
+from rankmesh.array.distribution import Distribution, Shape
 from rankmesh.array.exchange import Exchange, Step, copying, copying_in_place
 from rankmesh.array.planner import Tiles, find_route, part
 from rankmesh.array.ranks import Ranks
@@ -43,42 +44,67 @@ def allocate_padded(
     return Shard(ranks, distribution, padded[interior]), padded
 
 
+def _boxes_for(
+    distribution: Distribution, rank: int, reaches: Shape, sides: tuple[Sides, ...]
+) -> list[tuple[Run, ...]]:
+    """The parts of the array that make up a rank's padded block. The first holds the block."""
+    axes = []
+    for own, length, reach, modes in zip(
+        distribution.box(rank), distribution.shape, reaches, sides, strict=True
+    ):
+        low, high = own.start - reach, own.stop + reach
+        start, stop = max(low, 0), min(high, length)
+        inside = [Run(start, stop, slice(start - low, stop - low))] * (start < stop)
+        axes.append(inside + runs_beyond(low, high, length, modes))
+    return list(itertools.product(*axes))
+
+
 @lru_cache(maxsize=64)
-def _padded_tiles(
-    distribution: Distribution, widths: tuple[int, ...], wraps: tuple[bool, ...]
-) -> Tiles:
-    """Each padded block, once for each whole-array step that brings a part of it into range."""
-    shape, ranks = np.array(distribution.shape), np.flatnonzero(distribution.holds)
-    starts, stops = distribution.starts[ranks] - widths, distribution.stops[ranks] + widths
-    laps = [
-        -(-w // n) if wrap and n else 0 for w, n, wrap in zip(widths, shape, wraps, strict=True)
+def _padded_tiles(distribution: Distribution, reaches: Shape, sides: tuple[Sides, ...]) -> Tiles:
+    found = [
+        ([run[:2] for run in box], [rank])
+        for rank in np.flatnonzero(distribution.holds).tolist()
+        for box in _boxes_for(distribution, rank, reaches, sides)
     ]
-    steps = np.array(list(itertools.product(*(range(-lap, lap + 1) for lap in laps)))) * shape
-    starts, stops = ((each[:, None] + steps).reshape(-1, len(shape)) for each in (starts, stops))
-    in_range = ((starts < shape) & (stops > 0)).all(axis=1)
-    holders = np.repeat(ranks, len(steps))[in_range]
-    return Tiles(starts[in_range], stops[in_range], [[rank] for rank in holders.tolist()])
+    corners = np.array([box for box, _ in found], np.int64).reshape(-1, len(reaches), 2)
+    return Tiles(corners[..., 0], corners[..., 1], [holders for _, holders in found])
 
 
-def _wrapping_copies(padded: Array, axis: int, width: int) -> list[Step]:
-    """For an axis that every rank has whole. They work outwards, and carry the corners along."""
-    along = np.moveaxis(padded, axis, 0)
-    length, copies = len(along) - 2 * width, []
-    for side in (along, along[::-1]) if length else ():
-        for stop in range(width, 0, -length):
-            start = max(stop - length, 0)
-            copies += copying_in_place(side[start:stop], side[start + length : stop + length])
-    return copies
+def _copies_along(along: Array, width: int, sides: Sides) -> list[Step]:
+    """For a first axis that every rank has whole. They carry the corners along."""
+    length = len(along) - 2 * width
+    return [
+        step
+        for start, stop, cells in runs_beyond(-width, length + width, length, sides)
+        for step in copying_in_place(along[cells], along[width + start : width + stop])
+    ]
+
+
+def _read_sides(periodic: Any, boundary: Any, shape: Shape, widths: Shape) -> tuple[Sides, ...]:
+    if not any(widths):
+        raise ValueError(
+            "the array has no ghost cells: make it with ghost=1, or use with_ghosts(1)"
+        )
+    wraps = [flag(each, "periodic") for each in _per_axis(periodic, "periodic", len(shape))]
+    if boundary is None:
+        return read_boundary(["wrap" if wrap else "constant" for wrap in wraps], len(shape))
+    if any(wraps):
+        raise TypeError("give either periodic or boundary, not both")
+    sides = read_boundary(boundary, len(shape))
+    for axis, modes in enumerate(sides):
+        if widths[axis] and not shape[axis] and set(modes) != {"constant"}:
+            raise ValueError(f"axis {axis} has no elements, so its boundary must be 'constant'")
+    return sides
 
 
 class _Update(NamedTuple):
     exchange: Exchange
     fills: list[Step]  # Of the cells beyond the array.
-    wraps: list[Step]
+    copies: list[Step]  # Along the axes that are not cut.
     steps: list[Step]  # All, in the order of a blocking update.
 
-    def wrap(self) -> None:
-        for step in self.wraps:
+    def copy(self) -> None:
+        for step in self.copies:
             step()
 
 
@@ -90,27 +116,28 @@ class Margins:
         self._fill = np.empty((), shard.dtype)
         self._updates: dict[object, _Update] = {}
 
-    def update(self, periodic: Any, fill: Any, async_op: bool) -> Request[None] | None:
-        key = periodic if type(periodic) in (bool, tuple) else repr(periodic)
+    def update(
+        self, periodic: Any, boundary: Any, fill: Any, async_op: bool
+    ) -> Request[None] | None:
+        is_hashable = boundary is None and type(periodic) in (bool, tuple)
+        key = periodic if is_hashable else repr((periodic, boundary))
         update = self._updates.get(key)
         if update is None:
-            update = self._updates[key] = self._prepare(periodic)
+            update = self._updates[key] = self._prepare(periodic, boundary)
         self._fill[()] = fill
         for step in update.fills if async_op else update.steps:
             step()
-        return update.exchange.start(update.wrap) if async_op else None
+        return update.exchange.start(update.copy) if async_op else None
 
-    def _prepare(self, periodic: Any) -> _Update:
+    def _prepare(self, periodic: Any, boundary: Any) -> _Update:
         """The ranks agree once. After that, the tag keeps different updates from mixing."""
         shard, padded, widths = self._shard, self.padded, self.widths
         ranks, distribution = shard.ranks, shard.distribution
         with refusing(ranks.comm, "update_ghosts"):
-            if not any(widths):
-                raise ValueError(
-                    "the array has no ghost cells: make it with ghost=1, or use with_ghosts(1)"
-                )
-            wraps = tuple(flag(e, "periodic") for e in _per_axis(periodic, "periodic", len(widths)))
-        call = f"update_ghosts({shard}, ghost={widths}, periodic={wraps})"
+            sides = _read_sides(periodic, boundary, shard.shape, widths)
+        wraps = tuple("wrap" in modes for modes in sides)
+        shown = f"periodic={wraps}" if boundary is None else f"boundary={sides}"
+        call = f"update_ghosts({shard}, ghost={widths}, {shown})"
         tag = agree(ranks.comm, call, shard.key) ^ ranks.next_serial()
 
         edges, copies, reaches = [], [], []
@@ -118,18 +145,22 @@ class Margins:
         for axis, own in enumerate(distribution.box(ranks.rank)):
             width, is_whole = widths[axis], (lengths[:, axis] == shard.shape[axis]).all()
             reaches.append(0 if is_whole else width)
-            if not wraps[axis]:
-                along, origin = np.moveaxis(padded, axis, 0), own.start - width
-                edges += [along[: max(-origin, 0)], along[shard.shape[axis] - origin :]]
-            elif is_whole and width:
-                copies += _wrapping_copies(padded, axis, width)
+            along, origin = np.moveaxis(padded, axis, 0), own.start - width
+            beyond = along[: max(-origin, 0)], along[shard.shape[axis] - origin :]
+            edges += [e for e, mode in zip(beyond, sides[axis], strict=True) if mode == "constant"]
+            if is_whole:
+                copies += _copies_along(along, width, sides[axis])
 
-        tiles = _padded_tiles(distribution, tuple(reaches), wraps)
-        route = find_route(tiles, distribution.tiles, ranks.rank)
-        interior = tuple(slice(r, r + n) for r, n in zip(reaches, shard.local.shape, strict=True))
-        route = route._replace(copies=[copy for copy in route.copies if copy[0].where != interior])
-        trims = [slice(w - r, r - w or None) for w, r in zip(widths, reaches, strict=True)]
-        targets = [part(padded, trims)] * len(tiles.held_by(ranks.rank))
+        route = find_route(
+            _padded_tiles(distribution, tuple(reaches), sides), distribution.tiles, ranks.rank
+        )
+        # What a rank would copy into its first tile is its block, which is there already.
+        route = route._replace(copies=[copy for copy in route.copies if copy[0].tile])
+        trimmed = part(
+            padded, [slice(w - r, r - w or None) for w, r in zip(widths, reaches, strict=True)]
+        )
+        boxes = _boxes_for(distribution, ranks.rank, tuple(reaches), sides)
+        targets = [part(trimmed, [run.cells for run in box]) for box in boxes]
         exchange = Exchange(
             ranks.channel, tag, route, targets, shard.arrays, shard.dtype, may_overlap=False
         )

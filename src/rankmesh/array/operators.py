@@ -1,31 +1,109 @@
 """Python's operators as ufuncs. Unlike with NumPy's mixin, errors then name the user's own line."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from rankmesh.array.shards import Shard
+from rankmesh.array.shifted import apply_ufunc
+from rankmesh.array.temporaries import LEAST_BYTES, is_temporary
+
 T = TypeVar("T")
 _divmod: Callable[[Any, Any], tuple[Any, Any]] = np.divmod
+_matmul: Any = np.matmul
+_NUMBERS = frozenset([bool, int, float, complex, *(np.dtype(c).type for c in "?bhilBHILefdFD")])
+
+
+def on_blocks(ufunc: np.ufunc, inputs: Sequence[Any], out: Any = None) -> Any:
+    """Calls a ufunc of one result on this rank's blocks, with no word to the other ranks.
+
+    It gives None unless the operands are numbers and arrays that are cut alike. Small blocks
+    depend on its speed, so it makes no call that it can avoid.
+    """
+    lead, parts = out, []
+    for each in inputs:
+        if type(each) in _NUMBERS:
+            parts.append(each)
+        elif isinstance(each, Operators):
+            ranks, distribution, local = each._shard
+            if lead is None:
+                lead = each
+            elif ranks.comm is not lead._shard[0].comm or (
+                distribution.key != lead._shard[1].key
+                and (distribution.shape or not distribution.is_replicated)
+            ):
+                return None
+            parts.append(local)
+        else:
+            return None
+    ranks, distribution, local = lead._shard
+    if out is not None:
+        ufunc(*parts, out=local)
+        return out
+    local = ufunc(*parts) if distribution.shape else np.asarray(ufunc(*parts))
+    result = object.__new__(type(lead))
+    result._shard = tuple.__new__(Shard, (ranks, distribution, local))
+    return result
+
+
+def _into_spare(ufunc: np.ufunc, inputs: Sequence[Any], spare: Any) -> Any:
+    operands = [each._shard if isinstance(each, Operators) else each for each in inputs]
+    [shard] = apply_ufunc(ufunc.__name__, ufunc, operands, spare=spare._shard)
+    del spare._shard  # Should anything have kept it after all, it fails and gives no wrong values.
+    return type(spare)(shard)
+
+
+def _binary(ufunc: Any, side: int) -> Callable[[T, Any], T]:
+    """`side` is 0 if the array is the left operand."""
+
+    def operator(self: Any, other: Any) -> Any:
+        spare = None
+        if self._shard[2].nbytes >= LEAST_BYTES:
+            own, others, caller = (
+                sys.getrefcount(self),
+                sys.getrefcount(other),
+                sys._getframe().f_back,
+            )
+            is_sharded = isinstance(other, Operators)
+            if is_sharded or type(other) in _NUMBERS or type(other) is np.ndarray:
+                if is_temporary(self, own, side, caller):
+                    spare = self
+                elif is_sharded and is_temporary(other, others, 1 - side, caller):
+                    spare = other
+        inputs = (other, self) if side else (self, other)
+        if spare is not None:
+            return _into_spare(ufunc, inputs, spare)
+        result = on_blocks(ufunc, inputs)
+        return ufunc(*inputs) if result is None else result
+
+    return operator
 
 
 def _forward(ufunc: Any) -> Callable[[T, Any], T]:
-    return lambda self, other: ufunc(self, other)
+    return _binary(ufunc, 0)
 
 
 def _reflected(ufunc: Any) -> Callable[[T, Any], T]:
-    return lambda self, other: ufunc(other, self)
+    return _binary(ufunc, 1)
 
 
 def _in_place(ufunc: Any) -> Callable[[T, Any], T]:
-    return lambda self, other: ufunc(self, other, out=(self,))
+    def operator(self: Any, other: Any) -> Any:
+        result = on_blocks(ufunc, (self, other), self)
+        return ufunc(self, other, out=(self,)) if result is None else result
+
+    return operator
 
 
 def _unary(ufunc: Any) -> Callable[[T], T]:
-    return lambda self: ufunc(self)
+    return lambda self: on_blocks(ufunc, (self,))
 
 
 class Operators:
+    _shard: Shard
+
     __lt__ = _forward(np.less)
     __le__ = _forward(np.less_equal)
     __gt__ = _forward(np.greater)
@@ -50,8 +128,6 @@ class Operators:
     __imod__ = _in_place(np.remainder)
     __pow__, __rpow__ = _forward(np.power), _reflected(np.power)
     __ipow__ = _in_place(np.power)
-    __matmul__, __rmatmul__ = _forward(np.matmul), _reflected(np.matmul)
-    __imatmul__ = _in_place(np.matmul)
     __lshift__, __rlshift__ = _forward(np.left_shift), _reflected(np.left_shift)
     __ilshift__ = _in_place(np.left_shift)
     __rshift__, __rrshift__ = _forward(np.right_shift), _reflected(np.right_shift)
@@ -62,6 +138,15 @@ class Operators:
     __ior__ = _in_place(np.bitwise_or)
     __xor__, __rxor__ = _forward(np.bitwise_xor), _reflected(np.bitwise_xor)
     __ixor__ = _in_place(np.bitwise_xor)
+
+    def __matmul__(self: T, other: Any) -> T:
+        return cast(T, _matmul(self, other))
+
+    def __rmatmul__(self: T, other: Any) -> T:
+        return cast(T, _matmul(other, self))
+
+    def __imatmul__(self: T, other: Any) -> T:
+        return cast(T, _matmul(self, other, out=(self,)))
 
     def __divmod__(self: T, other: Any) -> tuple[T, T]:
         return _divmod(self, other)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rankmesh.array.dispatch import FUNCTIONS
-from rankmesh.array.elementwise import apply
 from rankmesh.array.sharded import ShardedArray, check_out, unwrap
+from rankmesh.array.shifted import apply_ufunc
 
 
 def _sharded_among(values: Iterable[Any]) -> list[ShardedArray]:
@@ -80,7 +80,7 @@ def _call_on_elements(
 
     operands = [*inputs, keywords.pop("where")] if "where" in keywords else inputs
     targets = [None if out is None else check_out(out)._shard for out in outs]
-    shards = apply(ufunc.__name__, call, [unwrap(each) for each in operands], targets)
+    shards = apply_ufunc(ufunc.__name__, call, [unwrap(each) for each in operands], targets)
     results = [
         ShardedArray(shard) if out is None else out
         for shard, out in zip(shards, outs or [None] * len(shards), strict=True)

@@ -21,7 +21,7 @@ from rankmesh.array.distribution import Shape, whole_on
 from rankmesh.array.ghosts import Margins, allocate_padded, read_widths
 from rankmesh.array.indexing import is_basic
 from rankmesh.array.methods import Methods
-from rankmesh.array.operators import Operators
+from rankmesh.array.operators import Operators, on_blocks
 from rankmesh.array.ranks import Over, Ranks, Sizes, Split, read_shape
 from rankmesh.array.reducing import Reducing
 from rankmesh.array.shards import Shard, describe, gather, move
@@ -32,6 +32,7 @@ from rankmesh.core.arguments import rank_in
 from rankmesh.core.request import Request
 
 Periodic = bool | Sequence[bool]
+Boundary = str | Sequence[str | Sequence[str]] | None
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
@@ -277,26 +278,51 @@ class ShardedArray(Operators, Reducing, Methods, Conversions):
 
     @overload
     def update_ghosts(
-        self, periodic: Periodic = ..., fill: Any = ..., *, async_op: Literal[True]
+        self,
+        periodic: Periodic = ...,
+        fill: Any = ...,
+        *,
+        async_op: Literal[True],
+        boundary: Boundary = ...,
     ) -> Request[None]: ...
     @overload
     def update_ghosts(
-        self, periodic: Periodic = ..., fill: Any = ..., async_op: bool = ...
+        self,
+        periodic: Periodic = ...,
+        fill: Any = ...,
+        async_op: bool = ...,
+        *,
+        boundary: Boundary = ...,
     ) -> Request[None] | None: ...
     def update_ghosts(
-        self, periodic: Periodic = False, fill: Any = 0, async_op: bool = False
+        self,
+        periodic: Periodic = False,
+        fill: Any = 0,
+        async_op: bool = False,
+        *,
+        boundary: Boundary = None,
     ) -> Request[None] | None:
         """Refreshes the margin in place. Cells beyond the array wrap around, or get `fill`.
+
+        In place of `periodic`, `boundary` takes `np.pad`'s modes "constant", "edge", "reflect",
+        "symmetric" and "wrap": one for all, or for each axis one or a pair for its two sides.
 
         Until a request is done, the caller may read the block, but neither write it nor touch
         the margin.
         """
-        return self._margins.update(periodic, fill, async_op)
+        return self._margins.update(periodic, boundary, fill, async_op)
 
     def _deliver(self, kept: Shard, axes: Shape, out: Any, keepdims: bool) -> Any:
         return deliver(kept if keepdims else reductions.drop_axes(kept, axes), out)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method == "__call__" and ufunc.nout == 1 and ufunc.signature is None:
+            [out] = keywords.get("out", [None])
+            is_simple = len(keywords) == isinstance(out, ShardedArray)
+            if is_simple and (result := on_blocks(ufunc, inputs, out)) is not None:
+                if result._shard[2].dtype.hasobject:  # A ufunc from `np.frompyfunc` gives those.
+                    elementwise.check_dtype(result.dtype)
+                return result
         from rankmesh.array.protocols import call_ufunc
 
         return call_ufunc(ufunc, method, inputs, keywords)
