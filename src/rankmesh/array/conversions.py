@@ -1,5 +1,6 @@
 """A sharded array's methods that give a Python number, or an array of another library."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ import numpy as np
 from rankmesh.array.shards import Shard, gather
 from rankmesh.buffers.dtypes import Array
 
+MOST_BYTES_TO_MOVE = 2**26
 _WOULD_GATHER = (
     "a sharded array does not turn into {} by itself, which would bring all of it to every rank; "
     "call its gather() if you mean to"
@@ -40,7 +42,7 @@ class Conversions(ABC):
         if index:
             place = index[0] if isinstance(index[0], tuple) else index
             if len(place) == 1 and len(shape) != 1:
-                place = np.unravel_index(range(int(np.prod(shape)))[place[0]], shape)
+                place = np.unravel_index(range(math.prod(shape))[place[0]], shape)
             return self[place].item()  # type: ignore[index]
         if any(extent != 1 for extent in shape):
             raise ValueError(f"only an array of one element has a single value, not {self!r}")
@@ -96,7 +98,10 @@ class Conversions(ABC):
         dl_device: Any = None,
         copy: bool | None = None,
     ) -> Any:
-        if not self._needs_no_gather():
+        # Whoever names a device asks for a move, as scikit-learn does with labels and gradients.
+        nbytes = math.prod(self._shard.shape) * self._shard.dtype.itemsize
+        is_asked = dl_device is not None and copy is not False and nbytes <= MOST_BYTES_TO_MOVE
+        if not (self._needs_no_gather() or is_asked):
             raise BufferError(_WOULD_GATHER.format("another library's array"))
         if copy is False and not self._shard.distribution.is_replicated:
             raise BufferError("copy is False, and not every rank has this element")

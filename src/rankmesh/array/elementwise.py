@@ -100,6 +100,11 @@ def prepare(name: str, operands: Sequence[Any], outs: Sequence[Shard | None]) ->
     """Decides where the result lies. The ranks compare their calls unless all blocks match."""
     given = [each for each in outs if each is not None]
     shards = [each for each in (*given, *operands) if isinstance(each, Shard)]
+    ranks, result, _ = shards[0]
+    if all(each.key == result.key and each.ranks.comm is ranks.comm for each in shards) and all(
+        isinstance(each, Shard | int | float | None) for each in operands
+    ):
+        return Call(ranks, result, list(operands), 0)
     # A replicated array may lie over more ranks than the others, as one made with no device does.
     first = min((each.ranks for each in shards), key=lambda ranks: ranks.size)
     shards = [e for e in shards if e.ranks.size == first.size or not e.distribution.is_replicated]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -29,26 +29,41 @@ def read_axes(axis: Any, ndim: int) -> Axes:
 
 
 def _result_distribution(source: Shard, axes: Axes) -> Distribution:
-    """Cut as the source is along the other axes. The reduced ones are kept, with length 1."""
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(source.shape)]
-    if len(axes) == len(shape):
-        return whole_on(source.ranks.size, tuple(shape))
-    kept = [None if axis in axes else axis for axis in range(len(shape))]
-    return source.distribution.with_axes(kept, shape)
+    return _distributions(source.distribution, axes)[0]
 
 
-def _partials(source: Shard, axes: Axes, reduce_block: Callable[[], Array], dtype: DType) -> Shard:
-    """Along each reduced axis, it has an element for each piece that the source is cut into."""
-    whole = source.distribution.only_filled()
+@lru_cache(maxsize=256)
+def _distributions(source: Distribution, axes: Axes) -> tuple[Distribution, Distribution]:
+    """The result's and the partial results'. Along other axes, both are cut as the source is.
+
+    Along each reduced axis, the result has one element, and the partial results have one for each
+    piece that the source is cut into.
+    """
+    whole = source.only_filled()
     shape, starts, stops = list(whole.shape), whole.starts.copy(), whole.stops.copy()
     for axis in axes:
         edges = np.unique(starts[whole.holds, axis])
         shape[axis], starts[:, axis] = len(edges), np.searchsorted(edges, starts[:, axis])
         stops[:, axis] = starts[:, axis] + 1
-    distribution = Distribution(shape, starts, stops, whole.holds, whole.cuts)
+    partials = Distribution(shape, starts, stops, whole.holds, whole.cuts)
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(source.shape)]
+    if len(axes) == len(shape):
+        return whole_on(len(source.holds), tuple(shape)), partials
+    kept = [None if axis in axes else axis for axis in range(len(shape))]
+    return source.with_axes(kept, shape), partials
+
+
+def _partials(source: Shard, axes: Axes, reduce_block: Callable[[], Array], dtype: DType) -> Shard:
+    distribution = _distributions(source.distribution, axes)[1]
     if not source.is_filled:
         return allocate(source.ranks, distribution, dtype)
     return Shard(source.ranks, distribution, np.asarray(reduce_block()))
+
+
+@lru_cache(maxsize=256)
+def _whole_along(workers: Distribution, axes: Axes, shape: tuple[int, ...]) -> Distribution:
+    same = [None if axis in axes else axis for axis in range(len(shape))]
+    return workers.only_filled().with_axes(same, shape)
 
 
 def combine(
@@ -65,8 +80,7 @@ def combine(
     is_large = math.prod(first.shape) * first.dtype.itemsize > _SMALL_BYTES
     if is_large and any(first.shape[axis] > 1 for axis in axes):  # Then the ranks share the work.
         workers = ranks.distribute(result.shape, {None: int(np.argmax(result.shape))})
-    same = [None if axis in axes else axis for axis in range(len(first.shape))]
-    needs = workers.only_filled().with_axes(same, first.shape)
+    needs = _whole_along(workers, axes, first.shape)
     parts = [fetch(each, needs, tag) for each in partials]
     total = allocate(ranks, workers, dtype)
     if total.is_filled:

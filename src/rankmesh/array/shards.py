@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,9 +77,12 @@ class Shard(NamedTuple):
         return Shard(ranks, self.distribution.of_ranks(order), self.local)
 
 
+_describe_array = lru_cache(maxsize=256)(describe_array)  # A dtype's name is slow to find.
+
+
 def describe(ranks: Ranks, distribution: Distribution, dtype: DType) -> str:
     return (
-        f"{describe_array(dtype, distribution.shape)} split={ranks.show_split(distribution.cuts)}"
+        f"{_describe_array(dtype, distribution.shape)} split={ranks.show_split(distribution.cuts)}"
     )
 
 

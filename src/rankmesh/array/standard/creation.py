@@ -31,7 +31,8 @@ def asarray(
     **placing: Unpack[Placing],
 ) -> ShardedArray:
     """A sharded array as it is, or a copy of anything else, which every rank passes whole."""
-    if copy is False and not (isinstance(obj, ShardedArray) and dtype in (None, obj.dtype)):
+    is_ready = isinstance(obj, ShardedArray) and (dtype is None or obj.dtype == dtype)
+    if copy is False and not is_ready:
         raise ValueError("copy is False, which takes a sharded array that has the dtype already")
     if isinstance(obj, list | tuple) and _has_split_array(obj):
         obj = np.stack([asarray(each, device=device) for each in obj])

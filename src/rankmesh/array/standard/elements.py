@@ -40,7 +40,7 @@ implements(np.imag)(lambda val: val.imag)
 def around(a: Any, decimals: int = 0, out: Any = None) -> Any:
     """Each element rounded to that many decimals, and halves to the even one."""
     result = _on_elements(np.round, a, decimals=decimals)
-    # Before NumPy 2.4, integers come back uncopied.
+    # NumPy may give integers back uncopied.
     return _into(out, result.copy() if result.dtype.kind in "iu" and out is None else result)
 
 

@@ -1,0 +1,138 @@
+"""NumPy's keywords, its functions on elements, and the methods of `ndarray`."""
+
+import warnings
+
+import numpy as np
+import pytest
+from array_cases import MESHES, assert_equal, draw_array, draw_shape, numbered, pick
+
+import rankmesh as rm
+import rankmesh.array as ra
+
+pytestmark = pytest.mark.by_default_on("shm")
+
+# Of floats `a`, integers `n` and a mask `m`, which have one shape of two or three axes.
+EXPRESSIONS = """
+a.sum(axis=axis, where=m, initial=3)
+np.sum(n, axis, None, None, True, 5, m[..., :1])
+np.prod(n, axis=axis, where=m, initial=2)
+a.max(axis=axis, where=m, initial=40)
+np.amin(n, axis=axis, initial=9)
+np.any(n > 50, axis=axis, where=m)
+np.all(n > 9, axis=axis, where=m)
+a.mean(axis=axis, where=m)
+np.var(a, axis=axis, where=m, correction=1)
+np.std(a * 1j, axis=axis, mean=(a * 1j).mean(axis=axis, keepdims=True))
+np.ptp(n, axis=axis)
+np.count_nonzero(m, axis=axis, keepdims=True)
+np.subtract.reduce(n, axis=0)
+np.floor_divide.reduce(n % 2 + 1, axis=-1, initial=10**6, keepdims=True)
+np.logical_xor.reduce(m, axis=axis)
+np.gcd.reduce(n * 6, axis=axis)
+np.logaddexp.reduce(a, axis=axis)
+np.hypot.reduce(a - 50, axis=axis, where=m)
+np.subtract.outer(a[:, :2], n.ravel()[:3])
+np.maximum.outer([1, 70], n)
+np.nan_to_num(a / m, posinf=-1)
+np.isposinf(a / m) | np.isneginf(-1 / n)
+np.angle(a + 1j * n, deg=True)
+np.isreal(a + 1j * m) ^ np.iscomplex(a + 1j * n)
+np.around(a / 7, 2)
+np.sinc(a / 9)
+np.select([m, n > 50], [a, -1], n)
+np.choose(n % 3, [a, 5, n])
+np.interp(a, [0, 30, 90], [5, -1, 2], right=7)
+np.polyval([2, 0, 1], a)
+np.clip(a, 9, n, out=np.zeros_like(a), where=m)
+np.full_like(a, 2, dtype=int, shape=(3, 2), order="F")
+np.reshape(a, a.shape[::-1], order="F")
+a.ravel("F")
+a.flatten()
+a.copy("F").astype("f4", casting="same_kind")
+a.swapaxes(0, -1).mT
+a[:, None].squeeze(1)
+a.clip(max=30).round(-1)
+(a * 1j).conj()
+a.dot(np.ones(a.shape[-1]))
+n.cumsum(axis=axis) + (n % 3).cumprod(axis=axis)
+n.argsort(axis=0, kind="stable")
+m.nonzero()[1]
+np.where(m)[0]
+a.repeat(2, axis=axis)
+a.take([0, -1], axis=axis)
+a.compress([True], axis=axis)
+np.sort(n, axis=None).searchsorted([5, 50])
+a.diagonal(1)
+n.trace()
+"""
+
+
+@pytest.mark.ranks(1, 3, 4)
+def test_expressions(comm, thinning):
+    for seed in range(max(8 // thinning, 2)):
+        rng = np.random.default_rng([comm.size, seed])
+        over = comm.mesh(**MESHES[4]) if comm.size == 4 else comm
+        shape = draw_shape(rng, rng.integers(2, 4))
+        pairs = [draw_array(rng, over, shape, dtype) for dtype in ("float64", "int64", "bool")]
+        ours, theirs = (dict(zip("anm", each, strict=True)) for each in zip(*pairs, strict=True))
+        for text in EXPRESSIONS.strip().splitlines():
+            names = {"np": np, "axis": pick(rng, [None, *range(-1, len(shape))])}
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    expected = eval(text, names | theirs)
+                except (ValueError, IndexError) as error:
+                    with pytest.raises(type(error)):
+                        eval(text, names | ours)
+                else:
+                    found = eval(text, names | ours)
+                    assert_equal(found, expected, f"{text} {seed} {names['axis']}", rounding=True)
+        for a, x in pairs:
+            assert_equal(a, x)
+
+
+@pytest.mark.ranks(3)
+def test_methods_that_write_or_give_plain_values(comm):
+    x = numbered((5, 4), "complex128")
+    a = ra.shard(x, over=comm, ghost=1)
+    for each in (a, x):
+        each.imag = each.real[::-1] * 2
+        each[1:3].real = 9
+        each[3].fill(np.nan)
+        np.nan_to_num(each, copy=False, nan=4)
+        each.real.sort(axis=0)
+        each.put([1, 17], [-1, -2])
+    assert_equal(a, x)
+    for ask in (
+        lambda a: (a.itemsize, a.tolist(), -2 in a, 0.5 in a, np.size(a, 1)),
+        lambda a: (np.iscomplexobj(a), np.isrealobj(a), np.result_type(a.real, 1)),
+    ):
+        assert ask(a) == ask(x)
+
+
+REFUSALS = {
+    "a.max(where=a > 1)": (ValueError, "initial"),
+    "a.sum(where=a)": (TypeError, "bool"),
+    "a.sum(where=np.ones(3, bool))": (ValueError, "broadcast"),
+    "np.subtract.reduce(a, axis=None)": (ValueError, "one axis"),
+    "np.power.reduce(a.astype(int) - 30, axis=0)": (ValueError, "negative"),
+    "np.choose(a.astype(int), [1, 2])": (ValueError, "one of the 2 choices"),
+    "np.interp(a, a[:, 0], a[:, 1])": (TypeError, "gather"),
+    "a.ravel('K')": (ValueError, "order is C or F"),
+    "a.astype(int, casting='safe')": (TypeError, "safe"),
+    "a[0].mT": (ValueError, "two axes"),
+    "a.fill([1, 2])": (ValueError, "single value"),
+    "setattr(a, 'imag', 1)": (TypeError, "no imaginary"),
+    "np.frompyfunc(abs, 1, 1)(a)": (TypeError, "not references"),
+    "a.sum(initial=comm.rank)": (rm.MismatchError, "sum"),
+    "a.var(ddof=comm.rank)": (rm.MismatchError, "var"),
+    "ra.eye(3, k=comm.rank, over=comm)": (rm.MismatchError, "eye"),
+}
+
+
+@pytest.mark.ranks(3)
+def test_bad_arguments(comm):
+    a = ra.shard(numbered((6, 4)), over=comm)
+    for call, (error, text) in REFUSALS.items():
+        with pytest.raises(error, match=text):
+            eval(call, {"ra": ra, "np": np, "comm": comm, "a": a})
+    assert_equal(a, numbered((6, 4)))
