@@ -72,6 +72,7 @@ def fitting(model, *names, **named):
         x, *y = arguments = [data[name] for name in names]
         fitted = sklearn.clone(model).fit(*arguments, **{k: data[v] for k, v in named.items()})
         found = {k: v for k, v in vars(fitted).items() if k.endswith("_") and hasattr(v, "dtype")}
+        found.pop("n_iter_", None)  # Rounding decides when an optimizer stops.
         for method in filter(lambda name: hasattr(fitted, name), METHODS):
             found[method] = getattr(fitted, method)(x, *y * (method == "score"))
         if hasattr(fitted, "inverse_transform"):
