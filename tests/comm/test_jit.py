@@ -517,3 +517,19 @@ def test_a_concrete_out_gives_a_traced_call_its_shape(comm):
             assert swap().tolist() == [turn, turn]
         else:
             assert comm.sendrecv(like * turn, dest=1, source=1).tolist() == [2, 2]
+
+
+@pytest.mark.by_default_on("shm", "shm+mpi")
+@pytest.mark.parametrize("length", [3, pytest.param(300_001, marks=exhaustive)])
+@pytest.mark.ranks(3)
+def test_an_all_reduce_in_place_spares_what_is_still_needed(comm, length):
+    import jax
+
+    def function(x):
+        doubled = 2 * x
+        again = jax.lax.fori_loop(0, 2, lambda _, y: comm.all_reduce(y), x)
+        return comm.all_reduce(x), comm.all_reduce(doubled) - doubled, again
+
+    own, total = filled(comm.rank, length), sum(filled(rank, length) for rank in range(3))
+    x = jax.numpy.array(own)
+    assert_trees_equal((*jax.jit(function)(x), x), (total, 2 * (total - own), 3 * total, own))

@@ -56,7 +56,9 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
     with_token = context.replace(
         avals_in=[*context.avals_in[:sent], token], avals_out=[*context.avals_out, token]
     )
-    *results, after = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)(
+    aliases = {0: 0} if call.can_work_in_place else {}
+    lower = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, operand_output_aliases=aliases)
+    *results, after = lower(
         with_token, *operands[:sent], context.tokens_in.get(EFFECT), call=np.int64(compiled.number)
     )
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({EFFECT: after})))

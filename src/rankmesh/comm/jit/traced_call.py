@@ -54,6 +54,11 @@ class TracedCall:
     def family(self) -> Family:
         return Family.messages if self.method.__name__ in MESSAGES else Family.arrays
 
+    @property
+    def can_work_in_place(self) -> bool:
+        """That saves memory and, in a loop, a copy. XLA copies an `x` that it needs afterwards."""
+        return self.method.__name__ == "all_reduce" and self.x == self.out
+
     def batched(self, length: int) -> TracedCall:
         """One call for a whole batch, which is a new first axis."""
         x, out = (each and Spec((length, *each.shape), each.dtype) for each in (self.x, self.out))
