@@ -224,3 +224,17 @@ def test_a_destroyed_group_is_let_go_of(comm, tmp_path):
         del group
         gc.collect()
         assert [each() for each in remains] == [None, None]
+
+
+@pytest.mark.exhaustive
+def test_a_release_that_has_dropped_an_older_name(tmp_path):
+    source = """
+import torch, torch.distributed as dist, rankmesh.torch
+del dist.ProcessGroup._allgather_base, dist.ProcessGroup.gather_into_tensor
+address = f"file://{os.getcwd()}/store"
+dist.init_process_group("rankmesh", address, rank=rm.world().rank, world_size=2)
+work = dist.all_reduce(x := torch.ones(1), async_op=True)
+print(work.wait(), work.is_completed(), x.item())
+dist.destroy_process_group()
+"""
+    assert jobs.run(tmp_path, 2, source).lines == 2 * ["True True 2.0"]

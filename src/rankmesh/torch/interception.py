@@ -66,8 +66,9 @@ def _install() -> None:
         "name": _giving_our_name,
         "_get_backend_name": _giving_our_name,
     }
-    for name, replace in replacements.items():
-        ours = never_traced(replace(getattr(dist.ProcessGroup, name)))
+    # A later release may drop the older names, and what it lacks needs no making up for.
+    for name in replacements.keys() & vars(dist.ProcessGroup).keys():
+        ours = never_traced(replacements[name](getattr(dist.ProcessGroup, name)))
         setattr(dist.ProcessGroup, name, _Method(vars(dist.ProcessGroup)[name], ours))
 
 
