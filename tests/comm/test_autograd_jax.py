@@ -17,6 +17,10 @@ on_shm = pytest.mark.only_on("shm", reason="compiling is slow, and the calls are
 jnp = jax.numpy
 
 
+def enable_x64():
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
+
+
 def loss_of(y, rank):
     return (filled(y.shape, 10 + rank) * y**3).sum()
 
@@ -52,7 +56,7 @@ def every_rule(comm, told=True):
 @pytest.mark.by_default_on("shm")
 @pytest.mark.ranks(3)
 def test_every_rule_under_jit(comm):
-    with jax.enable_x64():
+    with enable_x64():
         xs, loss, expected = every_rule(comm)
         assert_close(jax.jit(jax.grad(loss))(xs), expected)
 
@@ -61,7 +65,7 @@ def test_every_rule_under_jit(comm):
 @on_shm
 @pytest.mark.ranks(3)
 def test_outside_jit_uneven_pieces_need_no_counts(comm):
-    with jax.enable_x64():
+    with enable_x64():
         xs, loss, expected = every_rule(comm, told=False)
         assert_close(jax.grad(loss)(xs), expected)
         every = cases(comm.size, told=False)
@@ -87,7 +91,7 @@ def test_check_grads(comm):
         pieces = jnp.split(jnp.sin(x), cuts)
         return jnp.concat([each(x) for each, x in zip(functions, pieces, strict=True)]) ** 2
 
-    with jax.enable_x64():
+    with enable_x64():
         serial = []
         for case in every.values():
             ys = case.results([np.sin(x) for x in case.inputs()])
@@ -121,7 +125,7 @@ TRANSFORMED = {
 @on_shm
 @pytest.mark.ranks(2)
 def test_transformations(comm):
-    with jax.enable_x64():
+    with enable_x64():
         xs, loss, expected = every_rule(comm)
         for transformed in TRANSFORMED.values():
             assert_close(jax.jit(jax.grad(functools.partial(transformed, loss)))(xs), expected)

@@ -444,7 +444,8 @@ def test_later_runs_skip_pythons_dispatch_and_keep_their_meaning(comm):
         slow_path = mock.patch.object(InputsHandler, "__call__", side_effect=AssertionError)
         with slow_path if turn > 2 else contextlib.nullcontext():
             state = step(given, 0.5, *state[1:])
-        assert given.is_deleted() and state[0].tolist() == [2 ** (turn + 1)] * 2
+        # NumPy's view of an array would keep it from being donated.
+        assert given.is_deleted() and (state[0] + 0).tolist() == [2 ** (turn + 1)] * 2
         assert state[1] == expected and state[2] == turn + 1 and state[2].weak_type
 
 

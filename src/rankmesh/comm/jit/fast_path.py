@@ -94,10 +94,8 @@ def _describe(compiled: Any, count: int, results: list[Any]) -> Any:
         "in_device_local_layouts": [None, *compiled._dispatch_in_layouts],
         "const_args": [],
     }
-    fields = pxla.MeshExecutableFastpathData._fields
-    if not known.keys() >= set(fields):  # A later release wants more, so Python starts it.
-        return None
-    return pxla.MeshExecutableFastpathData(*(known[field] for field in fields))
+    kind = pxla.MeshExecutableFastpathData
+    return kind(*(known[field] for field in kind._fields))  # JAX 0.7.0 has no `const_args`.
 
 
 def _call(*arguments: Any, jaxpr: Any, **options: Any) -> Any:

@@ -13,7 +13,6 @@ from jax.interpreters import ad, batching, mlir
 from rankmesh import _native
 from rankmesh.buffers.jax_arrays import jax_array_of
 from rankmesh.comm.jit.dispatch import EFFECT, register_effect
-from rankmesh.comm.jit.fast_path import use_fast_path
 from rankmesh.comm.jit.traced_call import TracedCall
 
 _TARGET = "rankmesh_call"
@@ -66,7 +65,10 @@ def _lower(context: Any, *operands: Any, call: TracedCall) -> list[Any]:
 
 
 register_effect()
-use_fast_path()
+if jax.__version_info__ < (0, 13):  # It only saves time, so it is not risked on an unknown release.
+    from rankmesh.comm.jit.fast_path import use_fast_path
+
+    use_fast_path()
 if jax.__version_info__ < (0, 12):
     from rankmesh.comm.jit.hoisting import keep_calls_in_loops
 
