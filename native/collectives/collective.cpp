@@ -180,6 +180,9 @@ Collective::Advance Collective::take_step() {
   }
   consume(step_);
   if (++step_ == steps_) {
+    if (const int lost = summary_.any_direct ? team().context().lost_pool.load() : 0) {
+      team().break_with(-lost);
+    }
     // An owner that gave up may have changed its array while it was read.
     return finish(summary_.any_direct && team().broken() ? Failure{Outcome::broken} : verdict_);
   }
@@ -238,7 +241,10 @@ Collective::Advance Collective::finish(Failure verdict) {
 const char* Collective::locate_in_pool(int rank) {
   const Source source = first_step_.records()[rank].source();
   if (!source) return nullptr;
-  return team().process().pool().locate(team().slot_index(rank), source.position());
+  queue_.pools.resize(size_);
+  Pool::SharedMapping& pool = queue_.pools[rank];
+  if (!pool) pool = team().process().pool().mapping_of(team().slot_index(rank));
+  return pool->data() + source.position();
 }
 
 bool Collective::may_offer_address() const {

@@ -104,6 +104,11 @@ std::vector<int> CollectiveQueue::awaited() {
   return ranks;
 }
 
+void CollectiveQueue::fail_if_revoked() {
+  std::lock_guard lock(driver_);
+  if (!empty() && team_.context().revoked) fail_all({Outcome::broken});
+}
+
 void CollectiveQueue::abandon(Collective& collective, i64 reason) {
   std::lock_guard lock(driver_);
   if (collective.done()) return;

@@ -7,6 +7,7 @@
 #include "collectives/first_step.hpp"
 #include "collectives/selection.hpp"
 #include "job/operation.hpp"
+#include "job/pool.hpp"
 #include "platform/mutex.hpp"
 
 namespace rankmesh {
@@ -40,12 +41,14 @@ class CollectiveQueue {
   void inspect();
   std::vector<int> awaited();
   void abandon(Collective& collective, i64 reason);
+  void fail_if_revoked();
 
   // The running collective's workspace, kept here so that a call allocates none.
   Staging staging;
   FirstStep first_step;
   Selector selector;
   std::vector<Share> shares;
+  std::vector<Pool::SharedMapping> pools;  // By rank. They stay mapped even if their owners die.
 
   i64 tickets = 0;      // How many collectives on arrays have been deferred.
   bool listed = false;  // Belongs to Process::activate.

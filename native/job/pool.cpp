@@ -12,9 +12,10 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 }  // namespace
 
-sys::Mapping Pool::map(const ProcessSlot& slot) const {
-  return segment_.map(slot.pool_offset, slot.pool_bytes,
-                      "a rank's shared pool; lower the setting pool_bytes", kHugePage);
+Pool::SharedMapping Pool::map(const ProcessSlot& slot) const {
+  return std::make_shared<sys::Mapping>(
+      segment_.map(slot.pool_offset, slot.pool_bytes,
+                   "a rank's shared pool; lower the setting pool_bytes", kHugePage));
 }
 
 void Pool::reshape(Gaps::iterator gap, i64 offset, i64 length) {
@@ -40,9 +41,9 @@ char* Pool::allocate(i64 bytes) {
   if (best == by_length_.end()) return nullptr;
   if (!base_) {
     ProcessSlot& slot = segment_.slot(slot_);
-    slot.pool_offset = round_up(segment_.allocate(bytes_ + kHugePage), kHugePage);
+    slot.pool_offset = round_up(segment_.allocate(bytes_ + 2 * kHugePage), kHugePage);
     slot.pool_bytes = bytes_;
-    base_ = (mappings_[slot_] = map(slot)).data();
+    base_ = (mappings_[slot_] = map(slot))->data();
   }
   const auto [length, offset] = *best;
   const auto gap = gaps_.find(offset);
@@ -103,11 +104,16 @@ i64 Pool::offset_of(const View& view) const {
   return base && offset < u64(bytes_) ? i64(offset) : kOutside;
 }
 
-const char* Pool::locate(int slot, i64 offset) {
+Pool::SharedMapping Pool::mapping_of(int slot) {
   std::lock_guard lock(lock_);
-  sys::Mapping& mapping = mappings_[slot];
-  if (!mapping.data()) mapping = map(segment_.slot(slot));
-  return mapping.data() + offset;
+  SharedMapping& mapping = mappings_[slot];
+  if (!mapping) mapping = map(segment_.slot(slot));
+  return mapping;
+}
+
+void Pool::forget(int slot) {
+  std::lock_guard lock(lock_);
+  mappings_.erase(slot);
 }
 
 }  // namespace rankmesh

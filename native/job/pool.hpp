@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <unordered_map>
@@ -25,7 +26,10 @@ class Pool {
   Source offer(const View& view, i64 bytes);  // The same, and it counts as a use.
   // Of an array that a call reads or writes whole. Memory that is used often gets huge pages.
   void note_use(const View& view, i64 bytes);
-  const char* locate(int slot, i64 offset);
+
+  using SharedMapping = std::shared_ptr<sys::Mapping>;
+  SharedMapping mapping_of(int slot);
+  void forget(int slot);  // Of a process that has died.
 
  private:
   static constexpr i64 kOutside = -1;
@@ -34,7 +38,7 @@ class Pool {
   i64 offset_of(const View& view) const;
   void reshape(Gaps::iterator gap, i64 offset, i64 length);
   void erase(Gaps::iterator gap);
-  sys::Mapping map(const ProcessSlot& slot) const;
+  SharedMapping map(const ProcessSlot& slot) const;
 
   Segment& segment_;
   const int slot_;
@@ -46,7 +50,7 @@ class Pool {
   std::set<std::pair<i64, i64>> by_length_{{bytes_, 0}};  // The same gaps, as length and offset.
   i64 unused_ = bytes_;
   std::unordered_map<i64, i64> uses_;  // By the offset of a huge page.
-  std::unordered_map<int, sys::Mapping> mappings_;
+  std::unordered_map<int, SharedMapping> mappings_;
 };
 
 }  // namespace rankmesh

@@ -52,6 +52,8 @@ bool Process::claim_slot() {
       !slot().pid.compare_exchange_strong(nobody, sys::process_id())) {
     return false;
   }
+  slot().holdings = segment_.allocate(sizeof(Holdings));
+  holdings_ = segment_.map(slot().holdings, sizeof(Holdings), "a rank's list of communicators");
   // The kernel releases the liveness lock when its thread ends, so it gets a thread of its own.
   auto held = std::make_shared<std::promise<void>>();
   liveness_thread_ =
@@ -67,6 +69,12 @@ bool Process::claim_slot() {
   return slot().state.compare_exchange_strong(empty, SlotState::running);
 }
 
+// No array of its pool is left by now.
+Process::~Process() {
+  close();
+  if (holdings_.data()) slot().has_closed = false;
+}
+
 void Process::close() {
   if (forked() || closed_.exchange(1)) return;
   {
@@ -75,6 +83,7 @@ void Process::close() {
     std::erase(jobs.all, this);
   }
   streams_.stop();
+  if (liveness_thread_.joinable()) slot().has_closed = true;
   sys::futex_wake(closed_);
   if (liveness_thread_.joinable()) liveness_thread_.join();
 }
@@ -133,7 +142,33 @@ bool Process::inspect() {
   next_inspection_ = now + kInspectionGap;
   next_inspection_ += mailbox_.inspect() * kInspectionGapPerTransfer;
   for_each_active([](Team& team) { team.collectives().inspect(); });
+  if (segment_.reclaimed() != reclaimed_seen_) disconnect_reclaimed();
   return true;
+}
+
+void Process::fail_revoked() {
+  for_each_active([](Team& team) { team.collectives().fail_if_revoked(); });
+  mailbox_.fail_revoked();
+}
+
+void Process::release_dead() {
+  for (int index = 0; index < segment_.slot_count(); ++index) {
+    if (segment_.slot(index).state != SlotState::finished) segment_.reclaim(index);
+  }
+  disconnect_reclaimed();
+}
+
+void Process::disconnect_reclaimed() {
+  const std::unique_lock lock(disconnecting_, std::try_to_lock);
+  if (!lock) return;
+  reclaimed_seen_ = segment_.reclaimed();
+  is_disconnected_.resize(segment_.slot_count());
+  for (size_t index = 0; index < is_disconnected_.size(); ++index) {
+    if (is_disconnected_[index] || !segment_.slot(index).is_reclaimed) continue;
+    mailbox_.disconnect(index);
+    pool_.forget(index);
+    is_disconnected_[index] = true;
+  }
 }
 
 // True if there are any. Their peers cannot wake a sleep on this job's futex.

@@ -29,7 +29,7 @@ class Process : public std::enable_shared_from_this<Process> {
  public:
   // Claims the slot. Null if it is not empty.
   static std::shared_ptr<Process> join(int fd, int slot, Options options);
-  ~Process() { close(); }
+  ~Process();
   // Stops the threads. Unless the slot was vacated first, peers see it as vanished.
   void close();
 
@@ -41,6 +41,7 @@ class Process : public std::enable_shared_from_this<Process> {
   bool forked() const { return fork_depth_ != sys::fork_depth; }
   WaitPolicy& wait_policy() { return wait_policy_; }
   PeerMemory& peer_memory() { return peer_memory_; }
+  Holdings& holdings() { return *reinterpret_cast<Holdings*>(holdings_.data()); }
   Pool& pool() { return pool_; }
   AdaptiveCopy& adaptive_copy() { return adaptive_copy_; }
   Mailbox& mailbox() { return mailbox_; }
@@ -59,6 +60,10 @@ class Process : public std::enable_shared_from_this<Process> {
   Progress poll_link();  // A pass over the messages alone, which also brings other hosts' rows.
   // Fails the operations whose peers are gone. False if that was done too recently to repeat.
   bool inspect();
+  // Fails all that is pending on revoked teams, so that nothing touches its arrays afterwards.
+  void fail_revoked();
+  // Gives back what the processes that have died held, and this one's ends of their channels.
+  void release_dead();
   // Sleeps until a peer has news, unless `wanted` turns false. False if a signal came.
   bool sleep(i64 timeout_ns, const std::function<bool()>& wanted);
 
@@ -86,12 +91,14 @@ class Process : public std::enable_shared_from_this<Process> {
   template <class Visit>
   void for_each_active(Visit visit);
   bool advance_other_jobs();
+  void disconnect_reclaimed();
 
   const Options options_;
   Segment segment_;
   const int slot_index_;
   const int cores_ = options_.cores ? options_.cores : segment_.cores();
   const int fork_depth_ = sys::fork_depth;
+  sys::Mapping holdings_;
   Pool pool_{segment_, slot_index_, options_.pool_bytes, options_.zero_copy};
   AdaptiveCopy adaptive_copy_;
   PeerMemory peer_memory_{segment_, options_.zero_copy};
@@ -106,6 +113,10 @@ class Process : public std::enable_shared_from_this<Process> {
   std::vector<std::weak_ptr<Team>> active_;
   std::atomic<int> active_count_ = 0;
   std::atomic<i64> busy_passes_ = 0, calm_passes_ = 0, next_inspection_ = 0, nudges_ = 0;
+
+  std::mutex disconnecting_;
+  std::vector<bool> is_disconnected_;  // By slot.
+  std::atomic<int> reclaimed_seen_ = 0;
 
   std::thread liveness_thread_;
   std::atomic<u32> closed_ = 0;

@@ -15,6 +15,7 @@ namespace rankmesh {
 constexpr int kMaxSlots = 65536;
 constexpr int kMaxMembers = 1024;
 constexpr int kMaxContexts = 1 << 17;
+constexpr i64 kWaitStateBytes = 1024 * kMiB;  // Of a sparse file.
 
 // `elsewhere`: a rank of another host, which has a slot so that slots are ranks of the world.
 // `vanished`: the process is gone and nobody has said why.
@@ -32,6 +33,14 @@ struct alignas(128) ProcessSlot {
   // peer's finding that it is deadlocked, and its trace.
   std::atomic<i64> cause, wait_state, verdict, trace;
   std::atomic<i64> spawn_spec;  // On a spawned world's first slot: the offset of how to start it.
+  std::atomic<i64> holdings;    // The offset of its Holdings.
+
+  // A replacement has a slot of its own, and the rank of the process that it replaces.
+  std::atomic<i32> rank;
+  std::atomic<i32> newest;  // On a rank's first slot: that of its newest process.
+  std::atomic<i64> world;   // On a replacement's: the offset of the repair that has taken it in.
+  std::atomic<bool> has_closed;    // It has left the job, and may live on with its pool's arrays.
+  std::atomic<bool> is_reclaimed;  // It has died, and what it held has been given back.
 
   alignas(kLine) std::atomic<u32> futex_word;  // All of the process's threads sleep on this futex.
   std::atomic<u32> asleep;
@@ -61,6 +70,11 @@ class RankSet {
   void add(int rank) { words_[rank / 64].fetch_or(u64{1} << rank % 64); }
   void remove(int rank) { words_[rank / 64].fetch_and(~(u64{1} << rank % 64)); }
   bool has(int rank) const { return words_[rank / 64].load() >> rank % 64 & 1; }
+  u32 count() const {
+    u32 total = 0;
+    for (const std::atomic<u64>& word : words_) total += __builtin_popcountll(word.load());
+    return total;
+  }
   // Takes out the ranks below `size`, and visits each.
   template <class Visit>
   void drain(int size, Visit visit) {
@@ -85,11 +99,36 @@ struct alignas(kLine) Context {
   i64 region;
   Tuning tuning;
   std::atomic<bool> is_single_copy_denied;
+  std::atomic<i32> lost_pool;  // One more than a member whose pool has been given back, if any.
+  std::atomic<i64> revoked;    // The offset of a text that says who revoked it or an ancestor.
   Identity identity;
   alignas(kLine) RankSet sleepers;
   RankSet freed;
-  u32 next, holders;
   std::atomic<bool> region_used;
+
+  // The rest is used under the registry's lock. A closed context stays while it has children.
+  i64 region_bytes;
+  u32 next, parent, children, members, openers;
+  bool is_open, is_derived;
+  bool is_orphan;  // Its parent is revoked, so a member that comes late needs nothing from it.
+};
+
+// By a context's index: one more than the process's place among its members, while it has it open.
+using Holdings = std::array<u16, kMaxContexts>;
+
+// What a new context is revoked along with.
+struct Lineage {
+  const Context* source = nullptr;
+  // It takes over from `source`, and so shares only those of its ancestors that are not revoked.
+  bool is_successor = false;
+};
+
+struct ContextSpec {
+  const Identity& identity;
+  int members, place;
+  Tuning tuning;
+  i64 region_bytes;
+  Lineage lineage;
 };
 
 class Segment {
@@ -100,6 +139,7 @@ class Segment {
 
   const sys::SharedFile& file() const { return file_; }
   i64 allocate(i64 bytes);
+  i64 allocate_note(i64 bytes);  // Notes share pages, and are never given back.
   sys::Mapping map(i64 offset, i64 bytes, const char* purpose, i64 alignment = 0) const {
     return {file_, offset, bytes, purpose, alignment};
   }
@@ -128,9 +168,19 @@ class Segment {
   }
   std::atomic<i64>& abort_note() const { return control_->abort_note; }
 
-  // The first member to ask decides the tuning, and reserves `region_bytes` for it.
-  Context& open_context(const Identity& identity, int members, Tuning tuning, i64 region_bytes);
-  void close_context(Context& context, int rank, i64 region_bytes);
+  // How many ranks, from the first, the launcher replaces when lost. Negative once it has stopped.
+  std::atomic<i32>& replaceable() const { return control_->replaceable; }
+  int add_replacement(int rank);  // Returns its slot.
+
+  // Gives back the contexts, channels and pool of a process, if it has died.
+  void reclaim(int slot);
+  int reclaimed() const { return control_->reclaimed.load(); }
+
+  // The first member to ask decides the tuning and the lineage.
+  Context& open_context(const ContextSpec& spec, Holdings& holdings);
+  void close_context(Context& context, int place, Holdings& holdings);
+  // Breaks it and all that derives from it, now or later. `reason` is the offset of a note.
+  void revoke(Context& context, i64 reason);
   bool is_open(u64 context_id, int rank) const;
 
  private:
@@ -142,9 +192,9 @@ class Segment {
     bool streams;
     int cores;
     bool spans_hosts;
-    std::atomic<int> slot_count, present;
+    std::atomic<int> slot_count, present, replaceable, reclaimed;
     std::atomic<i64> abort_note;
-    alignas(128) std::atomic<i64> allocated;
+    alignas(128) std::atomic<i64> allocated, notes_allocated;
     sys::RobustMutex registry_lock;
     u64 context_ids_issued;
     u32 contexts_made, unused_context;  // Context 0 stands for none.
@@ -157,6 +207,15 @@ class Segment {
   };
 
   u32& bucket(const Identity& identity) const;
+  u32 index_of(const Context& context) const { return u32(&context - control_->contexts); }
+  // These need the registry's lock. The last two give the region that is to be discarded.
+  Context& make_context(const ContextSpec& spec);
+  u32 find_parent(Lineage lineage);
+  void set_parent(Context& context, u32 parent);
+  void recycle(u32 index);
+  sys::Run let_go(Context& context, Holdings& holdings);
+  sys::Run retire_if_unused(Context& context);
+  void discard(sys::Run region) const;
 
   sys::SharedFile file_;
   sys::Mapping mapping_{file_, 0, sizeof(Control), "the job's table of ranks"};

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "job/consensus.hpp"
 #include "job/process.hpp"
 
 namespace rankmesh {
@@ -13,11 +14,13 @@ int find_rank(const std::vector<int>& slots, int own_slot) {
   return int(found - slots.begin());
 }
 
-i64 region_bytes(int size, i64 chunk, const Span* span) {
-  return span && !span->has_collectives ? 0 : Staging::region_bytes(size, chunk);
+i64 staging_bytes(int size, i64 chunk, const Span* span) {
+  return span && !span->has_collectives ? 0
+                                        : round_up(Staging::region_bytes(size, chunk), 64 * kKiB);
 }
 
-Context& open_context(Process& process, const Identity& identity, int size, const Span* span) {
+Context& open_context(Process& process, const Identity& identity, int size, int place,
+                      Lineage lineage, const Span* span) {
   const int here = span ? int(span->neighbors().size()) : size;
   if (here > kMaxMembers) {
     throw std::length_error("a communicator holds at most " + std::to_string(kMaxMembers) +
@@ -27,21 +30,22 @@ Context& open_context(Process& process, const Identity& identity, int size, cons
   const bool oversubscribed = process.oversubscribed();
   const i64 chunk =
       span ? span->chunk() : Staging::choose_chunk(size, options.chunk_bytes, oversubscribed);
-  return process.segment().open_context(
-      identity, here, {chunk, oversubscribed, options.algorithm, options.topology},
-      region_bytes(size, chunk, span));
+  const Tuning tuning{chunk, oversubscribed, options.algorithm, options.topology};
+  const i64 bytes = staging_bytes(size, chunk, span) + Consensus::region_bytes(here);
+  return process.segment().open_context({identity, here, place, tuning, bytes, lineage},
+                                        process.holdings());
 }
 
 }  // namespace
 
 Team::Team(std::shared_ptr<Process> process, const Identity& identity, std::vector<int> slots,
-           std::shared_ptr<Span> span)
+           Lineage lineage, std::shared_ptr<Span> span)
     : process_(std::move(process)),
       segment_(process_->segment()),
       slots_(std::move(slots)),
       span_(std::move(span)),
       rank_(find_rank(slots_, process_->slot_index())),
-      context_(open_context(*process_, identity, size(), span_.get())),
+      context_(open_context(*process_, identity, size(), place_of(rank_), lineage, span_.get())),
       context_id_(span_ ? span_->key : context_.context_id.load()),
       tuning_(context_.tuning) {}
 
@@ -64,9 +68,16 @@ bool Team::add_user_unless_closed() {
 void Team::drop_user() {
   if (--users_ > 0 || process_->forked()) return;
   if (span_) span_->note_closing(context_.broken, collectives_.next_sequence());
-  segment_.close_context(context_, place_of(rank_),
-                         region_bytes(size(), tuning_.chunk_bytes, span_.get()));
+  // A member may have died before it came to open the context.
+  for (int rank = 0; rank < size() && segment_.reclaimed() > 0; ++rank) {
+    if (!is_remote(rank) && slot(rank).is_reclaimed) context_.freed.add(place_of(rank));
+  }
+  segment_.close_context(context_, place_of(rank_), process_->holdings());
   process_->mailbox().request_sweep(context_id_);
+}
+
+i64 Team::consensus_offset() const {
+  return context_.region + staging_bytes(size(), tuning_.chunk_bytes, span_.get());
 }
 
 std::vector<Place> Team::places() const {

@@ -16,7 +16,7 @@ class Team {
  public:
   // Waits for nobody: members that pass the same identity find each other's context.
   Team(std::shared_ptr<Process> process, const Identity& identity, std::vector<int> slots,
-       std::shared_ptr<Span> span = nullptr);
+       Lineage lineage = {}, std::shared_ptr<Span> span = nullptr);
   Team(const Team&) = delete;
   ~Team();
 
@@ -62,6 +62,8 @@ class Team {
   }
   bool broken() const { return context_.broken.load() != 0; }
   void break_with(i64 reason);  // The first reason stands. See Context::broken.
+
+  i64 consensus_offset() const;  // In the context's region, behind the staging.
 
  private:
   int place_of(int rank) const { return span_ ? span_->place_of(rank) : rank; }

@@ -31,6 +31,11 @@ Channel::Channel(Segment& segment, i64 offset, i64 ring_bytes)
       cells_(reinterpret_cast<Cell*>(&head_ + 1)),
       ring_(reinterpret_cast<char*>(cells_ + cell_count_)) {}
 
+void Channel::discard(const Segment& segment) {
+  mapping_ = {};
+  segment.file().discard(offset_, region().bytes);
+}
+
 ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
     : Channel(segment, 0, choose_ring(segment.present())), reader_(segment.slot(reader)) {
   head_.writer = writer;

@@ -18,6 +18,9 @@ class Channel {
   static constexpr i64 kLargestTiny = 8 * kLine;  // Its lines are best moved all at once.
 
   SharedCopy& shared_copy() const { return head_.shared_copy; }
+  sys::Run region() const { return {offset_, round_up(region_bytes(ring_bytes_), 64 * kKiB)}; }
+  // Its other end has died. Afterwards only `claim_next` may be called.
+  void discard(const Segment& segment);
 
  protected:
   struct Head {
@@ -110,6 +113,7 @@ class ChannelReader : public Channel {
 
   int writer() const { return head_.writer; }
   i64 older_channel() const { return head_.older_channel; }
+  void set_older_channel(i64 offset) { head_.older_channel = offset; }
   i64 capacity() const { return cell_count_; }
 
   std::optional<Frame> peek() const {

@@ -33,7 +33,8 @@ class Inbox {
   bool fetch();    // Copies on from where senders have their arrays.
   bool take_in();  // Accepts offers that no receive has asked for, as far as there is room.
   void sweep();    // Forgets the messages of communicators that were freed.
-  void forget(u64 context_id);  // Those of one.
+  void forget(u64 context_id);   // Those of one.
+  void disconnect(Route route);  // The unfinished messages of a dead sender get no further.
 
   bool is_matched(const Receive& receive) const { return receive.found_source != kAnyRank; }
   void drop(Receive& receive, Failure failure);  // What it had received so far is kept.

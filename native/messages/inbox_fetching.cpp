@@ -43,9 +43,8 @@ bool Inbox::fetch(Message& message) {
   i64 bytes = std::min(kFetchBytesPerPass, message.bytes - message.received);
   bool has_failed = false;
   if (!source.is_remote()) {
-    store(message,
-          process_.pool().locate(slot_of(message.route), source.position()) + message.received,
-          bytes);
+    const Pool::SharedMapping pool = process_.pool().mapping_of(slot_of(message.route));
+    store(message, pool->data() + source.position() + message.received, bytes);
   } else if (message.is_shared && (bytes = message.shared_copy->claim_front().bytes) == 0) {
     if (!message.shared_copy->is_complete()) return false;
     message.received = message.bytes;
@@ -58,6 +57,17 @@ bool Inbox::fetch(Message& message) {
   }
   if (has_failed || message.received == message.bytes) stop_fetching(message);
   return true;
+}
+
+// They stay in their places, so that a receive fails and does not take a later message instead.
+void Inbox::disconnect(Route route) {
+  for (const auto& [key, message] : incomplete_) {
+    if (key.first != route) continue;
+    stop_sharing(*message);
+    fetching_.erase(message->order);
+    message->offer.source = {};
+    message->shared_copy = nullptr;
+  }
 }
 
 bool Inbox::fetch() {

@@ -237,4 +237,43 @@ i64 Mailbox::inspect() {
   return count;
 }
 
+void Mailbox::fail_revoked() {
+  std::lock_guard lock(lock_);
+  for (Send* send : outbox_.pending()) {
+    if (send->team().context().revoked) outbox_.drop(*send, {Outcome::broken});
+  }
+  for (Receive* receive : inbox_.pending()) {
+    if (receive->team().context().revoked) inbox_.drop(*receive, {Outcome::broken});
+  }
+  inbox_.sweep();
+  outbox_.advance();
+}
+
+void Mailbox::disconnect(int slot) {
+  std::lock_guard lock(lock_);
+  for (std::list<ChannelReader>& alike : suspended_) polled_.splice(polled_.end(), alike);
+  open_channels_up_to(process_.slot().newest_channel.load());
+  const auto channel = std::ranges::find(polled_, slot, &ChannelReader::writer);
+  if (channel != polled_.end()) {
+    drain(*channel);
+    inbox_.disconnect(route_to(slot, false));
+    unlink(*channel);
+    channel->discard(process_.segment());
+    polled_.erase(channel);
+  }
+  outbox_.disconnect(slot);
+}
+
+// From the slot's list, to whose head writers may add at any time. No channel is suspended.
+void Mailbox::unlink(const ChannelReader& channel) {
+  const i64 offset = channel.region().start, older = channel.older_channel();
+  i64 newest = offset;
+  if (process_.slot().newest_channel.compare_exchange_strong(newest, older)) {
+    newest_channel_ = older;
+    return;
+  }
+  open_channels_up_to(newest);
+  std::ranges::find(polled_, offset, &ChannelReader::older_channel)->set_older_channel(older);
+}
+
 }  // namespace rankmesh

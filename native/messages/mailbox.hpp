@@ -27,6 +27,8 @@ class Mailbox {
   Progress advance(bool idle);
   Progress advance_until(const Transfer& transfer, int spins);
   i64 inspect();  // Returns how many transfers it has looked at.
+  void fail_revoked();
+  void disconnect(int slot);  // From a process that has been reclaimed. What it has sent is kept.
   std::optional<Address> find_other_tag(const Receive& receive);
   void request_sweep(u64 context_id);  // Of a communicator that was freed. The lock may be held.
 
@@ -34,6 +36,7 @@ class Mailbox {
   bool pump(bool polls_link);
   void sweep();
   void open_channels_up_to(i64 newest);
+  void unlink(const ChannelReader& channel);
   void resume_channels();
   void suspend_idle_channels();
   bool drain(ChannelReader& channel);

@@ -142,6 +142,7 @@ Outbox::Announced Outbox::announce(Destination& destination, Send& send) {
 }
 
 void Outbox::notify(Route route, FrameType type, Notice notice) {
+  if (!is_remote(route) && process_.segment().slot(slot_of(route)).is_reclaimed) return;
   Destination& to = destination(route);
   to.notices.emplace_back(type, notice);
   mark_busy(to);
@@ -241,6 +242,20 @@ void Outbox::count_fetches() {
     if (std::exchange(to->fetches, fetches) == fetches) continue;
     for (const auto& [id, send] : to->offered) send->count_part();
   }
+}
+
+void Outbox::disconnect(int slot) {
+  if (size_t(2 * slot) >= destinations_.size() || !destinations_[2 * slot]) return;
+  Destination& to = *destinations_[2 * slot];
+  for (Send* send : pending()) {
+    if (send->team().route(send->peer) != route_to(slot, false)) continue;
+    drop(*send, send->find_obstacle(send->peer));
+  }
+  std::erase(busy_, &to);
+  if (latest_ == to.channel) latest_ = nullptr;
+  to.channel->discard(process_.segment());
+  discarded_.push_back(std::move(to.writer));
+  destinations_[2 * slot].reset();
 }
 
 void Outbox::drop(Send& send, Failure failure) {

@@ -30,6 +30,7 @@ class Outbox {
     if (latest_ && !latest_->claim_ahead(latest_bytes_)) latest_ = nullptr;
   }
   void count_fetches();
+  void disconnect(int slot);  // Of a process that has died.
   void drop(Send& send, Failure failure);
   bool is_accepted(const Send& send);
   std::vector<Send*> pending() const;
@@ -68,6 +69,7 @@ class Outbox {
   Process& process_;
   std::vector<std::unique_ptr<Destination>> destinations_;  // By slot, near and then remote.
   std::vector<Destination*> busy_;                          // Those with something to write.
+  std::vector<std::unique_ptr<FrameWriter>> discarded_;     // Plans may still point to them.
   u64 offers_made_ = 0;
   ChannelWriter* latest_ = nullptr;
   i64 latest_bytes_ = 0;

@@ -8,8 +8,6 @@
 namespace rankmesh {
 namespace {
 
-i64 nanoseconds(double seconds) { return i64(std::clamp(seconds, 0.0, 1e6) * 1e9); }
-
 template <class Value>
 void bind_word(nb::class_<ProcessSlot>& slot, const char* name,
                std::atomic<Value> ProcessSlot::* word) {
@@ -27,7 +25,15 @@ void bind_slot(nb::module_& module) {
   bind_word(slot, "trace", &ProcessSlot::trace);
   bind_word(slot, "spawn_spec", &ProcessSlot::spawn_spec);
   bind_word(slot, "last_call", &ProcessSlot::last_call);
-  slot.def_prop_ro("state", [](ProcessSlot& self) { return self.check_gone(), self.state.load(); })
+  slot.def_prop_ro("rank", [](ProcessSlot& self) { return self.rank.load(); })
+      .def_prop_ro("newest", [](ProcessSlot& self) { return self.newest.load(); })
+      .def_prop_ro("world", [](ProcessSlot& self) { return self.world.load(); })
+      .def("offer_world",
+           [](ProcessSlot& self, i64 note) {
+             i64 none = 0;
+             self.world.compare_exchange_strong(none, note);
+           })
+      .def_prop_ro("state", [](ProcessSlot& self) { return self.check_gone(), self.state.load(); })
       .def("set_place", [](ProcessSlot& self, u16 node, u16 cache) { self.place = {node, cache}; })
       .def("request_status",
            [](ProcessSlot& self) {
@@ -60,6 +66,13 @@ void bind_segment(nb::module_& module) {
       .def("mark_elsewhere", &Segment::mark_elsewhere)
       .def("vacate", &Segment::vacate)
       .def("allocate", &Segment::allocate)
+      .def("allocate_note", &Segment::allocate_note)
+      .def_prop_ro_static("WAIT_STATE_BYTES", [](nb::handle) { return kWaitStateBytes; })
+      .def_prop_rw(
+          "replaceable", [](Segment& self) { return self.replaceable().load(); },
+          [](Segment& self, int ranks) { self.replaceable() = ranks; })
+      .def("add_replacement", &Segment::add_replacement)
+      .def("reclaim", &Segment::reclaim)
       .def_prop_ro("abort_note", [](Segment& self) { return self.abort_note().load(); })
       .def("post_abort", [](Segment& self, i64 note) {
         i64 none = 0;
@@ -129,6 +142,11 @@ void bind_process(nb::module_& module) {
                            double seconds) { self.wait_policy().note_wait(nanoseconds(seconds)); })
       .def("can_read",
            [](Process& self, int slot) { return self.peer_memory().is_reachable(slot); })
+      .def("release_dead",
+           [](Process& self) {
+             const ReleasedGil released;
+             self.release_dead();
+           })
       .def("nudge", &Process::nudge)
       .def_prop_ro("nudges", &Process::nudges)
       .def("wait_any", &wait_any, nb::arg(), nb::arg(), nb::arg(), nb::arg("nudges") = INT64_MAX);

@@ -139,6 +139,7 @@ void bind_operation(nb::module_& module) {
       .def("abandon", [](Self& self, i64 reason) { self.operation->abandon(reason); })
       .def("run_in_background",
            [](Self& self) { self.operation->team().process().streams().adopt(*self.operation); })
+      .def("slot_of", [](Self& self, int rank) { return self.operation->team().slot_index(rank); })
       .def_prop_ro("broken",
                    [](Self& self) { return self.operation->team().context().broken.load(); })
       .def("has_freed", [](Self& self, int rank) { return self.operation->team().has_freed(rank); })

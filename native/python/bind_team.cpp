@@ -56,9 +56,11 @@ Identity read_identity(nb::bytes name) {
   return read_as<Identity>(name.c_str());
 }
 
-void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots) {
-  new (self) TeamHandle{
-      std::make_shared<Team>(process.shared_from_this(), read_identity(name), std::move(slots))};
+void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots,
+               TeamHandle* source, bool is_successor) {
+  const Lineage lineage{source ? &source->get()->context() : nullptr, is_successor};
+  new (self) TeamHandle{std::make_shared<Team>(process.shared_from_this(), read_identity(name),
+                                               std::move(slots), lineage)};
 }
 
 // `name` is that of this host's part, and `key` the same on all hosts.
@@ -71,7 +73,7 @@ void make_spanning_team(TeamHandle* self, Process& process, nb::bytes name, std:
   const auto span = std::make_shared<Span>(process.shared_link(), key, std::move(hosts), rank,
                                            has_collectives, is_reproducible);
   const auto team = std::make_shared<Team>(process.shared_from_this(), read_identity(name),
-                                           std::move(slots), span);
+                                           std::move(slots), Lineage{}, span);
   span->attach(team);
   new (self) TeamHandle{team};
 }
@@ -81,7 +83,7 @@ void make_spanning_team(TeamHandle* self, Process& process, nb::bytes name, std:
 void bind_team(nb::module_& module) {
   nb::class_<TeamHandle> team(module, "Team");
   const auto arg = nb::arg();
-  team.def("__init__", &make_team)
+  team.def("__init__", &make_team, arg, arg, arg, nb::arg().none(), arg)
       .def("__init__", &make_spanning_team)
       .def_prop_ro("span", [](TeamHandle& self) { return self.get()->span()->shared_from_this(); })
       .def("release", &TeamHandle::release)
@@ -91,6 +93,16 @@ void bind_team(nb::module_& module) {
            [](TeamHandle& self, i64 reason) {
              // News from another host may come after this rank has freed the communicator.
              if (self.team) self.team->break_with(reason);
+           })
+      .def_prop_ro("revoked", [](TeamHandle& self) { return self.get()->context().revoked.load(); })
+      .def("revoke",
+           [](TeamHandle& self, i64 reason) {
+             if (!self.team) return;
+             TeamHandle held(self.team);  // Another thread may free the communicator meanwhile.
+             held.team->add_user();
+             const ReleasedGil released;
+             held.team->process().segment().revoke(held.team->context(), reason);
+             held.team->process().fail_revoked();
            })
       .def("choose_algorithm",
            [](TeamHandle& self, nb::handle source) {

@@ -81,10 +81,11 @@ void bind_window_wait(nb::module_& module) {
       .def_prop_ro("is_released", [](Self& self) { return self.window->is_released(); })
       .def_prop_ro("broken", [](Self& self) { return self.window->team().context().broken.load(); })
       .def("awaited", [](Self& self) { return self.window->awaited(self.wait); })
+      .def("accept_loss", [](Self& self, int rank) { self.window->accept_loss(self.wait, rank); })
       .def("find_lost", [](Self& self) { return self.window->find_lost(self.wait); })
       .def("wait", [](Self& self, double seconds, bool eager) {
         const ReleasedGil released;
-        self.window->wait(self.wait, i64(std::clamp(seconds, 0.0, 1e6) * 1e9), eager);
+        self.window->wait(self.wait, nanoseconds(seconds), eager);
       });
 }
 

@@ -95,6 +95,9 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 
+inline i64 nanoseconds(double seconds) { return i64(std::clamp(seconds, 0.0, 1e6) * 1e9); }
+
+void bind_consensus(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_link(nb::module_& module);
 void bind_records(nb::module_& module);

@@ -160,6 +160,7 @@ NB_MODULE(_native, module) {
   bind_records(module);
   bind_operation(module);
   bind_team(module);
+  bind_consensus(module);
   bind_plans(module);
   bind_methods(module);
   bind_request(module);

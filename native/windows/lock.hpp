@@ -27,6 +27,14 @@ class alignas(128) RankLock {
   }
   void release(int rank, bool is_shared) { is_shared ? readers_.remove(rank) : writer_.store(0); }
 
+  // The last rank that left while it held the lock, whose hold has been taken away.
+  int deserter() const { return int(deserter_.load()) - 1; }
+  void take_from(int rank) {
+    u32 held = deserter_ = rank + 1;
+    writer_.compare_exchange_strong(held, 0);
+    readers_.remove(rank);
+  }
+
   // The ranks that keep one from taking it.
   std::vector<int> holders(bool is_shared, int ranks) {
     std::vector<int> found;
@@ -52,7 +60,8 @@ class alignas(128) RankLock {
     return false;
   }
 
-  std::atomic<u32> writer_, starved_;  // One more than the rank, so that zeroed memory is free.
+  // One more than the rank, so that zeroed memory is free.
+  std::atomic<u32> writer_, starved_, deserter_;
   RankSet readers_;
 
  public:

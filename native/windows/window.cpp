@@ -94,6 +94,13 @@ void Window::stop_waiting(const WindowWait& wait) {
   if (lock.replace_starved(rank_, RankLock::kNobody)) wake_sleepers(lock);
 }
 
+void Window::accept_loss(const WindowWait& wait, int holder) {
+  RankLock& lock = lock_of(wait);
+  known_deserters_[wait.target] = holder + 1;
+  lock.take_from(holder);
+  wake_sleepers(lock);
+}
+
 bool Window::copy_through_kernel(int rank, std::span<const Run> runs, char* flat, bool is_write) {
   Part& part = parts_[rank];
   // Once a rank has left, its memory may be in other use, and its id another process's.
@@ -171,7 +178,8 @@ bool Window::is_ready(const WindowWait& wait) {
     case WindowWait::nothing:
       return false;
     default:
-      return lock_of(wait).is_free(wait.is_shared, size_) && !gives_way(lock_of(wait), wait);
+      return lock_of(wait).is_free(wait.is_shared, size_) && !gives_way(lock_of(wait), wait) &&
+             !is_deserted(wait);
   }
 }
 
@@ -187,7 +195,7 @@ int Window::find_lost(const WindowWait& wait) {
     // It may have done its part just before it left.
     if (const std::vector<int> now = awaited(wait); std::ranges::count(now, rank)) return rank;
   }
-  return -1;
+  return wait.reason == WindowWait::lock && is_deserted(wait) ? lock_of(wait).deserter() : -1;
 }
 
 bool Window::wait(const WindowWait& wait, i64 timeout_ns, bool eager) {

@@ -66,7 +66,7 @@ class Window {
     RankLock& lock = lock_of(wait);
     if (!lock.is_free(wait.is_shared, size_) || gives_way(lock, wait)) return false;
     if (!lock.claim(rank_, wait.is_shared)) return false;
-    if (lock.confirm(wait.is_shared, size_)) return true;
+    if (lock.confirm(wait.is_shared, size_) && !is_deserted(wait)) return true;
     unlock(wait);
     return false;
   }
@@ -76,6 +76,8 @@ class Window {
     wake_sleepers(lock);
   }
   void stop_waiting(const WindowWait& wait);
+  // This rank has been told that the lock's holder is lost, and may take the lock from now on.
+  void accept_loss(const WindowWait& wait, int holder);
 
   // Between `flat` and runs of a part that is not mapped. False if the agent must be asked.
   bool copy_through_kernel(int rank, std::span<const Run> runs, char* flat, bool is_write);
@@ -122,6 +124,11 @@ class Window {
     const int starved = lock.starved();
     return starved != RankLock::kNobody && starved != rank_ && is_recent(wait);
   }
+  // Each rank must hear of that once, since what the lock guards may be half written.
+  bool is_deserted(const WindowWait& wait) const {
+    const int deserter = lock_of(wait).deserter();
+    return deserter != RankLock::kNobody && deserter + 1 != known_deserters_[wait.target];
+  }
   static bool is_recent(const WindowWait& wait);
   void wake_sleepers(RankLock& lock) {
     lock.sleepers.drain(size_, [&](int rank) { team_->slot(rank).wake(); });
@@ -136,6 +143,8 @@ class Window {
   const Layout layout_;
   const sys::Mapping mapping_;
   std::vector<Part> parts_;
+  // By target, and one more than the rank.
+  std::vector<std::atomic<int>> known_deserters_ = std::vector<std::atomic<int>>(size_);
   std::atomic<bool> is_released_ = false;
 };
 

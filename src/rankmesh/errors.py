@@ -19,7 +19,9 @@ class MismatchError(Error):
 
 
 class PeerError(Error):
-    """A rank that the call needs has raised, exited, been killed or freed the communicator.
+    """A rank that the call needs has raised, exited or been killed.
+
+    Or a member has freed or revoked the communicator.
 
     Attributes:
         rank: That rank, in the world.
@@ -29,6 +31,7 @@ class PeerError(Error):
     __module__ = "rankmesh"
     # Set when the rank finished or freed the communicator, rather than failed.
     _is_orderly = False
+    _is_revocation = False
 
     def __init__(self, message: str, rank: int = -1, cause: str = "") -> None:
         super().__init__(message)

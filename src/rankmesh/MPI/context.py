@@ -15,7 +15,7 @@ from rankmesh.engines.contract import Subcontext
 from rankmesh.MPI import constants as c
 from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.entries import Described
-from rankmesh.MPI.exceptions import MPIException
+from rankmesh.MPI.exceptions import MPIException, as_mpi_error
 
 
 class Topology(NamedTuple):
@@ -48,6 +48,9 @@ class Context(Described):
             self.local, self.peers = core._local, core._remote
             self.whole = Communicator(*Base._derive(core, "both", range(core._engine.size)))
             self.whole.name = core.name
+        core._engine.adapt_error = self.whole._engine.adapt_error = as_mpi_error
+        self.acknowledged = 0  # How many of its lost ranks.
+        self.lost: dict[int, None] = {}  # In the order in which this rank has heard of them.
         self.roots = 0 if self.is_inter else core.size
         self.name = ""
         self.has_persistent_requests = False

@@ -6,6 +6,7 @@ import functools
 import operator
 from typing import Any
 
+from rankmesh import errors
 from rankmesh.MPI import constants
 from rankmesh.MPI.constants import ERR_ARG, ERR_LASTCODE, ERR_UNKNOWN, SUCCESS
 
@@ -72,6 +73,40 @@ class MPIException(RuntimeError):
 
 
 Exception = MPIException
+
+
+class PeerError(errors.PeerError, MPIException):
+    """Programs for fault-tolerant MPI catch it as an `MPI.Exception`, and ask for its class."""
+
+    __module__ = "rankmesh"
+    __str__ = Get_error_string = RuntimeError.__str__
+    __repr__ = RuntimeError.__repr__
+    error_string = property(Get_error_string)
+
+    def __init__(self, message: str) -> None:
+        RuntimeError.__init__(self, message)
+        self.detail = message
+
+    def Get_error_code(self) -> int:
+        return constants.ERR_REVOKED if self._is_revocation else constants.ERR_PROC_FAILED
+
+    error_code = property(Get_error_code)
+    __int__ = __index__ = Get_error_code
+
+    def __copy__(self) -> BaseException:
+        return as_mpi_error(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As the plain error, since importing the adapter would join a job."""
+        return errors.PeerError, self.args, vars(self)
+
+
+def as_mpi_error(error: BaseException) -> BaseException:
+    if not isinstance(error, errors.PeerError):
+        return error
+    adapted = PeerError(str(error))
+    vars(adapted).update(vars(error))
+    return adapted
 
 
 def Get_error_class(errorcode: int) -> int:

@@ -27,9 +27,10 @@ def _check_peers(comm: Comm, role: str) -> None:
     context = comm._live()
     engine = context.core._engine
     assert isinstance(engine, TeamEngine)
-    for slot in (engine.members[peer] for peer in context.peers):
-        if fate := engine.job.fate_of(slot):
-            error = PeerError(f"the pool's {role}, rank {slot}, {fate}", slot, fate)
+    for peer in context.peers:
+        if fate := engine.job.fate_of(engine.slots[peer]):
+            rank = engine.members[peer]
+            error = PeerError(f"the pool's {role}, rank {rank}, {fate}", rank, fate)
             engine.revoke(error)  # The other workers would go on polling.
             raise error
 

@@ -206,9 +206,7 @@ def find_launch(signs: Sequence[Sign] | None = None) -> Launch | None:
     signs = read_signs() if signs is None else signs
     own = None
     if launch_info := read_launch_info():
-        own = Launch(
-            OWN, launch_info.slot - launch_info.first_slot, launch_info.size, launch_info.size
-        )
+        own = Launch(OWN, launch_info.rank, launch_info.size, launch_info.size)
         if os.getppid() == launch_info.launcher:
             return own
         # A rank has started this process: as a wrapper does, or through another launcher.

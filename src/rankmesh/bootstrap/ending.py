@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from rankmesh import errors
-from rankmesh.diagnostics.wording import name_error
+from rankmesh.diagnostics.wording import name_error, name_site
 from rankmesh.engines.shm.notes import Ending
 
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
@@ -27,6 +27,14 @@ def format_error(error: BaseException) -> str:
     return "".join(report.format())
 
 
+def _site_of(error: BaseException) -> str:
+    """The innermost line of the program's own, or else of a library's."""
+    sites = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
+    outside = [site for site in sites if not _is_ours(site[0]) and site[0] != "<string>"]
+    own = [site for site in outside if not site[0].startswith((sys.prefix, sys.base_prefix))]
+    return name_site(*(own or outside or [("", 0)])[-1])
+
+
 def _is_deliberate(error: BaseException) -> bool:
     return isinstance(error, errors.Error | KeyboardInterrupt)
 
@@ -45,6 +53,7 @@ def ending_for(error: BaseException) -> Ending:
         "cause": "raised " + name_error(error).partition("\n")[0][:_MOST_CAUSE],
         "code": 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
         "traceback": format_error(error),
+        "site": _site_of(error),
         "secondary": follows,
     }
 

@@ -7,7 +7,7 @@ VARIABLE = "RANKMESH_LAUNCH_INFO"
 
 class LaunchInfo:
     def __init__(
-        self, launcher: int, fd: int, inode: int, slot: int, first_slot: int, size: int
+        self, launcher: int, fd: int, inode: int, slot: int, first_slot: int, size: int, rank: int
     ) -> None:
         self.launcher = launcher  # Its process id.
         self.fd = fd
@@ -15,6 +15,11 @@ class LaunchInfo:
         self.slot = slot
         self.first_slot = first_slot  # Of its world.
         self.size = size
+        self.rank = rank  # In its world.
+
+    @property
+    def is_replacement(self) -> bool:
+        return self.slot != self.first_slot + self.rank
 
     def __str__(self) -> str:
         return ",".join(map(str, vars(self).values()))

@@ -72,13 +72,13 @@ def main() -> None:
     launch_info, pid = read_launch_info(), os.getpid()
     if not launch_info or os.getppid() != launch_info.launcher:
         sys.exit(1)  # The launcher died before it could tie this process to itself.
-    share_input(launch_info.fd, launch_info.slot)
+    share_input(launch_info.fd, launch_info.first_slot + launch_info.rank)
     own = exit_hooks.installed = exit_hooks.Hooks(Segment(launch_info.fd))
     atexit.register(lambda: own.on_exit())  # First, so that it runs after the program's own.
     _, mode, *sys.argv = sys.argv
     try:
         try:
-            with Guard(launch_info.slot - launch_info.first_slot, launch_info.size):
+            with Guard(launch_info.rank, launch_info.size):
                 _RUNNERS[mode](sys.argv[0])
         except BaseException as error:
             # A peer's reaction to Ctrl-C can get here just ahead of this rank's own signal.

@@ -36,7 +36,8 @@ def engine_among(members: Sequence[int], identity: bytes) -> Engine:
     """Of any processes of the job, by their job-wide ids, whichever worlds they belong to."""
     own = world()
     if isinstance(own._engine, ShmEngine):
-        return ShmEngine(job_of(own), members, identity)
+        slots = dict(zip(own._engine.members, own._engine.slots, strict=True))
+        return ShmEngine(job_of(own), [slots.get(each, each) for each in members], identity)
     return own._engine.derive(members, identity)
 
 

@@ -7,6 +7,7 @@ import os
 from rankmesh.bootstrap.launch_info import LaunchInfo
 
 RUN_ID, RUN_ID_PREFIX = "TORCHELASTIC_RUN_ID", "rankmesh-"
+RESTART_VARIABLES = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
 
 
 @functools.lru_cache(maxsize=256)
@@ -22,7 +23,7 @@ def _port_of(inode: int, first_slot: int) -> int:
 
 
 def torch_variables(launch_info: LaunchInfo) -> dict[str, str]:
-    rank, size = str(launch_info.slot - launch_info.first_slot), str(launch_info.size)
+    rank, size = str(launch_info.rank), str(launch_info.size)
     port = _port_of(launch_info.inode, launch_info.first_slot)
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     if not (launch_info.first_slot or "RANK" in os.environ):  # The user's, and not an outer job's.
@@ -35,8 +36,7 @@ def torch_variables(launch_info: LaunchInfo) -> dict[str, str]:
         "ROLE_NAME": "default",
         **address,
         RUN_ID: f"{RUN_ID_PREFIX}{port}",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
+        **dict.fromkeys(RESTART_VARIABLES, "0"),
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 serves torch's store.
     }
 

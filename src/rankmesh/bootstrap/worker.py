@@ -39,9 +39,11 @@ def serve(fd: int) -> None:
     while not is_last:
         sys.path[:], sys.argv[:], directory, is_last = launcher.recv()
         os.chdir(directory)
+        payload = launcher.recv_bytes()  # First: a replacement's world may be long in coming.
         comm = world()
         with loading():
-            function, args = pickle.loads(launcher.recv_bytes())
+            function, args = pickle.loads(payload)
+        del payload
         launcher.send_bytes(_pickle_result(function(comm, *args)))
 
 

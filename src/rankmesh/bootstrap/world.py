@@ -7,9 +7,10 @@ from typing import Any
 from rankmesh import errors
 from rankmesh._native import Segment, SlotState
 from rankmesh.bootstrap import detection, inheritance
-from rankmesh.bootstrap.attach import check_engine, claim_slot
+from rankmesh.bootstrap.attach import await_repair, check_engine, claim_slot
 from rankmesh.bootstrap.launch_info import LaunchInfo, read_launch_info
 from rankmesh.bootstrap.named_engine import on_named_engine
+from rankmesh.comm import recovery
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.mpi_export import mpi_worlds
 from rankmesh.diagnostics.user_warnings import warn_caller
@@ -32,6 +33,20 @@ class _State:
 
 
 _state = _State()
+
+
+def _follow_repair(old: Communicator, new: Communicator) -> None:
+    """So that `world()` is the same on the survivors as on the replacements."""
+    own = _state.world
+    if (
+        own
+        and own._engine.origin is old._engine.origin
+        and own._engine.members == old._engine.members
+    ):
+        _state.world = new
+
+
+recovery.after_repair.append(_follow_repair)
 
 
 def world() -> Communicator:
@@ -79,7 +94,7 @@ def _join(settings: Settings) -> Communicator:
         detection.check_agreement(signs)
     if launch_info and launch and launch.launcher == detection.OWN:
         check_engine(settings, launch_info.size)
-        comm = on_named_engine(_take_launch_info(launch_info, settings))
+        comm = _take_launch_info(launch_info, settings)
     elif launch and launch.size != 1:
         from rankmesh.bootstrap.joining import join_launch
 
@@ -127,7 +142,7 @@ def _as_subprocess(settings: Settings, rank: int, size: int | None) -> ShmEngine
     return _alone(settings._replace(trace=None, engine=None))
 
 
-def _take_launch_info(launch_info: LaunchInfo, settings: Settings) -> ShmEngine:
+def _take_launch_info(launch_info: LaunchInfo, settings: Settings) -> Communicator:
     try:
         fd = launch_info.open()
     except OSError as error:
@@ -136,18 +151,19 @@ def _take_launch_info(launch_info: LaunchInfo, settings: Settings) -> ShmEngine:
             f"process {launch_info.launcher}: {error}"
         ) from None
     try:
+        if launch_info.is_replacement:
+            return await_repair(fd, launch_info.slot, settings)
         slots = range(launch_info.first_slot, launch_info.first_slot + launch_info.size)
-        return claim_slot(fd, launch_info.slot, slots, settings, supervised=True)
+        engine = claim_slot(fd, launch_info.slot, slots, settings, supervised=True)
     except SlotTaken:
         slot = Segment(fd).slot(launch_info.slot)
         # A subprocess that was started before its parent joined still has the parent's launch info.
         if slot.state is SlotState.running and os.getppid() != launch_info.launcher:
-            return _as_subprocess(
-                settings, launch_info.slot - launch_info.first_slot, launch_info.size
-            )
+            return on_named_engine(_as_subprocess(settings, launch_info.rank, launch_info.size))
         raise errors.Error(
             f"process {slot.pid} has already joined as rank {launch_info.slot}; a rank must call "
             "rankmesh.world() before it starts a process that does"
         ) from None
     finally:
         os.close(fd)
+    return on_named_engine(engine)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import rankmesh
 from rankmesh.grace import GRACE_SECONDS
+from rankmesh.launcher.policy import FailurePolicy
 from rankmesh.launcher.run import run_job
 
 # By path, since importing the adapter would join a job.
@@ -24,6 +25,7 @@ class Order(SimpleNamespace):
         mpi4py: bool = False,
         bind: bool = True,
         grace: float = GRACE_SECONDS,
+        policy: FailurePolicy | None = None,
     ) -> None:
         """`environment` has the variables of the settings that were given as flags."""
         self.ranks = ranks
@@ -35,6 +37,7 @@ class Order(SimpleNamespace):
         self.mpi4py = mpi4py
         self.bind = bind
         self.grace = grace
+        self.policy = policy or FailurePolicy()
 
     def run(self) -> int:
         """Returns the exit code."""
@@ -45,5 +48,11 @@ class Order(SimpleNamespace):
             )
         target = ["module" if self.is_module else "script", self.script, *self.arguments]
         return run_job(
-            target, self.ranks, environment, label=self.label, bind=self.bind, grace=self.grace
+            target,
+            self.ranks,
+            environment,
+            label=self.label,
+            bind=self.bind,
+            grace=self.grace,
+            policy=self.policy,
         )

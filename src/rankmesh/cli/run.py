@@ -9,6 +9,8 @@ import click
 from rankmesh import settings
 from rankmesh.bootstrap.commands import MAX_RANKS
 from rankmesh.cli.order import Order
+from rankmesh.errors import UnsupportedError
+from rankmesh.launcher.policy import CHOICES, MAX_RESTARTS, MOST_RESTARTS, FailurePolicy
 from rankmesh.settings import GRACE_SECONDS
 
 
@@ -68,6 +70,21 @@ def _setting_options(command: Any) -> Any:
     show_default=True,
     help="How long ranks may go on after a failure, and after a signal to stop.",
 )
+@click.option(
+    "--on-failure",
+    type=click.Choice(CHOICES),
+    default="stop",
+    show_default=True,
+    help="When a rank is lost: end the job, let the others go on, or also start a replacement.",
+)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(0, MOST_RESTARTS),
+    default=MAX_RESTARTS,
+    metavar="N",
+    show_default=True,
+    help="How many replacements `--on-failure replace` starts in all.",
+)
 @_setting_options
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -78,6 +95,8 @@ def run(
     mpi4py: bool,
     bind: bool,
     grace: float,
+    on_failure: str,
+    max_restarts: int,
     script: str,
     arguments: tuple[str, ...],
     **flags: Any,
@@ -88,9 +107,14 @@ def run(
     """
     if not is_module and not os.path.exists(script):
         raise click.UsageError(f"there is no script {script!r}; give a Python file, or -m MODULE")
+    given = {name: value for name, value in flags.items() if value is not None}
+    policy = FailurePolicy(on_failure, max_restarts)
     try:
-        environment = settings.as_environment({k: v for k, v in flags.items() if v is not None})
-    except ValueError as error:
+        environment = settings.as_environment(given)
+        policy.check_engine(settings.resolve(given).engine)
+    except (ValueError, UnsupportedError) as error:
         raise click.UsageError(str(error)) from None
-    order = Order(ranks, script, arguments, environment, is_module, label, mpi4py, bind, grace)
+    order = Order(
+        ranks, script, arguments, environment, is_module, label, mpi4py, bind, grace, policy
+    )
     sys.exit(order.run())

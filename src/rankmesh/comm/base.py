@@ -128,6 +128,7 @@ class Base:
         identity = identity or self._next_identity(how, tuple(ranks))
         engine = parent.derive(ranks, identity)
         engine.label = f"{self.name}/{how}"
+        engine.descend_from(parent)
         return engine, identity
 
     def _configure(
@@ -141,6 +142,9 @@ class Base:
     def _engine_for(self, kind: Kind, purpose: Purpose = Purpose.ARRAYS) -> Engine:
         """Raises if the communicator does not have that collective."""
         return self._live()
+
+    def _require_one_group(self, call: str) -> None:
+        """Raises on an intercommunicator."""
 
     def _refusing(self, kind: Kind, purpose: Purpose) -> _Refusing:
         """Goes around what may fail before a collective is issued, to tell the peers of that."""

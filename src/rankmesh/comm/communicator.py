@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankmesh._native import Kind, find_site
 from rankmesh.buffers.dtypes import Array
+from rankmesh.comm import recovery
 from rankmesh.comm.calls import Calls
 from rankmesh.comm.mesh import Mesh
 from rankmesh.comm.mpi_export import Shaping, export
@@ -16,6 +17,7 @@ from rankmesh.core.arguments import flag, ranks_in, shape_and_dtype
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Purpose, table_of_calls
 from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.contract import Regrouped
 from rankmesh.errors import MismatchError
 from rankmesh.geometry import Graph, Grid, Group, Layout, Relation, fit_layout, integer
 
@@ -42,6 +44,7 @@ class Communicator(Calls):
     """
 
     __module__ = "rankmesh"
+    _replaced: tuple[int, ...] = ()
 
     @cached_property
     def group(self) -> Group:
@@ -188,6 +191,50 @@ class Communicator(Calls):
         elif layout.size != self.size:
             raise ValueError(f"{layout} has {layout.size} ranks, and must have {self.size}")
         return Mesh(self, layout, self._next_identity("mesh", repr(layout)))
+
+    def revoke(self) -> None:
+        """Makes every pending and later call raise `PeerError` on every member.
+
+        That includes the calls on all that was derived from it, such as a mesh's axes. It waits for
+        nobody.
+        """
+        recovery.revoke(self)
+
+    def agree(self, flag: bool) -> bool:
+        """Collective among the survivors: the `and` of their flags, the same on all of them.
+
+        It works on a revoked communicator too. A rank that calls `shrink` or `repair` instead
+        counts as false.
+        """
+        return bool(recovery.agree(self, int(bool(flag))))
+
+    def shrink(self) -> Communicator:
+        """Collective among the survivors: revokes it, and gives a new one of them in their order.
+
+        It waits for slow ranks, and all get the same members, whoever dies meanwhile.
+        """
+        return Communicator._from(recovery.regroup(self, replaces=False))
+
+    def repair(self) -> Communicator:
+        """Like `shrink`, but each lost rank's number goes to the launcher's replacement for it.
+
+        The result is the replacements' world, and takes this one's place as the survivors' world.
+        """
+        repaired = Communicator._from(recovery.regroup(self, replaces=True))
+        for hook in recovery.after_repair:
+            hook(self, repaired)
+        return repaired
+
+    @property
+    def replaced(self) -> tuple[int, ...]:
+        """If `repair` made this communicator, the ranks that it replaced. Otherwise it is empty."""
+        return self._replaced
+
+    @staticmethod
+    def _from(regrouped: Regrouped) -> Communicator:
+        comm = Communicator(regrouped.engine, regrouped.identity)
+        comm._replaced = regrouped.replaced
+        return comm
 
     def to_mpi4py(self) -> Any:
         """Collective: a real mpi4py communicator with the same ranks, order and topology.

@@ -89,6 +89,9 @@ class Intercommunicator(Communicator):
     def _derive(self, how: str, ranks: Sequence[int], identity: bytes | None = None) -> NoReturn:
         self._unsupported(f"deriving {how!r}")
 
+    def _require_one_group(self, call: str) -> NoReturn:
+        self._unsupported(call)
+
     def _unsupported(self, what: str) -> NoReturn:
         raise UnsupportedError(
             f"{self.name!r} is an intercommunicator, which has only messages, barrier, dup and "

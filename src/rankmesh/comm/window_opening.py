@@ -112,7 +112,8 @@ def _open_on_shm(
 ) -> tuple[WindowCommunicator, EngineWindow]:
     assert isinstance(parent, TeamEngine)
     identity = comm._next_identity("window")
-    engine = ShmWindowEngine(parent.job, parent.members, identity)
+    engine = ShmWindowEngine(parent.job, parent.slots, identity, parent.message_team)
+    engine.descend_from(parent)
     engine.label = f"{comm.name}/window"
     own = WindowCommunicator(engine, identity)
     region = parent.job.segment.allocate(layout.nbytes) if own.rank == 0 else None

@@ -19,6 +19,7 @@ class Breakage(TypedDict, total=False):
     late: list[int]  # After a timeout.
     rank: int  # These two when one rank is the cause.
     cause: str
+    revoker: str  # Who revoked it and where, if the program did.
 
 
 def name_failure(call: str, label: str, site: str, rank: int) -> str:
@@ -47,9 +48,20 @@ def breakage_for(reason: BaseException, own_rank: int) -> Breakage:
     return note
 
 
+def revocation(own_rank: int, label: str, site: str, lost: tuple[int, str] | None) -> Breakage:
+    """`lost` is a member that is known to have failed, and how."""
+    deed = f"revoked {label!r} at {site}"
+    rank, cause = lost or (own_rank, deed)
+    return Breakage(
+        text=deed, rank=rank, cause=cause, revoker=f"rank {own_rank} {deed}" * bool(lost)
+    )
+
+
 def broken(failed: str, note: Breakage) -> errors.Error:
     if "rank" in note:
-        return lost(failed, note["rank"], note["cause"], orderly=False)
+        error = lost(failed, note["rank"], note["cause"], False, note.get("revoker", ""))
+        error._is_revocation = "revoker" in note
+        return error
     if "late" in note:
         message = f"{failed}: the communicator broke when {note['text']}"
         return errors.TimeoutError(message, note["late"])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, TypeVar
 from weakref import WeakSet
@@ -19,9 +19,10 @@ from rankmesh.buffers.buffer import ArraySpec, Buffer
 from rankmesh.buffers.dtypes import Array
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call
-from rankmesh.diagnostics.failures import name_failure
+from rankmesh.diagnostics.failures import Breakage, broken, name_failure
 from rankmesh.diagnostics.trace import Tracer
-from rankmesh.errors import Error
+from rankmesh.engines.descendants import Descendants
+from rankmesh.errors import Error, UnsupportedError
 from rankmesh.settings import Settings
 
 T = TypeVar("T")
@@ -139,6 +140,10 @@ class Transfer(ABC, Generic[T]):
         return False
 
 
+def _unchanged(error: BaseException) -> BaseException:
+    return error
+
+
 def engine_to_wait_on(transfers: Sequence[Transfer[Any]]) -> Engine:
     for transfer in transfers:
         if transfer.engine.waits_for_others:
@@ -152,6 +157,14 @@ class Wait(NamedTuple):
     transfers: Sequence[Transfer[Any]]
     since: float
     endless: bool
+
+
+class Regrouped(NamedTuple):
+    """What takes the place of an engine that has lost ranks."""
+
+    engine: Engine
+    identity: bytes
+    replaced: tuple[int, ...] = ()
 
 
 class Engine(ABC):
@@ -175,6 +188,9 @@ class Engine(ABC):
         self.first_peer = 0
         self._closing = False
         self.tasks: WeakSet[Transfer[Any]] = WeakSet()  # Those that may yet start more.
+        self.ancestry: list[Descendants] = []  # It is in each of these.
+        # A front end may raise its own library's exceptions.
+        self.adapt_error: Callable[[BaseException], BaseException] = _unchanged
 
     @abstractmethod
     def send(self, x: Buffer, dest: int, tag: int, subcontext: Subcontext) -> Transfer[Arrival]:
@@ -218,6 +234,47 @@ class Engine(ABC):
     @abstractmethod
     def collective(self, call: Call) -> Transfer[Arrival]:
         """`GenericCollectives` provides this from the methods above."""
+
+    def break_with(self, note: Breakage) -> None:
+        """Like `revoke`, for a reason that another rank has given."""
+        self.revoke(broken("", note))
+
+    def descend_from(self, parent: Engine) -> None:
+        for descendants in parent.ancestry:
+            if not descendants.is_closed:
+                self.ancestry.append(descendants)
+                descendants.add(self)
+
+    def revoke_with_derived(self, note: Breakage) -> None:
+        """Revokes it on all members, and with it every engine that descends from it."""
+        raise self._cannot_recover("revoke")
+
+    @property
+    def is_revoked(self) -> bool:
+        return any(descendants.revocation for descendants in self.ancestry)
+
+    def lost_members(self) -> dict[int, str]:
+        """Its ranks that are known to have failed, each with the cause."""
+        return {}
+
+    def check_can_recover(self, call: str) -> None:
+        """An engine that does not raise here has `agree` and `regroup`, both of which block."""
+        raise self._cannot_recover(call)
+
+    def agree(self, flags: int) -> int:
+        """The bitwise and of the survivors' 32 flags."""
+        raise NotImplementedError
+
+    def regroup(self, replaces: bool) -> Regrouped:
+        """An engine among the survivors, and with `replaces` also the lost ranks' replacements."""
+        raise NotImplementedError
+
+    def _cannot_recover(self, call: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.label!r} is on the {self.name} engine, which has no {call}(): a job outlives a "
+            "lost rank only on the shared memory of one host, or on an MPI that has fault "
+            "tolerance. Save checkpoints, and restart the job from the last one"
+        )
 
     def free_after_tasks(self) -> None:
         self._closing = True

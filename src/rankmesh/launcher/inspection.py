@@ -40,17 +40,20 @@ def _is_stopped(pid: int) -> bool:
     return False
 
 
-def _describe(segment: Segment, rank: int) -> list[RankStatus]:
-    slot, now = segment.slot(rank), time.monotonic()
+def _describe(segment: Segment, index: int) -> list[RankStatus]:
+    slot, now = segment.slot(index), time.monotonic()
+    rank = slot.rank
     if slot.state is SlotState.elsewhere:
-        return _describe_remote(rank, _posted_by(segment, rank))
+        return _describe_remote(rank, _posted_by(segment, index))
     if slot.state is SlotState.empty:
         return [RankStatus(rank, 0, "has not joined yet")]
     if slot.state is not SlotState.running:
-        ending = notes.read_ending(segment, rank)
+        ending = notes.read_ending(segment, index)
         since = now - ending["time"] if ending else None
         return [RankStatus(rank, slot.pid, ending.get("cause", notes.VANISHED), since)]
-    wait_state = _posted_by(segment, rank)
+    if rank != index and not slot.world:
+        return [RankStatus(rank, slot.pid, "is a replacement, and waits for repair()")]
+    wait_state = _posted_by(segment, index)
     return _doings(rank, slot.pid, wait_state, slot.last_call / 1e9, _is_stopped(slot.pid))
 
 
@@ -62,8 +65,8 @@ def _describe_remote(rank: int, wait_state: WaitState) -> list[RankStatus]:
     return _doings(rank, wait_state["pid"], wait_state, wait_state["last_call"], suspended=False)
 
 
-def _posted_by(segment: Segment, rank: int) -> WaitState:
-    wait_state: WaitState = notes.read_note(segment, segment.slot(rank).wait_state)
+def _posted_by(segment: Segment, slot: int) -> WaitState:
+    wait_state: WaitState = notes.read_note(segment, segment.slot(slot).wait_state)
     return wait_state
 
 
@@ -95,16 +98,17 @@ def _doings(
 def _inspect(path: str) -> list[RankStatus]:
     with open(path, "r+b") as file:
         segment = Segment(file.fileno())
-    ranks, asked_at = range(segment.slot_count), time.monotonic()
-    silent = [rank for rank in ranks if segment.slot(rank).state is SlotState.running]
-    for rank in silent:
-        segment.slot(rank).request_status()
+    slots = [segment.slot(rank).newest for rank in notes.ranks_of_job(segment)]
+    asked_at = time.monotonic()
+    silent = [slot for slot in slots if segment.slot(slot).state is SlotState.running]
+    for slot in silent:
+        segment.slot(slot).request_status()
     if silent:  # Those ask the ranks of other hosts.
-        silent += [rank for rank in ranks if segment.slot(rank).state is SlotState.elsewhere]
+        silent += [slot for slot in slots if segment.slot(slot).state is SlotState.elsewhere]
     while silent and time.monotonic() < asked_at + _WAIT_FOR_ANSWERS:
         time.sleep(0.01)
-        silent = [r for r in silent if _posted_by(segment, r).get("sampled_at", 0) < asked_at]
-    return [status for rank in ranks for status in _describe(segment, rank)]
+        silent = [s for s in silent if _posted_by(segment, s).get("sampled_at", 0) < asked_at]
+    return [status for slot in slots for status in _describe(segment, slot)]
 
 
 def inspect_jobs(pid: int | None) -> list[tuple[int, list[RankStatus]]]:

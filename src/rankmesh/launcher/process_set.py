@@ -20,7 +20,7 @@ from rankmesh.bootstrap import cores, debugger
 from rankmesh.bootstrap.commands import SpawnSpec, is_rank_command
 from rankmesh.bootstrap.launch_info import VARIABLE, LaunchInfo
 from rankmesh.bootstrap.topology import Topology
-from rankmesh.bootstrap.torch_variables import torch_variables
+from rankmesh.bootstrap.torch_variables import RESTART_VARIABLES, torch_variables
 from rankmesh.diagnostics import limits
 from rankmesh.diagnostics.wording import printable
 from rankmesh.launcher.input import Input
@@ -94,7 +94,7 @@ class ProcessSet:
         self.slots = range(size)
         self.running: dict[int, int] = {}  # Process ids, by slot.
         self.exits: dict[int, Ending] = {}
-        self._ended: list[int] = []
+        self._ended: dict[int, int] = {}  # Likewise.
         self._label = label
         self._cpus: list[set[int]] = []
         if bind and 0 < size <= usable:
@@ -102,7 +102,7 @@ class ProcessSet:
             self._cpus = topology.divide(size)
             topology.record_places(self.segment, dict(enumerate(self._cpus)))
         self._environment = cores.thread_limits(usable, size or usable) | {"PYTHONUNBUFFERED": "1"}
-        self._kill_pipes: list[IO[bytes]] = []
+        self._kill_pipes: dict[int, IO[bytes]] = {}
         self._forwarders: set[OutputForwarder] = set()
         self._selector = selectors.DefaultSelector()
         self._about_to_end: dict[int, float] = {}
@@ -126,12 +126,14 @@ class ProcessSet:
             environment = {**environment, debugger.INPUT_VARIABLE: str(self.input.fd)}
             pass_fds = (*pass_fds, self.input.fd)
         fd, slots = self.segment.fd, world or self.slots
-        launch_info = LaunchInfo(
-            os.getpid(), fd, os.fstat(fd).st_ino, slot, slots.start, len(slots)
-        )
-        environment = {**environment, **torch_variables(launch_info)}
+        rank = self.segment.slot(slot).rank
+        place = slot, slots.start, len(slots), rank - slots.start
+        launch_info = LaunchInfo(os.getpid(), fd, os.fstat(fd).st_ino, *place)
+        # A spawn passes on its parent's environment, and only a replacement's has the right count.
+        counts = {k: v for k, v in environment.items() if k in RESTART_VARIABLES and not world}
+        environment = {**environment, **torch_variables(launch_info), **counts}
         reader, writer = os.pipe()
-        self._kill_pipes.append(open(writer, "wb"))  # noqa: SIM115
+        self._kill_pipes[slot] = open(writer, "wb")  # noqa: SIM115
         with contextlib.ExitStack() as undo:
             undo.callback(os.close, reader)
             streams = [self.input.fd if reads_input else self._null.fileno()]
@@ -140,15 +142,15 @@ class ProcessSet:
                 undo.callback(os.close, theirs)
                 streams.append(theirs)
                 self._forward(slot, open(ours, "rb", 0), screen)  # noqa: SIM115
-            if slot < len(self._cpus):
+            if rank < len(self._cpus):
                 undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-                os.sched_setaffinity(0, self._cpus[slot])  # Of this thread, to inherit.
+                os.sched_setaffinity(0, self._cpus[rank])  # Of this thread, to inherit.
             variables = (
                 os.environ | self._environment | dict(environment) | {VARIABLE: str(launch_info)}
             )
             # Linux may share out CPU time by session, and in one session the ranks would together
             # count as a single other program. But `nice` and yielding work only within a session.
-            leads_session = slot < len(self._cpus) and os.nice(0) <= 0
+            leads_session = rank < len(self._cpus) and os.nice(0) <= 0
             self.running[slot] = start_process(
                 command, variables, streams, (fd, reader, *pass_fds), directory, leads_session
             )
@@ -160,17 +162,23 @@ class ProcessSet:
         world = range(first_slot, first_slot + len(spawn_spec["commands"]))
         _allow_descriptors(world.stop)
         for slot in world:
-            try:
-                with naming_limits(world.stop, slot):
-                    self.start(
-                        slot,
-                        spawn_spec["commands"][slot - first_slot],
-                        spawn_spec["environment"],
-                        world=world,
-                        directory=spawn_spec["directory"],
-                    )
-            except (OSError, ValueError) as error:
-                self._record_exit(slot, {"cause": f"could not be started: {error}", "code": 1})
+            with self.reporting_start(slot):
+                self.start(
+                    slot,
+                    spawn_spec["commands"][slot - first_slot],
+                    spawn_spec["environment"],
+                    world=world,
+                    directory=spawn_spec["directory"],
+                )
+
+    @contextlib.contextmanager
+    def reporting_start(self, slot: int) -> Iterator[None]:
+        """In a running job, a process that cannot be started is one that has failed."""
+        try:
+            with naming_limits(len(self.running) + 1, len(self.running)):
+                yield
+        except (OSError, ValueError) as error:
+            self._record_exit(slot, {"cause": f"could not be started: {error}", "code": 1})
 
     def _start_what_ranks_spawned(self) -> None:
         known = self.running.keys() | self.exits.keys()
@@ -202,7 +210,9 @@ class ProcessSet:
         self.screens[1].write(self, f"rankmesh: {printable(text.rstrip())}\n".encode())
 
     def _forward(self, slot: int, pipe: IO[bytes], screen: Screen) -> None:
-        forwarder = OutputForwarder(pipe, screen, f"[{slot}] " * self._label)
+        forwarder = OutputForwarder(
+            pipe, screen, f"[{self.segment.slot(slot).rank}] " * self._label
+        )
 
         def pump() -> None:
             if screen not in self._congested and not forwarder.pump():
@@ -242,28 +252,38 @@ class ProcessSet:
         for slot, pid in list(self.running.items()):
             # It stays a zombie for now, so that nothing else can take its process group's id.
             if status := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self._ended.append(self.running.pop(slot))
+                self._ended[slot] = self.running.pop(slot)
                 self._record_exit(slot, _describe_exit(status))
         self._start_what_ranks_spawned()  # Last, since a rank may spawn and then exit at once.
 
-    def send_signal(self, number: int) -> None:
-        for pid in (*self.running.values(), *self._ended):
+    def send_signal(self, number: int, slots: Sequence[int] | None = None) -> None:
+        pids = self.running | self._ended
+        for slot in pids.keys() if slots is None else pids.keys() & slots:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, number)
+                os.killpg(pids[slot], number)
+
+    def remove(self, slot: int) -> None:
+        """Ends what a process that has exited left behind, while the job goes on."""
+        self.send_signal(signal.SIGKILL, [slot])
+        if kill_pipe := self._kill_pipes.pop(slot, None):
+            kill_pipe.close()
+        if pid := self._ended.pop(slot, 0):
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
     def close(self) -> None:
         """Kills what is left, passes on the last output, and writes the trace. `drain` follows."""
         self.send_signal(signal.SIGKILL)
-        for pid in (*self.running.values(), *self._ended):
+        for pid in (self.running | self._ended).values():
             with contextlib.suppress(ChildProcessError):  # The program may reap children itself.
                 os.waitpid(pid, 0)
-        self.running, self._ended = {}, []
+        self.running, self._ended = {}, {}
         for forwarder in self._forwarders:
             forwarder.pump()
             forwarder.flush()
             forwarder.pipe.close()
         self._forwarders.clear()
-        for kill_pipe in self._kill_pipes:
+        for kill_pipe in self._kill_pipes.values():
             kill_pipe.close()
         self._selector.close()
         self.input.close()

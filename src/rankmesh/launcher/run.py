@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from rankmesh.bootstrap.commands import rank_command
 from rankmesh.diagnostics import limits
-from rankmesh.grace import GRACE_SECONDS
+from rankmesh.launcher.policy import FailurePolicy
 from rankmesh.launcher.process_set import ProcessSet, naming_limits
 from rankmesh.launcher.supervisor import Supervisor, describe_failure
 
@@ -66,7 +66,8 @@ def run_job(
     *,
     label: bool,
     bind: bool,
-    grace: float = GRACE_SECONDS,
+    grace: float,
+    policy: FailurePolicy,
 ) -> int:
     """Returns the exit code."""
     try:
@@ -85,11 +86,18 @@ def run_job(
         if not is_cut_off():
             process_set.say(text)
 
-    supervisor = Supervisor(process_set, lambda *failure: say(describe_failure(*failure)), grace)
+    def restart(slot: int, variables: dict[str, str]) -> None:
+        reads_input = process_set.segment.slot(slot).rank == 0
+        process_set.start(slot, command, {**environment, **variables}, reads_input)
+
+    command = rank_command(*target)
+    supervisor = policy.supervise(
+        process_set, lambda *failure: say(describe_failure(*failure)), grace, restart
+    )
     received: list[int] = []
     _handle_signals(supervisor, received)
     try:
-        problem = _start_ranks(process_set, rank_command(*target), environment, received)
+        problem = _start_ranks(process_set, command, environment, received)
         if not problem:
             supervisor.watch()
         unfinished = bool(process_set.running) or len(process_set.exits) < size

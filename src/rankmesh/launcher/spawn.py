@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from rankmesh._native import Kind
 from rankmesh.bootstrap.commands import SpawnSpec, check_rank_count, rank_command
-from rankmesh.bootstrap.spawned import intercomm_between, job_of
+from rankmesh.bootstrap.spawned import intercomm_between
 from rankmesh.bootstrap.world import world
 from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.intercomm import Intercommunicator
@@ -60,7 +60,8 @@ def start_processes(
     comm: Communicator, commands: list[list[str]], directory: str, function: bytes = b""
 ) -> Intercommunicator:
     """The ranks agree on how many there are. The rest is rank 0's."""
-    job, parents, identity = job_of(comm), comm._engine.members, comm._next_identity("spawn")
+    assert isinstance(comm._engine, ShmEngine)
+    job, parents, identity = comm._engine.job, comm._engine.slots, comm._next_identity("spawn")
     n = len(commands)
     with comm._refusing(Kind.broadcast, Purpose.spawn):
         first = job.segment.add_slots(n) if comm.rank == 0 else None

@@ -6,11 +6,12 @@ import math
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rankmesh._native import SlotState
 from rankmesh.diagnostics.wording import name_ranks
 from rankmesh.grace import GRACE_SECONDS
+from rankmesh.launcher.output import PAUSE
 from rankmesh.launcher.process_set import ProcessSet
 
 TYPE_CHECKING = False  # Importing it from typing would delay every job.
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 _MOST_QUOTED = 3  # Of the errors of one type on the other ranks.
 
 
-def describe_failure(slot: int, ending: Ending) -> str:
+def describe_failure(rank: int, ending: Ending) -> str:
     text = ending.get("traceback")
-    return f"rank {slot} " + (f"failed:\n{text}" if text else ending["cause"])
+    return f"rank {rank} " + (f"failed:\n{text}" if text else ending["cause"])
 
 
 class Supervisor:
+    pause = PAUSE  # Between two looks at the processes, if nothing happens.
+
     def __init__(
         self,
         process_set: ProcessSet,
@@ -35,7 +38,8 @@ class Supervisor:
         """`announce` is called once, with the root cause. SIGTERM gets a `grace` of its own."""
         self.process_set = process_set
         self.failures: dict[int, Ending] = {}
-        self.forgiven: set[int] = set()  # Ranks that had failed before this process set began.
+        self.forgiven: set[int] = set()  # Slots whose failures do not end the job.
+        self.ranks: dict[int, int] = {}  # By slot. The segment may be gone when they are named.
         self.root: int | None = None
         self.abort: Ending = {}
         self._announce = announce
@@ -67,7 +71,7 @@ class Supervisor:
         process_set = self.process_set
         self._collect_failures()  # A process may have failed to start.
         while process_set.running and time.monotonic() < self._kill_at:
-            process_set.pump()
+            process_set.pump(self.pause)
             if not self._terminated:
                 self._collect_failures()
             if not self.failures and satisfied():
@@ -82,15 +86,21 @@ class Supervisor:
 
     def _collect_failures(self) -> None:
         segment = self.process_set.segment
-        for slot in range(segment.slot_count):
-            if slot in self.failures or slot in self.forgiven:
-                continue
+        for slot in range(len(self.ranks), segment.slot_count):
+            self.ranks[slot] = segment.slot(slot).rank
+        for slot in sorted(self.ranks.keys() - self.failures.keys() - self.forgiven):
             if segment.slot(slot).state is SlotState.failed:
                 from rankmesh.engines.shm.notes import read_ending
 
-                self.failures[slot] = read_ending(segment, slot)
+                ending = read_ending(segment, slot)
             elif self.process_set.exits.get(slot, {}).get("code"):  # It failed while exiting.
-                self.failures[slot] = self.process_set.exits[slot] | {"time": time.monotonic()}
+                ending = self.process_set.exits[slot] | {"time": time.monotonic()}
+            else:
+                continue
+            if self._survives(slot, ending):
+                self.forgiven.add(slot)
+            else:
+                self.failures[slot] = ending
         if self.failures:
             self._terminate_at = min(self._terminate_at, time.monotonic() + self._grace)
             self._choose_root([s for s, each in self.failures.items() if not each.get("secondary")])
@@ -99,11 +109,22 @@ class Supervisor:
                 self.abort = ending
                 self._kill_at = min(self._kill_at, time.monotonic() + 0.2)
 
+    def _survives(self, slot: int, ending: Ending) -> bool:
+        """Whether the job goes on after this failure."""
+        return False
+
+    def _name(self, slots: Iterable[int]) -> str:
+        return name_ranks(self.ranks.get(slot, slot) for slot in slots)
+
     def _choose_root(self, candidates: list[int]) -> None:
         if self.root is None and candidates:
             self.root = min(candidates, key=lambda slot: self.failures[slot]["time"])
             self.process_set.pump(0)  # What it printed last comes ahead of its error.
-            self._announce(self.root, self.failures[self.root])
+            self._announce(self.ranks[self.root], self.failures[self.root])
+
+    def unrepaired(self) -> dict[int, Ending]:
+        """By rank, the losses that the job has outlived, and no replacement has made up for."""
+        return {}
 
     def name_killed(self) -> str | None:
         """A line on the ranks that outlasted their grace after one signal from outside."""
@@ -111,7 +132,7 @@ class Supervisor:
             return None
         name = signal.Signals(self._signals[0]).name
         return (
-            f"killed {name_ranks(self._overdue)}, still running {self._grace:g} s after {name}; "
+            f"killed {self._name(self._overdue)}, still running {self._grace:g} s after {name}; "
             "`rankmesh run --grace SECONDS` gives a handler longer"
         )
 
@@ -137,9 +158,9 @@ class Supervisor:
                 cause = f"then {kind}"
             groups.setdefault(cause, []).append(slot)
         lines = [
-            f"{name_ranks(slots)} {'failed in the same way' if cause == root_cause else cause}"
+            f"{self._name(slots)} {'failed in the same way' if cause == root_cause else cause}"
             for cause, slots in groups.items()
         ]
         if stopped := set(self._terminated) - self.failures.keys():
-            lines.append(f"stopped {name_ranks(stopped)}, still running {self._grace:g} s later")
+            lines.append(f"stopped {self._name(stopped)}, still running {self._grace:g} s later")
         return lines

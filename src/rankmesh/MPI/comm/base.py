@@ -12,6 +12,7 @@ from rankmesh.MPI import environment, hardware
 from rankmesh.MPI.attributes import Attributed
 from rankmesh.MPI.collectives.methods import Collectives
 from rankmesh.MPI.comm import partitioned
+from rankmesh.MPI.comm.fault_tolerance import FaultTolerance
 from rankmesh.MPI.completion.activity import Activity
 from rankmesh.MPI.completion.requests import Request, started
 from rankmesh.MPI.context import Context
@@ -32,7 +33,13 @@ CLASSES: dict[object, type["Comm"]] = {}
 
 
 class Comm(
-    Handle[Context], Attributed, Messages, Collectives, ObjectCollectives, environment.BufferHolder
+    Handle[Context],
+    Attributed,
+    Messages,
+    Collectives,
+    ObjectCollectives,
+    FaultTolerance,
+    environment.BufferHolder,
 ):
     _error_class = c.ERR_COMM
 
@@ -212,8 +219,6 @@ class Comm(
 
     Join = refusing("Comm", PORTS)
     Create_errhandler = refusing("Comm", "error handlers of the program's own")
-    Revoke = Is_revoked = Get_failed = Ack_failed = refusing("Comm", "fault tolerance")
-    Agree = Iagree = Shrink = Ishrink = Revoke
 
 
 COMM_NULL = Comm._predefined("COMM_NULL", None)

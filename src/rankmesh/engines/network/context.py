@@ -5,6 +5,7 @@ from typing import Any
 
 from rankmesh._native import Span
 from rankmesh.diagnostics.failures import Breakage
+from rankmesh.engines.descendants import Descendants
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.transports.base import Library
 
@@ -27,6 +28,7 @@ class Context:
         self.on_breakage: list[Callable[[Breakage], None]] = []
         self.on_desertion: Callable[[], None] = lambda: None  # Once all members have let go.
         self.is_closed = False
+        self.descendants = Descendants()
         self._endings = endings
 
     @property

@@ -26,7 +26,11 @@ class ContextTable:
         self.endings: dict[int, Departure] = {}  # Of the ranks that have left the whole job.
         self.open_count = 0
         self.has_closed_all = False  # A context that a late frame names is then closed too.
-        endpoint.handlers |= {frames.LEFT: self._on_left, frames.BROKEN: self._on_broken}
+        endpoint.handlers |= {
+            frames.LEFT: self._on_left,
+            frames.BROKEN: self._on_broken,
+            frames.REVOKED: self._on_revoked,
+        }
 
     def all(self) -> list[Context]:
         return list(self._by_identity.values())
@@ -111,6 +115,14 @@ class ContextTable:
                     )
                 context.break_with(note)
 
+    def revoke_with_derived(self, context: Context, note: Breakage) -> None:
+        with self._endpoint.lock:
+            if not context.descendants.revocation:
+                for peer in [*(context.others or ()), self._endpoint.rank]:
+                    self._endpoint.post(
+                        peer, frames.REVOKED, context.identity, frames.abridged(note)
+                    )
+
     def close(self, context: Context) -> None:
         native = self._native_breakage(context)
         note = context.breakage or (native and self._explained(context, native))
@@ -134,6 +146,7 @@ class ContextTable:
             del self._by_identity[context.identity]
             self._by_key.pop(context.key, None)
             self._endpoint.link.forget(self._endpoint.job.process, context.key)
+            context.descendants.is_closed = True
             context.on_desertion()
             if context.library:
                 context.library.close()
@@ -146,3 +159,8 @@ class ContextTable:
 
     def _on_broken(self, peer: int, identity: bytes, note: Breakage) -> None:
         self.find(identity).break_with(note)
+
+    def _on_revoked(self, peer: int, identity: bytes, note: Breakage) -> None:
+        context = self.find(identity)
+        context.break_with(note)
+        context.descendants.revoke(note)

@@ -18,6 +18,7 @@ WAIT_STATE: Final = 6
 DEADLOCK: Final = 7
 ASK_STATUS: Final = 8  # These two are status.py's.
 STATUS: Final = 9
+REVOKED: Final = 10  # Like BROKEN, and also for all that derives from the communicator.
 
 MOST_TEXT = 2000
 

@@ -25,6 +25,7 @@ class MessageEngine(TransportEngine):
         super().__init__(network.endpoint, members, context)
         self.name = network.name
         self.network = network
+        self.ancestry.append(context.descendants)
 
     def _make_team(self) -> None:
         """With an engine named, each rank counts as a host, so that the library carries all."""
@@ -55,7 +56,18 @@ class MessageEngine(TransportEngine):
         self.network.wait(leaves, seconds, eager)
 
     def revoke(self, reason: BaseException) -> None:
-        self.network.contexts.revoke(self.context, failures.breakage_for(reason, self.job.slot))
+        self.break_with(failures.breakage_for(reason, self.job.slot))
+
+    def break_with(self, note: failures.Breakage) -> None:
+        self.network.contexts.revoke(self.context, note)
+
+    def revoke_with_derived(self, note: failures.Breakage) -> None:
+        self.job.check_process()
+        self.network.contexts.revoke_with_derived(self.context, note)
+
+    def lost_members(self) -> dict[int, str]:
+        found = {rank: self.context.departure_of(each) for rank, each in enumerate(self.members)}
+        return {rank: each.cause for rank, each in found.items() if each and not each.is_orderly}
 
     def free(self) -> None:
         self.message_team.release()

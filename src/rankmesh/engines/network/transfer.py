@@ -51,7 +51,9 @@ class NetworkTransfer(Transfer[Arrival]):
 
     def finish(self, outcome: Arrival | BaseException) -> None:
         if self.outcome is None:
-            self.outcome = outcome
+            self.outcome = (
+                outcome if isinstance(outcome, Arrival) else self.engine.adapt_error(outcome)
+            )
             self.engine.context.pending.discard(self)
             self.engine.endpoint.flowing.discard(self)
             self.engine.endpoint.wake_waiters()

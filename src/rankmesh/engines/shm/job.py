@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from rankmesh import errors
@@ -53,6 +53,7 @@ class Job:
         self.process = process
         self.segment = process.segment
         self.slot = slot
+        self.rank = self.segment.slot(slot).rank  # In the world. A replacement's slot is another.
         self.settings = settings
         self.supervised = supervised
         self.hears_causes = supervised  # Someone records how each process ends.
@@ -86,6 +87,9 @@ class Job:
                 if slot != self.slot:
                     self.segment.slot(slot).request_status()
             os._exit(code)
+
+    def ranks_of(self, slots: Sequence[int]) -> Sequence[int]:
+        return [self.segment.slot(s).rank for s in slots] if self.segment.replaceable else slots
 
     def has_failed(self, slot: int) -> bool:
         return self.segment.slot(slot).state is SlotState.failed
@@ -124,7 +128,7 @@ class Job:
     def check_process(self) -> None:
         if self.process.forked:
             raise errors.Error(
-                f"this communicator belongs to rank {self.slot}, and this process is a fork of "
+                f"this communicator belongs to rank {self.rank}, and this process is a fork of "
                 "that rank; only the process that joined a job can communicate in it"
             )
 

@@ -16,8 +16,9 @@ from rankmesh.engines.shm.transfer import ShmTransfer
 class TeamEngine(GenericCollectives):
     message_team: Team
 
-    def __init__(self, job: Job, members: tuple[int, ...]) -> None:
-        super().__init__(members.index(job.slot), members, job.settings)
+    def __init__(self, job: Job, slots: tuple[int, ...]) -> None:
+        super().__init__(slots.index(job.slot), job.ranks_of(slots), job.settings)
+        self.slots = slots
         self.origin = self.job = job
         self.tracer = job.tracer
 

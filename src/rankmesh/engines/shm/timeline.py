@@ -28,7 +28,7 @@ def open_tracer(segment: Segment, slot: int, path: str) -> Tracer:
 
     append(json.dumps(path).encode())
     segment.slot(slot).trace = start
-    return Tracer(slot, append)
+    return Tracer(segment.slot(slot).rank, append)
 
 
 def _read_log(segment: Segment, slot: int) -> Iterator[bytes]:
@@ -55,7 +55,8 @@ def write_timeline(segment: Segment, say: Callable[[str], None] = _say) -> None:
             ending = notes.read_ending(segment, slot)
             if not ending and segment.slot(slot).state is SlotState.vanished:
                 ending = {"time": time.monotonic(), "cause": notes.VANISHED}
-            yield from rank_events(slot, (ending["time"], ending["cause"]) if ending else None)
+            rank = segment.slot(slot).rank
+            yield from rank_events(rank, (ending["time"], ending["cause"]) if ending else None)
             log = _read_log(segment, slot)
             next(log)
             yield from log

@@ -51,7 +51,7 @@ class ShmTransfer(Transfer[Arrival]):
                     elif self._may_be_taken_back and operation.outcome is Outcome.abandoned:
                         self._is_taken_back = True
                     else:
-                        self._outcome = self._error(operation)
+                        self._outcome = self.engine.adapt_error(self._error(operation))
                     self.operation = None
         return self.operation is None
 
@@ -72,7 +72,7 @@ class ShmTransfer(Transfer[Arrival]):
             operation = self.operation
             if operation is None or self.done():
                 return
-            note = failures.breakage_for(reason, self._job.slot)
+            note = failures.breakage_for(reason, self._job.rank)
             operation.abandon(0 if operation.address else notes.write_note(self._job.segment, note))
             if operation.outcome is not Outcome.success:
                 self._outcome, self.operation = reason, None
@@ -179,16 +179,17 @@ class ShmTransfer(Transfer[Arrival]):
         if outcome is Outcome.broken and operation.broken > 0:
             return failures.broken(failed, notes.read_note(self._job.segment, operation.broken))
         rank = operation.culprit if outcome is Outcome.lost else -1 - operation.broken
-        slot = engine.members[rank]
+        member = engine.members[rank]
         if departure := engine.departure_of(rank):
             cause, orderly = departure
             orderly = orderly and outcome is Outcome.lost
-            return failures.lost(failed, slot, cause, orderly, self.hint())
+            return failures.lost(failed, member, cause, orderly, self.hint())
+        slot = operation.slot_of(rank)
         cause = self._job.fate_of(slot) or (
             failures.FREED if operation.has_freed(rank) else "gave up a collective"
         )
         orderly = outcome is Outcome.lost and not self._job.has_failed(slot)
-        return failures.lost(failed, slot, cause, orderly, self.hint())
+        return failures.lost(failed, member, cause, orderly, self.hint())
 
 
 def _name_spec(fields: tuple[Any, ...] | None) -> str:

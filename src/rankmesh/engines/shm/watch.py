@@ -122,18 +122,18 @@ class Watch:
     def _search_this_host(self, _: WaitState) -> None:
         segment = self._segment
         wait_states = find_deadlock(
-            self._slot,
-            range(segment.slot_count),
-            lambda slot: notes.read_wait_state(segment, slot),
+            segment.slot(self._slot).rank,
+            notes.ranks_of_job(segment),
+            lambda rank: notes.read_wait_state(segment, segment.slot(rank).newest),
             time.monotonic(),
         )
         if wait_states:
             self.give_verdict(wait_states, report_deadlock(wait_states))
 
-    def give_verdict(self, slots: Iterable[int], report: str) -> None:
+    def give_verdict(self, ranks: Iterable[int], report: str) -> None:
         verdict = notes.write_note(self._segment, {"time": time.monotonic(), "report": report})
-        for slot in slots:
-            self._segment.slot(slot).verdict = verdict
+        for rank in ranks:
+            self._segment.slot(self._segment.slot(rank).newest).verdict = verdict
 
 
 def _rows(wait: Wait) -> list[Waiting]:

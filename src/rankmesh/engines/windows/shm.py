@@ -53,11 +53,14 @@ class _NativeWait(WindowTransfer):
             return deadlock
         if broken > 0:
             return failures.broken(self.name_failure(), notes.read_note(job.segment, broken))
-        slot = self.engine.members[-1 - broken if broken else rank]
-        cause = job.fate_of(slot) or ("gave up a call" if broken else "has freed the window")
-        hint = "it holds the lock" if native.is_for_lock else ""
-        hint = "it left an accumulate half done" if native.is_for_update else hint
-        return failures.lost(self.name_failure(), slot, cause, False, "" if broken else hint)
+        rank = -1 - broken if broken else rank
+        cause = job.fate_of(self.engine.slots[rank])
+        cause = cause or ("gave up a call" if broken else "has freed the window")
+        hint = "it left an accumulate half done" if native.is_for_update and not broken else ""
+        if native.is_for_lock and not broken:
+            native.accept_loss(rank)
+            hint = "it held the lock, which is now free"
+        return failures.lost(self.name_failure(), self.engine.members[rank], cause, False, hint)
 
 
 def _wait_long(engine: ShmWindowEngine, call: str, native: WindowWait) -> None:

@@ -1,0 +1,158 @@
+"""Watching a job that goes on after it has lost a rank, with or without a replacement."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+
+from rankmesh._native import SlotState
+from rankmesh.bootstrap.torch_variables import RESTART_VARIABLES
+from rankmesh.engines.shm import notes
+from rankmesh.engines.shm.notes import Ending
+from rankmesh.launcher.process_set import ProcessSet
+from rankmesh.launcher.supervisor import Supervisor
+
+
+class LossSupervisor(Supervisor):
+    pause = 0.02  # The survivors wait to hear how a rank has ended.
+
+    def __init__(
+        self,
+        process_set: ProcessSet,
+        announce: Callable[[int, Ending], None],
+        grace: float,
+        restart: Callable[[int, dict[str, str]], None] | None,
+        max_restarts: int,
+    ) -> None:
+        """`restart(slot, variables)` starts a replacement. It is None if there are to be none."""
+        super().__init__(process_set, announce, grace)
+        self.losses: dict[int, Ending] = {}  # By slot.
+        self._restart = restart
+        self._max_restarts, self._restarts = max_restarts, 0
+        self._ranks = process_set.slots
+        self._segment = process_set.segment
+        self._dying: dict[int, float] = {}  # When each is killed, if it has not exited by then.
+        self._dismissed: set[int] = set()
+        self._newest_losses: dict[int, int] = {}  # Slots, by rank, until a replacement has joined.
+        if restart:
+            self._segment.replaceable = len(self._ranks) if max_restarts else -1
+
+    def watch(self, satisfied: Callable[[], bool] = lambda: False) -> None:
+        try:
+            super().watch(satisfied)
+            self._judge()
+        finally:
+            del self._segment  # A traceback may keep this object, and must not keep the memory.
+
+    def unrepaired(self) -> dict[int, Ending]:
+        segment = self.process_set.segment
+        return {
+            rank: self.losses[slot]
+            for rank, slot in self._newest_losses.items()
+            if (newest := segment.slot(rank).newest) == slot or newest in self._dismissed
+        }
+
+    def _is_stopping(self) -> bool:
+        return bool(self.failures or self._signals or self.process_set.screens[0].is_closed)
+
+    def _survives(self, slot: int, ending: Ending) -> bool:
+        if slot in self._dismissed:
+            return True
+        is_last_try = self._segment.slot(slot).rank != slot and self._segment.replaceable < 0
+        if ending.get("aborts") or is_last_try or self._is_stopping():
+            return False
+        self.losses[slot] = ending
+        self._newest_losses[self._segment.slot(slot).rank] = slot
+        self._dying[slot] = time.monotonic() + self._grace
+        return True
+
+    def _collect_failures(self) -> None:
+        super()._collect_failures()
+        process_set = self.process_set
+        if self._is_stopping():
+            self._stop_replacing()
+        for slot, deadline in list(self._dying.items()):
+            # Its files and ports are to be free for the replacement.
+            if slot not in process_set.running:
+                del self._dying[slot]
+                self._see_off(slot)
+            elif time.monotonic() >= deadline:
+                self._dying[slot] = math.inf
+                process_set.send_signal(signal.SIGKILL, [slot])
+        if process_set.exits.keys() - self.ranks.keys():  # A replacement could not be started.
+            self._collect_failures()
+        elif self._restarts and not self._dying:
+            self._end_vain_waits()
+
+    def _stop_replacing(self) -> None:
+        if self._restart:
+            self._segment.replaceable = -1
+
+    def _see_off(self, slot: int) -> None:
+        process_set, segment, ending = self.process_set, self._segment, self.losses[slot]
+        process_set.remove(slot)
+        segment.reclaim(slot)
+        rank = segment.slot(slot).rank
+        loss = f"rank {rank} {ending['cause']}" + f" ({ending.get('site')})" * ("site" in ending)
+        if rank >= segment.replaceable or segment.slot(slot).state is not SlotState.failed:
+            is_spent = self._restart and self._restarts == self._max_restarts
+            process_set.say(loss + "; no restart is left" * bool(is_spent))
+            return
+        assert self._restart
+        self._restarts += 1
+        process_set.say(f"{loss}; replacing it (restart {self._restarts} of {self._max_restarts})")
+        counts = map(str, (self._restarts, self._max_restarts))
+        variables = dict(zip(RESTART_VARIABLES, counts, strict=True))
+        new = segment.add_replacement(rank)
+        with process_set.reporting_start(new):
+            self._restart(new, variables)
+        if self._restarts == self._max_restarts:
+            self._stop_replacing()
+
+    def _end_vain_waits(self) -> None:
+        """Replacements wait for a survivor's `repair`, and there may be no survivor."""
+        segment, running = self._segment, list(self.process_set.running)
+        for slot in running:
+            place = segment.slot(slot)
+            if place.rank == slot or place.world or place.state is not SlotState.running:
+                return
+        slots = [segment.slot(rank).newest for rank in self._ranks]
+        if set(slots) <= set(running) - self._dismissed:
+            world = notes.with_identity(notes.World(slots=slots, replaced=list(self._ranks)))
+            notes.offer_world(segment, notes.write_note(segment, world))
+            return
+        for slot in set(running) - self._dismissed:
+            self._dismissed.add(slot)
+            self.process_set.send_signal(signal.SIGKILL, [slot])
+            rank = segment.slot(slot).rank
+            self.process_set.say(
+                f"stopped the replacement of rank {rank}: no rank is left to repair"
+            )
+
+    def _choose_root(self, candidates: list[int]) -> None:
+        """If the job ends of errors that only follow from a loss, that loss is its cause."""
+        is_vague = self.root is None and all(self.failures[s].get("secondary") for s in candidates)
+        if candidates and is_vague and (causes := self._causes()):
+            self.failures[causes[0]] = self.losses[causes[0]]
+            candidates = causes[:1]
+        super()._choose_root(candidates)
+
+    def _causes(self) -> list[int]:
+        """The losses that are no reaction to another. Each rank's last comes ahead of the rest."""
+        last = set(self._newest_losses.values())
+        return sorted(
+            (slot for slot, ending in self.losses.items() if not ending.get("secondary")),
+            key=lambda slot: (slot not in last, self.losses[slot]["time"]),
+        )
+
+    def _judge(self) -> None:
+        """The job has failed if no rank finished, or if one did not handle the loss of another."""
+        unrepaired = self.unrepaired()
+        if self.root is not None or self._signals or not unrepaired:
+            return
+        unhandled = [rank for rank, ending in unrepaired.items() if ending.get("secondary")]
+        states = {self._segment.slot(self._segment.slot(r).newest).state for r in self._ranks}
+        if unhandled or SlotState.finished not in states:
+            slot = [*self._causes(), *self._newest_losses.values()][0]
+            self.failures[slot] = self.losses[slot]
+            super()._choose_root([slot])
