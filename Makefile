@@ -16,7 +16,7 @@ CPP := $(shell find native tests/native -name '*.?pp')
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
 	bench-adapter bench-busy compiled-libraries bench-everyday-engines mistakes soak tsan asan clean \
-	bench-autograd bench-jit
+	bench-autograd bench-jit bench-recovery
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -87,6 +87,9 @@ bench-autograd: $(VENV)/tools
 bench-jit: $(VENV)/tools
 	$(BIN)/python benchmarks/jit.py $(ARGS)
 
+bench-recovery: $(VENV)/tools
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
+
 bench-gradients: $(VENV)/tools
 	$(BIN)/python benchmarks/gradients.py $(ARGS)
 
@@ -109,6 +112,7 @@ mistakes: $(VENV)/tools
 soak: $(VENV)/tools
 	for ranks in 2 3 8; do $(BIN)/rankmesh run -n $$ranks tests/soak.py 1000000 || exit; done
 	$(BIN)/python tests/soak_kills.py 200
+	$(BIN)/python tests/soak_recovery.py 2000
 	for ranks in 2 3; do $(BIN)/rankmesh run -n $$ranks tests/interrupts.py 100000 || exit; done
 
 # The algorithms by their numbers in native/job/tuning.hpp.

@@ -80,6 +80,8 @@ class Calls:
         check(found["w"], total(range(self.comm.size), step, 3000), "gradients")
 
     def locked_count(self, step, _):
+        if self.comm.engine != "shm":
+            return
         window = self.window = self.window or self.comm.window(1000, np.int64)
         before = window.get(0, 0)
         window.fence()

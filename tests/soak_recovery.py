@@ -19,7 +19,7 @@ from pathlib import Path
 import jobs
 
 RANK = Path(__file__).with_name("recovery_rank.py")
-MOST_SHARED_GROWTH, MOST_PRIVATE_GROWTH = 16 * 2**10, 16 * 2**10  # Bytes for each kill.
+MOST_SHARED_GROWTH, MOST_PRIVATE_GROWTH = 4096, 4096  # Bytes for each kill.
 
 
 class Log:
@@ -102,7 +102,8 @@ def disturb(rng, candidates, most):
 
 def start(directory, size, how, seed, *flags):
     command = [*jobs.RANKMESH, "run", "-n", size, *flags, RANK, how, seed]
-    return jobs.Started(command, directory)
+    # So that malloc gives large arrays back, and a rank's size shows what it holds.
+    return jobs.Started(command, directory, env={"MALLOC_MMAP_THRESHOLD_": 2**17})
 
 
 def soak_replacing(directory, rng, size, kills):
@@ -111,7 +112,7 @@ def soak_replacing(directory, rng, size, kills):
     with start(directory, size, "repair", rng.random(), *flags) as job:
         log, killed, samples = Log([job]), [], []
         log.wait_for(lambda: len(log.ready) == size, "the ranks to start")
-        spared = rng.choice(list(log.ready)) if kills >= 50 else None
+        spared = rng.choice(list(log.ready)) if kills >= 200 else None
 
         def candidates():
             living = children_of(job.pid)
@@ -134,15 +135,13 @@ def soak_replacing(directory, rng, size, kills):
     jobs.assert_gone([*log.ready, *killed])
     if not spared:
         return None
+    # A job uses the least right after a recovery, so the minima show what it keeps for good.
+    quarter = len(samples) // 4
     early, late = (
-        medians(samples[len(samples) // 4 : len(samples) // 2]),
-        medians(samples[-len(samples) // 4 :]),
+        [min(column) for column in zip(*rows, strict=True)]
+        for rows in (samples[quarter : 2 * quarter], samples[-quarter:])
     )
     return [(b - a) / (late[0] - early[0]) for a, b in zip(early[1:], late[1:], strict=True)]
-
-
-def medians(rows):
-    return [sorted(column)[len(column) // 2] for column in zip(*rows, strict=True)]
 
 
 def soak_shrinking(directory, rng, size, kills, has_launcher):

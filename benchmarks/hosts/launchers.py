@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-LAUNCHERS = ("mpich", "openmpi", "torchrun")
+LAUNCHERS = ("mpich", "openmpi", "openmpi-ulfm", "torchrun")
 OPENMPI_HOME = Path(__file__).resolve().parents[2] / "build/peers/openmpi"
 
 Plan = tuple[dict[str, str], dict[str, list[str]]]  # Variables, and a command by host.
@@ -31,6 +31,7 @@ class Launchers:
         if not find_spec(package):
             raise Unavailable(f"{launcher} needs {package}")
         planners = {"mpich": self._mpich, "openmpi": self._openmpi, "torchrun": self._torchrun}
+        planners["openmpi-ulfm"] = lambda ranks: self._openmpi(ranks, "--with-ft ulfm")
         return planners[launcher](ranks)
 
     def _mpich(self, ranks: Mapping[str, int]) -> Plan:
@@ -46,7 +47,7 @@ class Launchers:
         flags += f" -bind-to {_binding(ranks)}"
         return variables, {_first(ranks): [str(mpiexec), *flags.split()]}
 
-    def _openmpi(self, ranks: Mapping[str, int]) -> Plan:
+    def _openmpi(self, ranks: Mapping[str, int], more_flags: str = "") -> Plan:
         home = self._openmpi_home
         library = next(home.glob("lib/libmpi.so.*"), None)
         if library is None:
@@ -56,7 +57,7 @@ class Launchers:
         flags = (
             f"--allow-run-as-root --mca plm_rsh_agent {self._ssh} --host {_placement(ranks)} "
             f"--mca pml ob1 --mca btl self,sm,tcp --bind-to {_binding(ranks)} "
-            f"--mca mpi_yield_when_idle {int(not _have_own_cpus(ranks))}"
+            f"--mca mpi_yield_when_idle {int(not _have_own_cpus(ranks))} {more_flags}"
         )
         return variables, {_first(ranks): [str(home / "bin/mpiexec"), *flags.split()]}
 

@@ -60,7 +60,7 @@ void Link::send(int slot, FrameType type, Packet packet, i64 body_bytes) {
   std::memset(packet.data(), 0, sizeof(FrameHead));
   new (packet.data()) FrameHead{rank, type, false, body_bytes};
   std::lock_guard lock(lock_);
-  if (is_finished_ && type != FrameType::last) return;
+  if ((is_finished_ && type != FrameType::last) || peers_[slot].is_lost) return;
   if (type < FrameType::control) ++peers_[slot].frames_sent;
   transmit(slot, std::move(packet));
 }
@@ -101,7 +101,7 @@ std::optional<Link::Incoming> Link::peek(bool& has_moved) {
     } else if (type == FrameType::control) {
       tell({sender, std::string(body)});
     } else {
-      --open_peers_;
+      note_finished(sender);
     }
     has_moved |= type < FrameType::control;
     skip();

@@ -70,6 +70,7 @@ class Link {
   // Deadlocks are found only if no frame is on its way. These counts leave out `control` frames.
   struct Peer {
     std::atomic<i64> frames_sent, frames_received;
+    std::atomic<bool> has_finished, is_lost;
     // The rest is under the mailbox's lock.
     i64 debt, owed;            // The credit that this rank has used, and that the peer has.
     bool is_full, knows_full;  // The peer's mailbox, and what the peer was told of this rank's.
@@ -115,6 +116,9 @@ class Link {
   std::deque<News> serve(Process& process, i64 timeout_ns);
 
   void finish(int copies);  // Sends everyone so many `last` frames.
+  // No frame is to be expected from it, since it has sent its last, or is lost.
+  void note_finished(int slot) { open_peers_ -= !peers_[slot].has_finished.exchange(true); }
+  void note_lost(int slot) { peers_[slot].is_lost = true, note_finished(slot); }
   int open_peers() const { return open_peers_; }
   virtual void close() = 0;  // The library is never called again.
 

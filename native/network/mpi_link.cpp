@@ -11,15 +11,22 @@ constexpr int kFrameTag = 0;
 
 // After an error a frame is missing, so nothing later can be trusted.
 bool MpiLink::succeeds(int code, const char* function) {
-  if (code == 0) return true;
+  if (code == 0 || std::ranges::count(api_.loss_codes, code)) return code == 0;
   is_closed_ = true;
   tell({kLibrary, std::string(function) + " gave error " + std::to_string(code)});
   return false;
 }
 
+bool MpiLink::succeeds(int code, const char* function, Request& request) {
+  if (succeeds(code, function)) return true;
+  if (!is_closed_) request.has_ended = request.is_lost = true;
+  return false;
+}
+
 bool MpiLink::test(Request& request) {
   int flag = 0;
-  if (!request.has_ended && succeeds(api_.test(&request.handle, &flag, status_), "MPI_Test")) {
+  if (!request.has_ended &&
+      succeeds(api_.test(&request.handle, &flag, status_), "MPI_Test", request)) {
     request.has_ended = flag;
   }
   return request.has_ended;
@@ -30,7 +37,8 @@ void MpiLink::transmit(int slot, Packet packet) {
   Request& request = sends_.emplace_back(0, std::move(packet));
   const int code = api_.isend(request.packet.data(), int(request.packet.bytes()), api_.byte, slot,
                               kFrameTag, api_.comm, &request.handle);
-  if (succeeds(code, "MPI_Isend") && test(request)) return sends_.pop_back();
+  succeeds(code, "MPI_Isend", request);
+  if (!is_closed_ && test(request)) return sends_.pop_back();
   under_way_ = true;
   note_busy();
 }
@@ -51,7 +59,7 @@ bool MpiLink::begin_receive() {
   MpiApi::Handle message = *probed_;
   probed_.reset();
   return succeeds(api_.imrecv(request.packet.data(), bytes, api_.byte, &message, &request.handle),
-                  "MPI_Imrecv");
+                  "MPI_Imrecv", request);
 }
 
 // The oldest of any one sender, so that a suspended rank holds up no other.
@@ -60,7 +68,8 @@ Packet MpiLink::take_received() {
     if (std::ranges::find(receives_.begin(), each, each->source, &Request::source) != each)
       continue;
     if (!test(*each)) continue;
-    Packet packet = std::move(each->packet);
+    if (each->is_lost) has_gap_[each->source] = true;
+    Packet packet = has_gap_[each->source] ? Packet() : std::move(each->packet);
     receives_.erase(each);
     return packet;
   }

@@ -19,11 +19,13 @@ struct MpiApi {
   Handle comm, byte;
   int any_source;
   int source_index;  // Among the ints of an MPI_Status.
+  std::vector<int>
+      loss_codes;  // The errors by which a fault-tolerant MPI says that a peer is lost.
 };
 
 class MpiLink final : public Link {
  public:
-  MpiLink(int rank, int size, MpiApi api) : Link(rank, size, true), api_(api) {}
+  MpiLink(int rank, int size, MpiApi api) : Link(rank, size, true), api_(std::move(api)) {}
 
   bool is_busy() override { return under_way_.load(std::memory_order_relaxed) || has_windows; }
   void close() override;
@@ -33,19 +35,21 @@ class MpiLink final : public Link {
     MpiApi::Handle handle = 0;
     Packet packet;
     int source = 0;
-    bool has_ended = false;
+    bool has_ended = false, is_lost = false;
   };
 
   void transmit(int slot, Packet packet) override;
   Packet receive() override;
   bool succeeds(int code, const char* function);
+  bool succeeds(int code, const char* function, Request& request);
   bool test(Request& request);
   bool begin_receive();
   Packet take_received();
 
   const MpiApi api_;
   std::deque<Request> sends_, receives_;
-  std::optional<MpiApi::Handle> probed_;  // A message for which there was no memory.
+  std::vector<bool> has_gap_ = std::vector<bool>(size);  // By sender: one of its packets is lost.
+  std::optional<MpiApi::Handle> probed_;                 // A message for which there was no memory.
   alignas(8) int probe_status_[16], status_[16];
   std::atomic<bool> under_way_ = false;
   bool is_closed_ = false;

@@ -165,7 +165,7 @@ class TorchLink final : public Link {
 
 std::shared_ptr<Link> make_mpi_link(int rank, int size, std::array<std::uintptr_t, 5> functions,
                                     MpiApi::Handle comm, MpiApi::Handle byte, int any_source,
-                                    int source_index) {
+                                    int source_index, std::vector<int> loss_codes) {
   const auto [isend, improbe, imrecv, test, get_count] = functions;
   const MpiApi api{reinterpret_cast<decltype(api.isend)>(isend),
                    reinterpret_cast<decltype(api.improbe)>(improbe),
@@ -175,7 +175,8 @@ std::shared_ptr<Link> make_mpi_link(int rank, int size, std::array<std::uintptr_
                    comm,
                    byte,
                    any_source,
-                   source_index};
+                   source_index,
+                   std::move(loss_codes)};
   sys::Mutex::lock_without_gil = [](sys::Mutex& mutex) {
     std::optional<ReleasedGil> released;
     if (PyGILState_Check()) released.emplace();
@@ -252,6 +253,7 @@ void bind_link(nb::module_& module) {
       .def_prop_ro("is_busy", &Link::is_busy)
       .def("note_windows",
            [](Link& self, bool has_any) { self.has_windows = has_any, self.wake(); })
+      .def("note_lost", &Link::note_lost)
       .def_prop_ro("open_peers", &Link::open_peers)
       .def("close", &Link::close)
       .def("send_until_closed", [](Link& self) { as_torch_link(self).send_until_closed(); })

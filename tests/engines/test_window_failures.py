@@ -39,7 +39,7 @@ def test_a_killed_holder_gives_the_waiters_peer_error(tmp_path, held):
     assert len(lines) == 2
     for rank, line in zip((0, 2), lines, strict=True):
         start = f"1 lock(rank=2) on 'world/window' at job.py:11 failed on rank {rank}: rank 1 "
-        assert line.startswith(start) and "SIGKILL" in line and line.endswith("it holds the lock")
+        assert line.startswith(start) and "SIGKILL" in line and line.endswith("which is now free")
 
 
 def test_a_death_inside_an_accumulate_gives_peer_error(tmp_path):

@@ -31,7 +31,7 @@ from rankmesh.engines.contract import Engine
 from rankmesh.engines.hierarchical.engine import SpanningEngine
 from rankmesh.engines.network.collectives.engine import NetworkEngine
 from rankmesh.engines.network.network import Network
-from rankmesh.engines.network.transports.base import Transport
+from rankmesh.engines.network.transports.base import Transport, mpi_tolerates_losses
 from rankmesh.engines.shm.job import Job
 from rankmesh.geometry.placement import Placement
 from rankmesh.settings import GRACE_SECONDS, Settings
@@ -76,7 +76,7 @@ def join(rendezvous: Rendezvous, settings: Settings, *, ends_job: bool = False) 
     if rendezvous.mpi_comm is not None:
         _keep_mpi_world(engine.job, rendezvous.mpi_comm)
     if is_one_host and settings.engine in (None, "shm"):
-        if rendezvous.mpi_comm is not None:
+        if rendezvous.mpi_comm is not None and not mpi_tolerates_losses():
             _abort_mpi_after_failure(engine.job)
         return as_world(engine)
     engine.free()

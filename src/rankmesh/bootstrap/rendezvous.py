@@ -18,6 +18,7 @@ from rankmesh.bootstrap.stores import Store
 from rankmesh.bootstrap.torch_variables import has_own_address
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.wording import name_error, name_ranks
+from rankmesh.engines.network.transports.base import mpi_tolerates_losses
 
 _EXTRAS = {"mpi4py.MPI": "mpi", "torch.distributed": "torch"}
 
@@ -39,6 +40,8 @@ def require(module: str, needer: str, advice: str = "") -> Any:
 
 def start_mpi(needer: str, advice: str = "") -> Any:
     """mpi4py.MPI, initialised. Any other call into MPI would kill the process."""
+    if mpi_tolerates_losses():  # After a loss, the barrier in MPI_Finalize may never end.
+        os.environ.setdefault("OMPI_MCA_async_mpi_finalize", "1")
     mpi = require("mpi4py.MPI", needer, advice)
     if mpi.Is_finalized():
         raise errors.Error(f"{needer} MPI, and the program has already called MPI.Finalize")

@@ -13,6 +13,7 @@ from rankmesh.core.methods import planned
 from rankmesh.core.plans import CollectivePlan, Plan
 from rankmesh.deferred import np
 from rankmesh.diagnostics.calls import Call, Purpose
+from rankmesh.engines.network.transports.base import mpi_tolerates_losses
 from rankmesh.engines.shm.engine import ShmEngine
 from rankmesh.engines.shm.team_engine import TeamEngine
 from rankmesh.engines.windows.contract import EngineWindow
@@ -82,6 +83,11 @@ def open_window(
             f"there are no windows on {comm.name!r}, whose engine is {engine.name}: they need "
             "ranks that share memory on one host, or MPI between the hosts. Start the job with "
             "mpiexec, or use split_by_host()"
+        )
+    if not is_on_one_host and mpi_tolerates_losses():
+        raise UnsupportedError(
+            f"there are no windows on {comm.name!r}, since MPI's own do not outlive a lost rank. "
+            "Start the job without --with-ft, or use split_by_host()"
         )
     with comm._refusing(Kind.all_gather, Purpose.window):
         call, nbytes, detail, own = make_part()

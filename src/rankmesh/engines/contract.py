@@ -239,9 +239,10 @@ class Engine(ABC):
         """Like `revoke`, for a reason that another rank has given."""
         self.revoke(broken("", note))
 
-    def descend_from(self, parent: Engine) -> None:
+    def descend_from(self, parent: Engine, is_successor: bool = False) -> None:
+        """A successor takes the place of its parent, and has only the ancestors that are whole."""
         for descendants in parent.ancestry:
-            if not descendants.is_closed:
+            if not (descendants.is_closed or (is_successor and descendants.revocation)):
                 self.ancestry.append(descendants)
                 descendants.add(self)
 
@@ -272,8 +273,8 @@ class Engine(ABC):
     def _cannot_recover(self, call: str) -> UnsupportedError:
         return UnsupportedError(
             f"{self.label!r} is on the {self.name} engine, which has no {call}(): a job outlives a "
-            "lost rank only on the shared memory of one host, or on an MPI that has fault "
-            "tolerance. Save checkpoints, and restart the job from the last one"
+            "lost rank only on the shared memory of one host, or under Open MPI's `mpiexec "
+            "--with-ft ulfm`. Save checkpoints, and restart the job from the last one"
         )
 
     def free_after_tasks(self) -> None:

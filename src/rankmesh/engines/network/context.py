@@ -1,13 +1,21 @@
 """What a rank knows of one communicator's traffic across the transport."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankmesh._native import Span
 from rankmesh.diagnostics.failures import Breakage
 from rankmesh.engines.descendants import Descendants
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.network.transports.base import Library
+
+
+class Ballots(NamedTuple):
+    """What has come of one round of recovery.py, by the senders' ranks in the world."""
+
+    votes: dict[int, Any]
+    estimates: dict[int, Any]
 
 
 class Context:
@@ -29,6 +37,10 @@ class Context:
         self.on_desertion: Callable[[], None] = lambda: None  # Once all members have let go.
         self.is_closed = False
         self.descendants = Descendants()
+        self.ballots: dict[int, Ballots] = {}  # By round.
+        self.rounds = 0
+        self.deciding = threading.Lock()
+        self.unanswered: Any = None  # A round whose caller gave up.
         self._endings = endings
 
     @property

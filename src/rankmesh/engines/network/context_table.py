@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from rankmesh._native import Span
 from rankmesh.diagnostics.failures import Breakage
 from rankmesh.diagnostics.wording import name_error
 from rankmesh.engines.network import frames
-from rankmesh.engines.network.context import Context
+from rankmesh.engines.network.context import Ballots, Context
 from rankmesh.engines.network.endpoint import Endpoint
 from rankmesh.engines.network.frames import Departure
 from rankmesh.engines.shm import notes
@@ -30,6 +31,8 @@ class ContextTable:
             frames.LEFT: self._on_left,
             frames.BROKEN: self._on_broken,
             frames.REVOKED: self._on_revoked,
+            frames.VOTE: partial(self._on_ballot, "votes"),
+            frames.ESTIMATE: partial(self._on_ballot, "estimates"),
         }
 
     def all(self) -> list[Context]:
@@ -142,7 +145,7 @@ class ContextTable:
 
     def _forget_if_deserted(self, context: Context) -> None:
         others = context.others
-        if context.is_closed and others is not None and len(context.departures) >= len(others):
+        if context.is_closed and others is not None and self._have_left(context, others):
             del self._by_identity[context.identity]
             self._by_key.pop(context.key, None)
             self._endpoint.link.forget(self._endpoint.job.process, context.key)
@@ -150,6 +153,12 @@ class ContextTable:
             context.on_desertion()
             if context.library:
                 context.library.close()
+
+    def _have_left(self, context: Context, others: Sequence[int]) -> bool:
+        lost = self._endpoint.transport.lost
+        if len(context.departures) + len(lost) < len(others):
+            return False
+        return all(peer in context.departures or peer in lost for peer in others)
 
     def _on_left(self, peer: int, identity: bytes, issued: int, cause: str) -> None:
         context = self.find(identity)
@@ -164,3 +173,8 @@ class ContextTable:
         context = self.find(identity)
         context.break_with(note)
         context.descendants.revoke(note)
+
+    def _on_ballot(self, kind: str, peer: int, identity: bytes, number: int, value: object) -> None:
+        context = self.find(identity)
+        getattr(context.ballots.setdefault(number, Ballots({}, {})), kind)[peer] = value
+        context.review()

@@ -19,6 +19,8 @@ DEADLOCK: Final = 7
 ASK_STATUS: Final = 8  # These two are status.py's.
 STATUS: Final = 9
 REVOKED: Final = 10  # Like BROKEN, and also for all that derives from the communicator.
+VOTE: Final = 11  # These two are recovery.py's.
+ESTIMATE: Final = 12
 
 MOST_TEXT = 2000
 

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from rankmesh._native import Span, Team
 from rankmesh.diagnostics import failures
-from rankmesh.engines.contract import Transfer
+from rankmesh.engines.contract import Regrouped, Transfer
 from rankmesh.engines.network.context import Context
 from rankmesh.engines.network.network import Network
+from rankmesh.engines.network.recovery import decide
 from rankmesh.engines.network.transfer import NetworkTransfer, TransportEngine
+from rankmesh.errors import UnsupportedError
 
 T = TypeVar("T", bound=NetworkTransfer)
 
@@ -64,6 +66,31 @@ class MessageEngine(TransportEngine):
     def revoke_with_derived(self, note: failures.Breakage) -> None:
         self.job.check_process()
         self.network.contexts.revoke_with_derived(self.context, note)
+
+    def check_can_recover(self, call: str) -> None:
+        self.job.check_process()
+        if not self.network.transport.tolerates_losses:
+            super().check_can_recover(call)
+        if call == "repair":
+            raise UnsupportedError(
+                f"{self.label!r} is on the {self.name} engine, where nothing replaces a rank. Go on "
+                "with shrink(), or save checkpoints and restart the job from the last one"
+            )
+
+    def agree(self, flags: int) -> int:
+        decision = decide(self, flags)
+        assert isinstance(decision, int)
+        return decision
+
+    def regroup(self, replaces: bool) -> Regrouped:
+        while isinstance(survivors := decide(self, None), int):
+            continue
+        self.job.process.release_dead()
+        name = f"shrunk in round {self.context.rounds}".encode()
+        identity = hashlib.blake2b(self.context.identity + name, digest_size=32).digest()
+        engine = self.derive(survivors, identity)
+        engine.descend_from(self, is_successor=True)
+        return Regrouped(engine, identity)
 
     def lost_members(self) -> dict[int, str]:
         found = {rank: self.context.departure_of(each) for rank, each in enumerate(self.members)}

@@ -63,10 +63,14 @@ class ProgressThread:
 
     def start(self) -> None:
         """Called once the first communicator exists. The thread ends when the last has gone."""
-        self.transport.listen(self.job.process, self._losses.append)
+        self.transport.listen(self.job.process, self._note_loss)
         self.job.abort_elsewhere = self.abort
         progress_threads.append(self)
         self._thread.start()
+
+    def _note_loss(self, peer: int) -> None:
+        self._losses.append(peer)
+        self._link.wake()
 
     def _run(self) -> None:
         # A signal that came to this thread would not wake the main one.
@@ -182,7 +186,7 @@ class ProgressThread:
             return
         self._contexts.endings[peer] = ending
         self._unanswered.discard(peer)
-        if not ending.is_orderly and not self._culprit:
+        if not (ending.is_orderly or self._culprit or self.transport.tolerates_losses):
             self._culprit = f"rank {peer} {ending.cause}"
             self._give_up_at = min(self._give_up_at, time.monotonic() + GRACE_SECONDS + 0.5)
             if self._ends_job:
@@ -192,6 +196,8 @@ class ProgressThread:
             context.note_departure(peer)
 
     def _deadline(self) -> float:
+        if self._code and self.transport.tolerates_losses and not self._unanswered:
+            return 0
         return min(self._give_up_at, self._answers_due if self._unanswered else math.inf)
 
     def _stop(self) -> None:

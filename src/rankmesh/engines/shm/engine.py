@@ -73,7 +73,9 @@ class ShmEngine(TeamEngine):
         return self._recovery.agree(self, flags)
 
     def regroup(self, replaces: bool) -> Regrouped:
-        return take_world(self.job, self._recovery.regroup(self, replaces), self.team)
+        regrouped = take_world(self.job, self._recovery.regroup(self, replaces), self.team)
+        regrouped.engine.descend_from(self, is_successor=True)
+        return regrouped
 
     def free(self) -> None:
         vars(self).pop("_recovery", None)

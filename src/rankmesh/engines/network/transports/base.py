@@ -7,6 +7,7 @@ gives the library's own collectives.
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -42,6 +43,11 @@ class BackendCall(NamedTuple):
     is_even: bool  # All ranks know that every count of every rank is the same.
 
 
+def mpi_tolerates_losses() -> bool:
+    """`mpiexec --with-ft ulfm` sets this. No other MPI keeps the survivors of a rank working."""
+    return os.environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")
+
+
 class Library(ABC):
     """A communicator of the library's own. All members start the same things in the same order."""
 
@@ -59,11 +65,13 @@ class Transport(ABC):
     name: str
     link: Link
     aborts_all: bool  # Its `abort` ends the other ranks too.
+    tolerates_losses = False  # It goes on working after a rank is lost, and reports no other.
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
         self.peers = [peer for peer in range(size) if peer != rank]
+        self.lost: set[int] = set()  # Only if it tolerates that.
         self.lock = threading.RLock()
         self.helpers = Helpers()  # Whoever closes the transport dismisses them afterwards.
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import signal
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -18,8 +19,10 @@ from rankmesh.engines.network.transports.base import (
     Then,
     Transport,
     keep_for_good,
+    mpi_tolerates_losses,
 )
 from rankmesh.engines.network.transports.mpi_collectives import MpiLibrary, gives_numpys_result
+from rankmesh.engines.shm.job import flush_output
 from rankmesh.errors import UnsupportedError
 
 _LINK_FUNCTIONS = ("MPI_Isend", "MPI_Improbe", "MPI_Imrecv", "MPI_Test", "MPI_Get_count")
@@ -47,7 +50,9 @@ def _make_link(comm: MPI.Intracomm) -> Link:
     status.source = marker = 0x5A5A5A
     source_index = status.tomemory().cast("B").cast("i").tolist().index(marker)
     handles = comm.handle, MPI.BYTE.handle
-    return Link.on_mpi(comm.rank, comm.size, functions, *handles, MPI.ANY_SOURCE, source_index)
+    losses = [MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING] * mpi_tolerates_losses()
+    constants = MPI.ANY_SOURCE, source_index, losses
+    return Link.on_mpi(comm.rank, comm.size, functions, *handles, *constants)
 
 
 class MpiTransport(Transport):
@@ -62,10 +67,14 @@ class MpiTransport(Transport):
                 "engine='gloo'"
             )
         super().__init__(comm.rank, comm.size)
+        self.tolerates_losses = mpi_tolerates_losses()
+        self._on_loss: OnLoss = lambda peer: None
         self._comm = comm.Dup()
         self._parent = comm.Dup()  # Making a communicator may use its parent's tags.
         for each in (self._comm, self._parent):
             each.Set_errhandler(MPI.ERRORS_RETURN)
+        if self.tolerates_losses:
+            self._connect_all()
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.link = _make_link(self._comm)
         self._followed: dict[Then, Handle] = {}
@@ -76,12 +85,33 @@ class MpiTransport(Transport):
         _call_before_finalize(on_finalize)
 
     def listen(self, process: Process, on_loss: OnLoss) -> None:
-        """When a rank is lost, MPI's launcher ends the job."""
+        """Without fault tolerance, MPI's launcher ends the job when a rank is lost."""
+        self._on_loss = on_loss
+
+    def _connect_all(self) -> None:
+        """Open MPI 5.0 crashes if its first message to a rank comes after that rank's death."""
+        for distance in range(1, self.size):
+            after, before = (self.rank + distance) % self.size, (self.rank - distance) % self.size
+            self._parent.Sendrecv(b"", after, recvbuf=bytearray(), source=before)
+
+    def _find_losses(self) -> None:
+        # Until a loss is acknowledged, no probe for any source succeeds.
+        if self._is_closed or self._comm.Ack_failed() == len(self.lost):
+            return
+        failed, everyone = self._comm.Get_failed(), self._comm.Get_group()
+        for peer in set(failed.Translate_ranks(None, everyone)) - self.lost:
+            self.lost.add(peer)
+            self.link.note_lost(peer)
+            self._on_loss(peer)
+        failed.Free()
+        everyone.Free()
 
     def follow(self, handle: Handle, then: Then) -> None:
         self._followed[then] = handle
 
     def poll(self) -> bool:
+        if self.tolerates_losses:
+            self._find_losses()
         # Each test moves a little of a large message, so little else should come between.
         tests = range(max(_TESTS_PER_POLL // (len(self._followed) or 1), 1))
         for then, handle in [] if self._is_closed else list(self._followed.items()):
@@ -99,6 +129,8 @@ class MpiTransport(Transport):
         return op is Op.none or (kind is not Kind.exclusive_scan and gives_numpys_result(op, dtype))
 
     def make_library(self, members: Sequence[int], identity: bytes) -> Library | None:
+        if self.tolerates_losses:  # A loss could fail its making on some members only.
+            return None
         whole = self._parent.Get_group()
         group = whole.Incl(members)
         try:
@@ -132,6 +164,8 @@ class MpiTransport(Transport):
         self.link.finish(1)
         while self.link.open_peers or self.link.is_busy:
             self.link.serve(process, _CLOSING_NAP)
+            if self.tolerates_losses:
+                self._find_losses()
         self.link.close()
         with self.lock:
             self.poll()
@@ -146,6 +180,9 @@ class MpiTransport(Transport):
         MPI.COMM_WORLD.Abort(code)
 
     def desert(self, code: int) -> None:
+        if self.tolerates_losses:  # MPI then takes it for lost, where an abort would end all.
+            flush_output()
+            os._exit(code)
         self._is_closed = True
         self.link.close()
         signal.alarm(_SECONDS_FOR_ABORT)
