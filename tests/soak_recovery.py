@@ -1,4 +1,4 @@
-"""Kills ranks at random moments, in jobs that replace them, go on without them, or have no launcher.
+"""Kills ranks at random moments, in jobs that replace them or go on, with a launcher or none.
 
     python tests/soak_recovery.py KILLS [SEED]
 
@@ -107,7 +107,7 @@ def start(directory, size, how, seed, *flags):
 
 
 def soak_replacing(directory, rng, size, kills):
-    """Returns the growth of the shared, a spared rank's and the launcher's memory, for each kill."""
+    """Returns what the shared, a spared rank's and the launcher's memory gain for each kill."""
     flags = "--on-failure", "replace", "--max-restarts", 2 * kills
     with start(directory, size, "repair", rng.random(), *flags) as job:
         log, killed, samples = Log([job]), [], []
@@ -119,7 +119,7 @@ def soak_replacing(directory, rng, size, kills):
             return [pid for pid in living if pid != spared and pid not in killed]
 
         while len(killed) < kills:
-            killed += disturb(rng, candidates, kills - len(killed))
+            killed.extend(disturb(rng, candidates, kills - len(killed)))
             log.wait_for(lambda: not set(killed) & set(children_of(job.pid)), "the dead to go")
             log.wait_for(lambda: len(set(children_of(job.pid)) & log.ready.keys()) == size, "joins")
             log.wait_for_work()

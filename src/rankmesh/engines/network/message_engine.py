@@ -73,8 +73,8 @@ class MessageEngine(TransportEngine):
             super().check_can_recover(call)
         if call == "repair":
             raise UnsupportedError(
-                f"{self.label!r} is on the {self.name} engine, where nothing replaces a rank. Go on "
-                "with shrink(), or save checkpoints and restart the job from the last one"
+                f"{self.label!r} is on the {self.name} engine, where nothing replaces a rank. Go "
+                "on with shrink(), or save checkpoints and restart the job from the last one"
             )
 
     def agree(self, flags: int) -> int:

@@ -93,7 +93,8 @@ def _propose(engine: TeamEngine, votes: Consensus) -> int | list[int]:
     }
     calls = {vote >> _FLAG_BITS for vote in cast.values()}
     if _Call.agree in calls or not calls:
-        return functools.reduce(int.__and__, cast.values(), _FLAGS)
+        flags: int = functools.reduce(int.__and__, cast.values(), _FLAGS)
+        return flags
     segment, outcome = engine.job.segment, Regrouping()
     if len(calls) > 1:
         outcome["calls"] = [

@@ -45,7 +45,7 @@ class BackendCall(NamedTuple):
 
 def mpi_tolerates_losses() -> bool:
     """`mpiexec --with-ft ulfm` sets this. No other MPI keeps the survivors of a rank working."""
-    return os.environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")
+    return os.environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")  # noqa: SIM112
 
 
 class Library(ABC):

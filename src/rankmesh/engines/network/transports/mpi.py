@@ -49,10 +49,11 @@ def _make_link(comm: MPI.Intracomm) -> Link:
     status = MPI.Status()
     status.source = marker = 0x5A5A5A
     source_index = status.tomemory().cast("B").cast("i").tolist().index(marker)
-    handles = comm.handle, MPI.BYTE.handle
+    handles: tuple[int, int] = comm.handle, MPI.BYTE.handle
     losses = [MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING] * mpi_tolerates_losses()
-    constants = MPI.ANY_SOURCE, source_index, losses
-    return Link.on_mpi(comm.rank, comm.size, functions, *handles, *constants)
+    return Link.on_mpi(
+        comm.rank, comm.size, functions, *handles, MPI.ANY_SOURCE, source_index, losses
+    )
 
 
 class MpiTransport(Transport):
