@@ -17,6 +17,13 @@ nav:
       - windows.md
       - layouts.md
       - arrays.md
+      - array-indexing.md
+      - array-statistics.md
+      - array-linalg.md
+      - array-fft.md
+      - array-files.md
+      - array-scikit-learn.md
+      - array-functions.md
       - training.md
       - autograd.md
       - jax.md

@@ -88,9 +88,16 @@ def test_the_reference_has_the_public_names_and_no_others(tmp_path):
     html = "".join(page.read_text() for page in tmp_path.glob("reference/*.html"))
     shown = set(re.findall(r'<h\d id="(rankmesh\.[\w.]+)"', html))
 
-    assert not [name for name in shown if "._" in name]
-    for package in ("rankmesh", "rankmesh.array", "rankmesh.gradients"):
-        assert {f"{package}.{name}" for name in importlib.import_module(package).__all__} <= shown
+    arrays = [f"rankmesh.array{each}" for each in ("", ".linalg", ".fft", ".random")]
+    public = {
+        f"{package}.{name}"
+        for package in ("rankmesh", "rankmesh.gradients", *arrays)
+        for name in importlib.import_module(package).__all__
+    }
+    assert not public - shown
+    assert not [
+        name for name in shown - public if "._" in name or name.rpartition(".")[0] in arrays
+    ]
     assert shown >= {
         "rankmesh.Communicator.all_reduce",
         "rankmesh.Communicator.broadcast_object",

@@ -48,7 +48,7 @@ def test_every_name_and_signature_of_the_standard():
     info = xp.__array_namespace_info__()
     for ours, theirs, names in [
         (ra, xp, xp.__all__),
-        (ra.linalg, xp.linalg, xp.linalg.__all__),
+        (ra.linalg, xp.linalg, [*xp.linalg.__all__, "eig", "eigvals"]),
         (ra.fft, xp.fft, xp.fft.__all__),
         (
             ra.ShardedArray,
@@ -57,11 +57,18 @@ def test_every_name_and_signature_of_the_standard():
         ),
         (ra.__array_namespace_info__(), info, [n for n in dir(info) if n[0] != "_"]),
     ]:
-        for name in set(names) - NOT_OF_THE_STANDARD - {"__new__"}:
+        for name in set(names) - NOT_OF_THE_STANDARD - {"__new__", "__init__"}:
             assert name in getattr(ours, "__all__", dir(ours)), name
             if inspect.isroutine(getattr(theirs, name)):
                 assert_takes_the_same(getattr(ours, name), getattr(theirs, name), name)
     assert ra.__array_api_version__ == xp.__array_api_version__
+
+
+def test_the_table_of_functions_is_current():
+    from array_function_table import HEADING, PAGE, tables
+
+    written = HEADING + PAGE.read_text().partition(HEADING)[2]
+    assert written == tables(), "run tests/array_function_table.py"
 
 
 def placings(comm):
@@ -204,6 +211,10 @@ def test_functions_on_dtypes():
     assert ra.result_type(ra.int8, ra.uint8, 1) == ra.int16
     assert (ra.can_cast(ra.int8, ra.int16), ra.can_cast(ra.int16, ra.int8)) == (True, False)
     assert (ra.finfo(ra.complex64).bits, ra.iinfo(ra.uint8).max) == (32, 255)
+    for name in ("eps", "max", "min", "smallest_normal"):
+        assert repr(getattr(ra.finfo(ra.float32), name)) == repr(
+            getattr(xp.finfo(xp.float32), name)
+        )
     assert ra.broadcast_shapes((2, 1), (3,)) == (2, 3)
 
 
@@ -214,6 +225,7 @@ def test_a_single_element_is_a_number(comm):
     for show in (str, "{}".format, "{:8.3f}".format, round, lambda e: round(e, 2), np.asarray):
         assert show(a[2, 3]) == show(x[2, 3])
     assert (a.item(7), a.item(-1), a.item(3, 1)) == (x.item(7), x.item(-1), x.item(3, 1))
+    assert np.array_equal(np.linspace(a[0, 0], a[3, 4], 3), np.linspace(x[0, 0], x[3, 4], 3))
     total, place, sums = ra.sum(a > 1), ra.argmax(a[:, 0]), (a > 1).sum(axis=0)
     assert_equal(a[place, : place + 1], x[x[:, 0].argmax(), : x[:, 0].argmax() + 1])
     if comm.rank == 1:  # Every rank has these, so none needs the others.

@@ -23,7 +23,12 @@ def _sharded_among(values: Iterable[Any]) -> list[ShardedArray]:
 def _as_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_as_plain, value))
-    return np.asarray(value) if isinstance(value, ShardedArray) else value
+    if not isinstance(value, ShardedArray):
+        return value
+    plain = np.asarray(value)
+    if not value._shard.distribution.is_replicated:  # A write to this copy would be lost.
+        plain.flags.writeable = False
+    return plain
 
 
 def _needs_no_gather(args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
@@ -35,11 +40,7 @@ def _leave_to_numpy(
     name: str, function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
     """For a function that we lack, which is only possible if every rank has the whole arrays."""
-    arrays = _sharded_among([*args, *keywords.values()])
-    # A single element that another rank has would be a copy, which the function might write to.
-    if not arrays or not all(
-        a._needs_no_gather() and a._shard.distribution.is_replicated for a in arrays
-    ):
+    if not _needs_no_gather(args, keywords):
         raise TypeError(
             f"{name} is not supported on sharded arrays; apply it to the whole array, which "
             "gather() gives"

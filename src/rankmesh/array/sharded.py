@@ -199,7 +199,7 @@ class ShardedArray(Operators, Reducing, Methods, Conversions):
             root = None if root is None else rank_in(ranks.size, root, "root")
         return gather(self._shard, root)
 
-    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> ShardedArray:
+    def to_device(self, device: DeviceLike, /, stream: None = None) -> ShardedArray:
         """The array itself, if that device has the same ranks. A replicated one can go to fewer."""
         if stream is not None:
             raise ValueError(f"sharded arrays have no streams, so stream cannot be {stream!r}")

@@ -82,10 +82,8 @@ def apply_ufunc(
     if pieces is None and spare is None:
         return elementwise.compute(call, function, outs)
     block = result.block_shape(ranks.rank)
-    if pieces is None:
-        shifted, borders, cores = {}, [], [(slice(None),)] * bool(result.is_filled[ranks.rank])
-    else:
-        _, borders, cores = pieces
+    borders: list[Where] = pieces.borders if pieces else []
+    cores: list[Where] = pieces.cores if pieces else [()] * bool(result.is_filled[ranks.rank])
 
     columns = []  # For each operand, its part in each border and then in the core.
     for at, operand in enumerate(operands):

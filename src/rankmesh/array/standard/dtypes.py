@@ -1,7 +1,7 @@
 """The standard's dtypes and constants, which are NumPy's own, and the functions on dtypes."""
 
 import builtins
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -52,9 +52,22 @@ def can_cast(from_: Any, to: DTypeLike, /, casting: Any = "safe") -> builtins.bo
     return np.can_cast(_dtype_of(from_), to, casting)
 
 
-def finfo(type: Any, /) -> Any:
+class FloatInfo(NamedTuple):
+    """As `np.finfo`, with the Python floats that the standard demands."""
+
+    bits: int
+    dtype: DType
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+
+
+def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating-point dtype, or of an array's."""
-    return np.finfo(_dtype_of(type))
+    info = np.finfo(_dtype_of(type))
+    limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
+    return FloatInfo(info.bits, info.dtype, *limits)
 
 
 def iinfo(type: Any, /) -> Any:
