@@ -149,7 +149,9 @@ TRIALS = [
 
 
 @pytest.mark.ranks(1, 3, 4)
-@pytest.mark.parametrize("count", [8, pytest.param(30, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "count", [8, pytest.param(30, marks=[pytest.mark.exhaustive, pytest.mark.timeout(600)])]
+)
 def test_random_calls(comm, thinning, count):
     run_cases(comm, TRIALS, count // thinning)
 
