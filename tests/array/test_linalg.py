@@ -221,6 +221,11 @@ def test_large_matrices_stay_cut_and_have_lapacks_signs(comm, dtype):
         case.check(result, function(x), 1000)
 
 
+@pytest.mark.ranks(2, 5)
+def test_tall_factors_at_other_rank_counts(comm, thinning):
+    run_cases(comm, [qr, ill_conditioned_factors], 8 // thinning)
+
+
 @pytest.mark.ranks(3)
 def test_a_stack_stays_where_it_is(comm):
     x = Case(comm, 0).normal((7, 3, 3))

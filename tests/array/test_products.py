@@ -43,6 +43,7 @@ def vecdot(case):
     arrays = draw(case, shape, other[case.pick(0, len(shape) + axis) :])[:: case.pick(1, -1)]
     compare = case.pick(case.compare, case.compare_standard)
     compare(case.pick("vecdot", "linalg.vecdot"), arrays, axis=axis)
+    case.compare("vecdot", arrays, axis=axis, keepdims=True)
     if hasattr(np, "matvec"):
         m, n = case.lengths(2)
         case.compare("matvec", draw(case, (*shape[1:], m, n), (*other[2:], n)))
@@ -194,6 +195,7 @@ def test_outs_dtypes_and_sublists(comm):
     assert_equal(out, x.astype(float) @ x.T)
     assert_equal(np.einsum(a, [0, ...], x, [30, 0], [..., 30]), (x @ x).T)
     assert_equal(np.dot(a.astype("m8[s]"), 2), x.astype("m8[s]") * 2)
+    assert_equal(np.outer(a[0].astype("m8[s]"), [1, 2]), np.outer(x[0].astype("m8[s]"), [1, 2]))
     with pytest.raises(ValueError, match="read-only"):
         np.diagonal(a).local[...] = 0
     a @= a

@@ -215,8 +215,9 @@ def _multiply(x: Array, of_x: Labels, y: Array, of_y: Labels, out: Array, labels
         stack, rest = array.shape[: len(batch)], array.shape[len(batch) :]
         return array.reshape(*stack, math.prod(rest[:count]), -1)
 
-    x = turned(x.astype(out.dtype, copy=False), of_x, rows, inner)
-    y = turned(y.astype(out.dtype, copy=False), of_y, inner, columns)
+    if out.dtype.kind != "m":  # A duration's factor stays a number.
+        x, y = x.astype(out.dtype, copy=False), y.astype(out.dtype, copy=False)
+    x, y = turned(x, of_x, rows, inner), turned(y, of_y, inner, columns)
     out = turned(out, labels, rows, columns)
     if not inner:
         new_axes = tuple(range(len(batch), x.ndim))

@@ -113,7 +113,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     """The matrix of Pearson's correlation coefficients."""
     with Call("corrcoef", *([x] if y is None else [x, y])) as call:
         arrays = [ShardedArray(each) for each in call.operands]
-    matrix = cov(*arrays, rowvar=rowvar, dtype=dtype)
+    matrix = cov(arrays[0], None if y is None else arrays[1], rowvar, dtype=dtype)
     if not matrix.ndim:
         value = matrix.gather()
         return value / value

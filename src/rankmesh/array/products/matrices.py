@@ -82,12 +82,17 @@ def _register(name: str, cores: tuple[str, str], *originals: Any) -> None:
         out: Any = None,
         *,
         axis: int | None = None,
+        keepdims: bool = False,
         dtype: Any = None,
         casting: Any = "same_kind",
     ) -> Any:
-        if axis is not None and cores[0] != cores[1]:
-            raise TypeError(f"{name} takes no axis")
-        return deliver(_vector_product(name, cores, x1, x2, axis, dtype, casting), out, casting)
+        if (axis is not None or keepdims) and cores[0] != cores[1]:
+            raise TypeError(f"{name} takes neither axis nor keepdims")
+        result = _vector_product(name, cores, x1, x2, axis, dtype, casting)
+        if keepdims:
+            place = (-1 if axis is None else axis) % (len(result.shape) + 1)
+            result = result.view((*[slice(None)] * place, None))
+        return deliver(result, out, casting)
 
 
 _register("vecdot", ("k", "k"), np.vecdot, np.linalg.vecdot)
