@@ -264,18 +264,19 @@ def test_results_stay_cut_and_balanced(comm):
     assert a.redistribute(None)[order].split is None
 
 
+@pytest.mark.parametrize(
+    "shape", [(3000, 600), pytest.param((900_000,), marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.ranks(3)
-def test_many_rounds_and_parts(comm):
+def test_many_rounds_and_parts(comm, shape):
     rng = np.random.default_rng(1)
-    for shape in ((900_000,), (3000, 600)):
-        x = rng.random(shape)
-        a, index = ra.shard(x, over=comm), rng.integers(len(x), size=len(x))
-        sizes = [len(x) - 9, 0, 9]
-        assert_equal(a[index], x[index])
-        a[ra.shard(index, over=comm, sizes=sizes)], x[index] = a, x.copy()
-        a[a > 0.5] *= 2
-        x[x > 0.5] *= 2
-        assert_equal(a, x)
+    x = rng.random(shape)
+    a, index = ra.shard(x, over=comm), rng.integers(len(x), size=len(x))
+    assert_equal(a[index], x[index])
+    a[ra.shard(index, over=comm, sizes=[len(x) - 9, 0, 9])], x[index] = a, x.copy()
+    a[a > 0.5] *= 2
+    x[x > 0.5] *= 2
+    assert_equal(a, x)
 
 
 @pytest.mark.exhaustive
@@ -292,6 +293,23 @@ def test_counting_into_a_plain_array(comm):
     assert counts.tolist() == [34, 33, 33, 0]
     np.add.at(bins, np.s_[:50], 2)
     assert bins.sum() == 199
+
+
+@pytest.mark.ranks(4)
+def test_operands_over_other_communicators(comm):
+    x, index = numbered((6, 4)), np.array([5, 0, 3, 3])
+    mesh, everywhere = comm.mesh(y=2, x=2), ra.shard(index, over=comm, split=None)
+    backwards = ra.shard(index, over=comm.subgroup([3, 2, 1, 0]))
+    for split in (None, {"y": 0}, {"y": 1, "x": 0}):
+        a, y = ra.shard(x, over=mesh, split=split), x.copy()
+        assert_equal(a[backwards], x[index])
+        a[backwards, 1], y[index, 1] = backwards, index
+        assert_equal(np.vstack([backwards, a]), np.vstack([index, y]))
+    halves = [ra.shard(x[:, 0], over=mesh["x"], split=split) for split in (0, None)]
+    if comm.rank < 2:  # The other half of the job takes no part.
+        for a in halves:
+            assert_equal(ra.take(a, everywhere), x[index, 0])
+            assert_equal(ra.concat([everywhere, everywhere, a[:1]]), np.r_[index, index, x[0, 0]])
 
 
 BAD = {

@@ -23,7 +23,8 @@ def is_split(shard: Shard) -> bool:
 
 def leading(shards: Iterable[Shard]) -> Shard:
     """The operand whose cuts a result takes: the largest that is split."""
-    return max(shards, key=lambda each: (is_split(each), math.prod(each.shape)))
+    # A replicated array may lie over more ranks than the others, such as over the world.
+    return max(shards, key=lambda each: (is_split(each), -each.ranks.size, math.prod(each.shape)))
 
 
 def ranks_of(*values: Any) -> Ranks:
