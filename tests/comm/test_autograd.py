@@ -283,3 +283,77 @@ def test_the_peers_hear_of_bad_arguments(comm):
 def test_the_warning_of_a_cut_gradient_points_here(comm):
     with pytest.warns(UserWarning, match=r"use rankmesh\.autograd"):
         comm.all_reduce(leaf([1.0, 2.0]))
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_repeated_call_follows_what_has_changed(comm):
+    """Plans are kept by their arguments, which say nothing of a peer's length or a tensor's."""
+    for theirs in (1, 3, 3, 0):
+        x = leaf(np.ones(theirs if comm.rank else 2))
+        y, counts = ag.all_gather(x, comm, return_counts=True)
+        assert counts == [2, theirs]
+        counts.clear()
+        (y * torch.arange(len(y))).sum().backward()
+        assert x.grad.tolist() == [2 * (2 * comm.rank + at) for at in range(len(x))]
+    counts, x = torch.tensor([1, 3]), leaf(np.ones(4))
+    for _ in range(2):
+        assert len(ag.reduce_scatter(x, comm, counts=counts)) == counts[comm.rank]
+        counts += torch.tensor([2, -2])
+    with comm.split(comm.rank) as alone:
+        assert [len(ag.split(x, each)) for each in (comm, alone)] == [2, 4]
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_bad_argument_is_refused_after_a_good_one_that_equals_it(comm):
+    x = leaf([1.0, 2.0])
+    for function, name, good, bad in [
+        (ag.broadcast, "root", 1, 1.0),
+        (ag.broadcast, "root", 1, True),
+        (ag.all_to_all, "counts", (1, 1), (1.0, 1.0)),
+    ]:
+        function(x, comm, **{name: good})
+        with pytest.raises(TypeError, match=name):
+            function(x, comm, **{name: bad})
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_broadcast_of_a_transposed_tensor_is_contiguous(comm):
+    y = ag.broadcast(leaf(filled((2, 3), comm.rank)).T, comm, 1)
+    assert y.view(-1).tolist() == filled((2, 3), 1).T.ravel().tolist()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_tensor_that_has_outlived_torch_func_keeps_its_gradient(comm):
+    x, escaped = leaf([1.0, 2.0]), []
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(x)
+    ag.all_reduce(escaped[0], comm).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_a_shift_checks_the_length_of_an_array_that_goes_nowhere(comm):
+    for last in (3, -1):
+        with pytest.raises(
+            ValueError if comm.rank else rm.MismatchError,
+            match=rf"counts\[1\] is {last}, and x has length 2",
+        ):
+            ag.shift(leaf([1.0, 2.0]), comm, counts=[2, last])
+    for kind in (int, np.float32):
+        y = ag.shift(kind(comm.rank + 1), comm)
+        assert type(y) is kind and y == comm.rank
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_the_default_device_moves_nothing(comm):
+    x, gradient = leaf([1.0, 2.0]), torch.ones(1, dtype=torch.float64)
+    with torch.device("meta"):
+        y = ag.all_reduce(ag.split(x, comm), comm, "mean", replicated=True)
+        y.backward(gradient)
+    assert y.tolist() == [1.5] and x.grad.tolist() == [0.5, 0.5]

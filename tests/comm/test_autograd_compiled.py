@@ -1,6 +1,7 @@
 """rankmesh.autograd under torch.compile."""
 
 import sys
+import warnings
 
 import pytest
 from autograd_cases import cases, filled, own
@@ -144,3 +145,18 @@ def test_a_compiled_function_may_run_the_backward_of_an_eager_call(comm):
     y = ag.all_reduce(x, comm)
     torch.compile(lambda y: (y * y).sum().backward(), backend="aot_eager")(y)
     assert x.grad.tolist() == [8, 16]
+
+
+@pytest.mark.ranks(2)
+def test_a_call_that_cannot_go_into_the_graph_runs_as_it_is(comm):
+    class Root:
+        @torch.compiler.disable
+        def __index__(self):
+            return 1
+
+    torch.compiler.reset()
+    x = leaf([1.0 + comm.rank])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        y = torch.compile(lambda x: ag.broadcast(x, comm, Root()), backend="aot_eager")(x)
+    y.backward()
+    assert (y.item(), x.grad.item()) == (2, 2 * comm.rank)

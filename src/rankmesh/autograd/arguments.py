@@ -72,7 +72,7 @@ def _shift(
         "shift",
         steps=distance,
         periodic=wraps,
-        counts=(shape[0],),
+        counts=lengths[rank : rank + 1] if len(lengths) > 0 else (shape[0],),
         recv_counts=lengths[source : source + 1],
     )
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from rankmesh._native import Kind
-from rankmesh.autograd.arguments import MAKERS, Shape
-from rankmesh.autograd.maps import MAPS
-from rankmesh.autograd.rules import LOCAL, Rule, adjoint
+from rankmesh.autograd.arguments import Shape
+from rankmesh.autograd.plans import PLAIN_TYPES, RulePlan, make_plan, make_plan_once
+from rankmesh.autograd.rules import LOCAL, Rule
 from rankmesh.autograd.serials import compare, lineage, take_number
 from rankmesh.autograd.sites import Site, caller_at
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import Purpose
-from rankmesh.diagnostics.derivatives import Serial
+from rankmesh.diagnostics.derivatives import Serial, SerialFields, derive
 from rankmesh.errors import MismatchError
 
 _ABOUT_LENGTHS = (
@@ -21,60 +21,88 @@ _ABOUT_LENGTHS = (
 
 class Call:
     """Attributes:
-    rule: Once the call has run, it has the lengths that arrived.
+    plan: Once the call has run, its rule has the lengths that arrived.
     site: The forward call's line, unless that is on the stack.
-    serial: A forward call gets one by running. A derivative starts with its origin's.
     """
 
-    __slots__ = ("comm", "rule", "serial", "site")
+    __slots__ = ("_serial", "comm", "plan", "site")
 
     def __init__(
-        self, comm: Communicator, rule: Rule, site: Site | None = None, serial: Serial | None = None
+        self,
+        comm: Communicator,
+        rule: Rule | RulePlan,
+        site: Site | None = None,
+        serial: SerialFields | None = None,
     ) -> None:
-        self.comm, self.rule, self.site, self.serial = comm, rule, site, serial
+        self.plan = rule if isinstance(rule, RulePlan) else RulePlan(rule, comm.rank, comm.size)
+        self.comm = comm
+        self.site = site
+        self._serial = serial
 
     def __repr__(self) -> str:
         return f"{self.rule.name}({self.comm.name!r})"
 
+    @property
+    def rule(self) -> Rule:
+        return self.plan.rule
+
+    @rule.setter
+    def rule(self, rule: Rule) -> None:
+        self.plan = RulePlan(rule, self.comm.rank, self.comm.size)
+
+    @property
+    def serial(self) -> Serial | None:
+        """A forward call gets one by running. A derivative starts with its origin's."""
+        return Serial(*self._serial) if self._serial else None
+
     def backward(self) -> "Call":
-        assert self.serial
-        return Call(self.comm, adjoint(self.rule), self.site, self.serial.derived(False))
+        assert self._serial
+        return Call(self.comm, self.plan.adjoint(), self.site, derive(self._serial, False))
 
     def tangent(self) -> "Call":
-        assert self.serial
-        return Call(self.comm, self.rule, self.site, self.serial.derived(True))
+        assert self._serial
+        return Call(self.comm, self.plan, self.site, derive(self._serial, True))
 
     def run(self, x: Any, xp: Any) -> Any:
         return caller_at(self.site)(self._run, x, xp) if self.site else self._run(x, xp)
 
     def _run(self, x: Any, xp: Any) -> Any:
-        comm, rule, serial = self.comm, self.rule, self.serial
-        if serial and rule.name in LOCAL:  # Some ranks may rightly skip it, so it is not counted.
+        comm, plan, serial = self.comm, self.plan, self._serial
+        if serial and plan.is_local:  # Some ranks may rightly skip it, so it is not counted.
             return self.move(x, xp)
         if serial:
             compare(comm, serial)
         y = self.move(x, xp)
-        self.serial = Serial(*take_number(comm, rule), *(serial[2:] if serial else lineage(rule)))
+        collectives, since = take_number(comm, plan.rule)
+        function, derivation = (serial[2], serial[3]) if serial else lineage(plan.rule)
+        self._serial = collectives, since, function, derivation
         return y
 
     def move(self, x: Any, xp: Any, out: Any = None) -> Any:
         """The linear map alone."""
-        rule = self.rule
+        plan = self.plan
         try:
-            y, arrived = MAPS[rule.name](rule, x, self.comm, xp, out)
+            y = plan.map(x, self.comm, xp, out)
         except MismatchError as error:
-            if rule.recv_counts and not self.serial:
+            if plan.rule.recv_counts and not self._serial:
                 error.add_note(_ABOUT_LENGTHS)
             raise
-        if arrived and not rule.recv_counts:
-            self.rule = rule._replace(recv_counts=tuple(arrived))
+        if plan.lacks_lengths:
+            y, arrived = y
+            self.plan = plan.with_lengths(arrived)
         return y
 
 
-def make_rule(function: str, shape: Shape, comm: Communicator, arguments: tuple[Any, ...]) -> Rule:
-    """For a call that is about to run, whose peers must hear if its arguments are bad."""
+def make_rule(
+    function: str, shape: Shape, comm: Communicator, arguments: tuple[Any, ...], keep: bool = False
+) -> RulePlan:
+    """For a call that is about to run, whose peers must hear if its arguments are bad.
+
+    `keep` caches it, which is not for code that a compiler may trace.
+    """
+    make = make_plan_once if keep and PLAIN_TYPES.issuperset(map(type, arguments)) else make_plan
     try:
-        return MAKERS[function](shape, comm.rank, comm.size, *arguments)
+        return make(function, shape, comm.rank, comm.size, *arguments)
     except (TypeError, ValueError) as error:
         refuse(function, comm, error)
         raise

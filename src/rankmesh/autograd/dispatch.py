@@ -24,9 +24,7 @@ def dispatch(function: str, x: Any, comm: Communicator, *arguments: object) -> t
             import rankmesh.autograd.torch_compiled as torch_compiled
 
             return torch_compiled.apply(function, x, comm, arguments)
-        import rankmesh.autograd.torch_eager as torch_eager
-
-        return torch_eager.apply(function, x, comm, arguments)
+        return _apply_eagerly(function, x, comm, arguments)
     if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         import rankmesh.autograd.jax_primitive as jax_primitive
 
@@ -39,6 +37,21 @@ def dispatch(function: str, x: Any, comm: Communicator, *arguments: object) -> t
     array = np.asanyarray(x)
     call = Call(comm, make_rule(function, array.shape, comm, arguments))
     y = call.run(array, np)
-    if array is not x and y.ndim == 0:
-        y = y[()] if isinstance(x, np.generic) else y.item()
-    return y, call.rule
+    return as_scalar_like(x, y) if y.ndim == 0 else y, call.rule
+
+
+def as_scalar_like(x: Any, y: Any) -> Any:
+    """`y` has no axes, and becomes a number if `x` is one."""
+    if isinstance(x, np.generic):
+        return y[()]
+    return y.item() if isinstance(x, NUMBERS) else y
+
+
+def _apply_eagerly(
+    function: str, x: Any, comm: Communicator, arguments: tuple[Any, ...]
+) -> tuple[Any, Rule]:
+    """Puts the binding in its own place: an import statement costs more than a small collective."""
+    from rankmesh.autograd.torch_eager import apply
+
+    globals()["_apply_eagerly"] = apply
+    return apply(function, x, comm, arguments)

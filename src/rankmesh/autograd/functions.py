@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.autograd.dispatch import NUMBERS, dispatch
+from rankmesh.autograd.dispatch import NUMBERS, as_scalar_like, dispatch
 from rankmesh.comm.communicator import Communicator
 
 Counts = Iterable[int] | None
@@ -86,7 +86,8 @@ def shift(
     or traced code then needs them all, as `counts`.
     """
     if _is_scalar(x):
-        return dispatch("shift", _as_vector(x), comm, steps, periodic, counts)[0].reshape(())
+        y, _ = dispatch("shift", _as_vector(x), comm, steps, periodic, counts)
+        return as_scalar_like(x, y.reshape(()))
     return dispatch("shift", x, comm, steps, periodic, counts)[0]
 
 

@@ -21,6 +21,7 @@ ADJOINTS = _PAIRS | {second: first for first, second in _PAIRS.items()}
 LOCAL = ("replicate", "split")  # These do not communicate.
 _CUT = ("reduce_scatter", "split", "all_to_all")
 _JOINED = ("all_gather", "all_gather_replicated", "all_to_all")
+WITH_LENGTHS = (*_JOINED, "shift")  # The shape of their result depends on `recv_counts`.
 
 
 class Rule(NamedTuple):
@@ -70,7 +71,7 @@ def assuming_like_ranks(rule: Rule, shape: Sequence[int], rank: int, size: int) 
 
 def result_shape(rule: Rule, shape: Sequence[int], rank: int) -> tuple[int, ...]:
     result = list(shape)
-    is_joined = rule.name in _JOINED or rule.name == "shift"
+    is_joined = rule.name in WITH_LENGTHS
     if rule.name in _CUT and not (is_joined and rule.axis == rule.join_axis):
         result[rule.axis] = rule.counts[rank]
     if is_joined:

@@ -76,9 +76,8 @@ def _find_constants(comm: Communicator, _: int) -> tuple[int, int, int, str, int
 def _collective(
     x: Any, origin: Any, number: int, file: str, line: int, total: Any, *fields: Any
 ) -> Any:
-    call = Call(_communicators[number], Rule(*fields), (os.fsencode(file), line))
-    if origin is not None:
-        call.serial = Serial(*origin.tolist()).derived(False)
+    serial = None if origin is None else Serial(*origin.tolist()).derived(False)
+    call = Call(_communicators[number], Rule(*fields), (os.fsencode(file), line), serial)
     plain = x.detach()
     y = call.run(plain, torch)
     y = y.clone(memory_format=torch.contiguous_format) if y is plain else y.contiguous()

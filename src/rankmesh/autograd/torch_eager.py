@@ -6,10 +6,9 @@ import torch
 
 from rankmesh._native import find_site
 from rankmesh.autograd.calls import Call, make_rule
-from rankmesh.autograd.rules import LOCAL, Rule
+from rankmesh.autograd.rules import Rule
 from rankmesh.autograd.serials import compare, latest_number, lineage
 from rankmesh.comm.communicator import Communicator
-from rankmesh.diagnostics.derivatives import Serial
 
 _is_transformed = torch._C._are_functorch_transforms_active
 _current_backward = torch._C._current_graph_task_id
@@ -19,22 +18,24 @@ _forward_ad = torch.autograd.forward_ad
 def apply(
     function: str, x: Any, comm: Communicator, arguments: tuple[Any, ...]
 ) -> tuple[Any, Rule]:
-    call = Call(comm, make_rule(function, x.shape, comm, arguments))
-    if _current_backward() >= 0 and call.rule.name not in LOCAL:
+    call = Call(comm, make_rule(function, x.shape, comm, arguments, keep=True))
+    if _current_backward() >= 0 and not call.plan.is_local:
         # Checkpointing repeats it, and a rank that skips the backward may be in a call like it.
-        compare(comm, Serial(latest_number(comm)[0], 0, *lineage(call.rule)))
-    return _record(x, call), call.rule
+        compare(comm, (latest_number(comm)[0], 0, *lineage(call.rule)))
+    return _record(x, call), call.plan.rule
 
 
 def _record(x: Any, call: Call) -> Any:
     if _is_transformed():
-        function: Any = _Transformed
+        record = _Transformed.apply
     elif (x.requires_grad and torch.is_grad_enabled()) or _forward_ad._current_level >= 0:
-        function = _Collective
+        record, x = _apply_natively, _unwrap_if_dead(x)
     else:
         return _run(x, call)
-    call.site = call.site or find_site()
-    return function.apply(x, call)
+    site = call.site or find_site()
+    y = record(x, call)
+    call.site = site  # Only now, since a forward call's line is on the stack anyway.
+    return y
 
 
 def _run(x: Any, call: Call) -> Any:
@@ -76,9 +77,18 @@ class _Transformed(_Collective):
         return _record(x.movedim(axes[0], -1), call), x.ndim - 1
 
 
-# A compiled function may call `backward()`, and the compiler would then take up these frames.
+# The engine calls this, which would look `backward` up and check it on every call.
+_Collective._backward_cls.apply = _Collective.backward
+
+# Outside torch.func, all that Function.apply adds to this is to unwrap what has escaped from there.
+_apply_natively = super(torch.autograd.Function, _Collective).apply
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+
+# A compiled function may call `backward()`, or make a call that cannot go into its graph. The
+# compiler would then take up these frames.
 _frames = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(
-    _Collective.backward.__code__,
-    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
-)
+for _entry in (apply, _Collective.backward):
+    _frames.set_code_exec_strategy(
+        _entry.__code__,
+        _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+    )

@@ -7,6 +7,9 @@ FUNCTIONS = (
     *("broadcast", "shift", "replicate", "split"),
 )
 
+# Those of a Serial. A plain tuple is several times as quick to make and to take apart.
+SerialFields = tuple[int, int, int, int]
+
 
 class Serial(NamedTuple):
     """Tells a call from every other on its communicator, and is the same on all ranks.
@@ -24,7 +27,12 @@ class Serial(NamedTuple):
     derivation: int
 
     def derived(self, is_tangent: bool) -> "Serial":
-        return Serial(self[0], self[1], self[2], 2 * self[3] + is_tangent)
+        return Serial(*derive(self, is_tangent))
+
+
+def derive(serial: SerialFields, is_tangent: bool) -> SerialFields:
+    collectives, since, function, derivation = serial
+    return collectives, since, function, 2 * derivation + is_tangent
 
 
 def describe_derivative(serial: Serial) -> str:
