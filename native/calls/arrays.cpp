@@ -95,14 +95,19 @@ void read_operands(PlanCache& plans, const Arguments& arguments, Invocation& inv
   const bool is_served = arguments.method.is_from_root &&
                          !(read_integer(arguments[Role::root], root) && root == plans.rank);
   if (is_served) {
-    invocation.x.classify(given_x);
-    if (packed_tree) invocation.x.array_kind = kTree;
+    if (packed_tree) {
+      invocation.x.given = nb::borrow(given_x);
+      invocation.x.array_kind = kTree;
+    } else {
+      invocation.x.classify(given_x);
+    }
     if (!given_out.is_none()) invocation.out.read_out(given_out, limits, out);
   } else if (packed_tree) {
-    invocation.x.take_pickle(nb::borrow(packed_tree), call.x);
     invocation.x.given = nb::borrow(given_x);
-    call.x.dtype = Dtype::uint8;
+    invocation.x.holder = invocation.made = nb::borrow(packed_tree);  // It is its own result.
+    read_ndarray(packed_tree, call.x);
     call.x.array_kind = invocation.x.array_kind = kTree;
+    out = call.x;
   } else if (arguments.method.has(Role::x)) {
     invocation.x.read(given_x, limits, call.x);
   }

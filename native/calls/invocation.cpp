@@ -302,7 +302,7 @@ nb::object Invocation::as_array_kind(nb::object array, int ndim, int array_kind)
   const bool stays = array_kind == kNumpy || (ndim > 0 && array_kind <= kNumber);
   if (stays && is_ndarray(array)) return array;
   const bool is_like = x.given.is_valid() && x.array_kind == array_kind;
-  if (array_kind == kTree) return unpack_tree(array, is_like ? x.given : nb::object());
+  if (array_kind == kTree) return unpack_tree(array, is_like ? x.given : nb::object(), tree);
   return callback<"restore_result">(array, array_kind, is_like ? x.given : nb::object());
 }
 

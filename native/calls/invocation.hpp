@@ -14,6 +14,8 @@
 
 namespace rankmesh {
 
+class Tree;
+
 enum class Poll { pending, done, unknown };
 
 struct Found {
@@ -98,6 +100,7 @@ class Invocation {
   Shared<Plan> plan;
   Operand x, out;
   std::vector<Operand> ports;  // Of a collective that has an array for each peer.
+  std::shared_ptr<Tree> tree;  // Of a broadcast, if `x` has been taken apart already.
   nb::object pickler;
   nb::object made;    // An array that the call has made for its result.
   nb::object target;  // The array behind `out`, if the result must be converted on its way there.

@@ -29,28 +29,37 @@ bool is_known_leaf(nb::handle object) {
 }
 
 u64 hash_text(u64 hash, std::string_view text) {
-  for (size_t at = 0; at < text.size(); at += 8) {
-    u64 word = 0;
-    std::memcpy(&word, text.data() + at, std::min<size_t>(8, text.size() - at));
-    hash = mix(hash, word);
-  }
-  return mix(mix(hash, text.size()), 0);
+  size_t at = 0;
+  for (; at + 8 <= text.size(); at += 8) hash = mix(hash, read_as<u64>(text.data() + at));
+  u64 rest = 0;
+  for (; at < text.size(); ++at) rest = rest << 8 | u8(text[at]);
+  return mix(mix(mix(hash, rest), text.size()), 0);
 }
 
 u64 extend_path(u64 path, i64 index) { return mix(mix(mix(path, 1), index), 0); }
 
-u64 extend_path(u64 path, nb::handle key) {
-  if (i64 index; read_short_int(key.ptr(), index)) return extend_path(path, index);
-  const bool is_ascii = PyUnicode_CheckExact(key.ptr()) && PyUnicode_IS_ASCII(key.ptr());
-  const nb::object plain = is_ascii ? nb::borrow(key) : callback<"plain_key">(key);
-  if (i64 index; !is_ascii && read_short_int(plain.ptr(), index)) return extend_path(path, index);
-  const bool is_text = PyUnicode_CheckExact(plain.ptr()) && PyUnicode_IS_ASCII(plain.ptr());
-  const nb::object text = is_text ? plain : own(PyObject_ASCII(plain.ptr()));
-  return hash_text(mix(path, 2 + is_text), {static_cast<char*>(PyUnicode_DATA(text.ptr())),
-                                            size_t(PyUnicode_GET_LENGTH(text.ptr()))});
+bool is_ascii(nb::handle key) {
+  return PyUnicode_CheckExact(key.ptr()) && PyUnicode_IS_ASCII(key.ptr());
+}
+
+// `sort` tells a string from the repr of something else.
+u64 extend_path(u64 path, nb::handle ascii, int sort) {
+  return hash_text(mix(path, sort), {static_cast<char*>(PyUnicode_DATA(ascii.ptr())),
+                                     size_t(PyUnicode_GET_LENGTH(ascii.ptr()))});
 }
 
 }  // namespace
+
+u64 Tree::path_below(u64 path, nb::handle key) {
+  constexpr int kRepr = 2, kString = 3;
+  if (is_ascii(key)) return extend_path(path, key, kString);
+  if (i64 index; read_short_int(key.ptr(), index)) return extend_path(path, index);
+  is_plain = false;
+  const nb::object plain = callback<"plain_key">(key);
+  if (is_ascii(plain)) return extend_path(path, plain, kString);
+  if (i64 index; read_short_int(plain.ptr(), index)) return extend_path(path, index);
+  return extend_path(path, own(PyObject_ASCII(plain.ptr())), kRepr);
+}
 
 bool is_tree(nb::handle object) {
   if (is_known_leaf(object) || object.is_none()) return false;
@@ -60,8 +69,11 @@ bool is_tree(nb::handle object) {
 }
 
 Tree::Tree(nb::handle root) {
-  nodes_.reserve(16);
-  leaves.reserve(16);
+  const size_t children = PyDict_CheckExact(root.ptr())   ? PyDict_GET_SIZE(root.ptr())
+                          : PyList_CheckExact(root.ptr()) ? PyList_GET_SIZE(root.ptr())
+                                                          : 0;
+  nodes_.reserve(children + 16);
+  leaves.reserve(children + 16);
   add(root, {}, 0, 0);
 }
 
@@ -78,7 +90,7 @@ void Tree::add(nb::handle object, nb::handle key, u64 path, int depth) {
     PyObject *name, *child;
     for (Py_ssize_t position = 0; PyDict_Next(given, &position, &name, &child); ++children) {
       const nb::object kept[] = {nb::borrow(name), nb::borrow(child)};
-      add(child, name, extend_path(path, name), depth + 1);
+      add(child, name, path_below(path, name), depth + 1);
     }
   } else if (PyList_CheckExact(given) || PyTuple_CheckExact(given)) {
     nodes_[index].sort = PyList_CheckExact(given) ? Sort::list : Sort::tuple;
@@ -89,15 +101,20 @@ void Tree::add(nb::handle object, nb::handle key, u64 path, int depth) {
   } else if (!object.is_none()) {
     const nb::object opened = is_known_leaf(object) ? nb::object() : open_in_python(object);
     nodes_[index].sort = opened.is_valid() ? Sort::other : Sort::leaf;
-    if (!opened.is_valid()) return leaves.push_back({nb::borrow(object), path});
+    if (!opened.is_valid()) {
+      layout = mix(layout, path);
+      return leaves.push_back({nb::borrow(object), path});
+    }
+    is_plain = false;
     nodes_[index].opened = opened;
     const nb::object keys = opened[0], below = opened[1];
     const nb::tuple names{nb::handle(keys)}, values{nb::handle(below)};
     for (; children < Py_ssize_t(names.size()); ++children) {
-      add(values[children], {}, extend_path(path, nb::handle(names[children])), depth + 1);
+      add(values[children], {}, path_below(path, names[children]), depth + 1);
     }
   }
   nodes_[index].children = children;
+  layout = mix(mix(layout, path), u64(nodes_[index].sort));
   if (children == 0) hollows += mix(mix(path, object.is_none()), 0);
 }
 
@@ -111,14 +128,25 @@ u64 Tree::hash_static_data() const {
   return hash;
 }
 
-nb::object Tree::rebuild() const {
-  Cursor at{nodes_.data(), leaves.data()};
+void Tree::require_distinct_paths() const {
+  if (is_plain) return;
+  std::vector<u64> paths;
+  for (const Leaf& leaf : leaves) paths.push_back(leaf.path);
+  std::ranges::sort(paths);
+  if (std::ranges::adjacent_find(paths) != paths.end()) {
+    throw nb::value_error("two keys of the tree cannot be told apart by their repr");
+  }
+}
+
+nb::object Tree::rebuild(nb::handle every_leaf) const {
+  Cursor at{nodes_.data(), leaves.data(), every_leaf};
   return rebuild(at);
 }
 
 nb::object Tree::rebuild(Cursor& at) {
   const Node& node = *at.node++;
-  if (node.sort == Sort::leaf) return at.leaf++->value;
+  if (node.sort == Sort::leaf)
+    return nb::borrow(at.every_leaf ? at.every_leaf : nb::handle(at.leaf++->value));
   if (node.sort == Sort::none) return nb::none();
   if (node.sort == Sort::dict) {
     nb::dict made;

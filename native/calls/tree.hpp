@@ -20,11 +20,16 @@ class Tree {
   };
 
   explicit Tree(nb::handle root);
-  nb::object rebuild() const;
+  nb::object rebuild(nb::handle every_leaf = {}) const;
+  void require_distinct_paths() const;
   u64 hash_static_data() const;  // Of what registered pytrees hold beside their children.
 
   std::vector<Leaf> leaves;
   u64 hollows = 0;  // A hash of the paths that end in None or in an empty container.
+  u64 layout = 0;   // A hash of all containers and keys, which depends on their order too.
+  // It has only dicts, lists and tuples, with keys that are ASCII or small ints. `layout` then
+  // stands for all but its leaves.
+  bool is_plain = true;
 
  private:
   enum class Sort : u8 { leaf, none, dict, list, tuple, other };
@@ -37,9 +42,11 @@ class Tree {
   struct Cursor {
     const Node* node;
     const Leaf* leaf;
+    nb::handle every_leaf;
   };
 
   void add(nb::handle object, nb::handle key, u64 path, int depth);
+  u64 path_below(u64 path, nb::handle key);
   static nb::object rebuild(Cursor& at);
 
   std::vector<Node> nodes_;  // Each ahead of its children.

@@ -3,16 +3,25 @@
 // The ranks first gather a "head" from each: a digest of its keys, shapes and dtypes. If the short
 // leaves are few they follow the digest, and each rank folds them itself, so a small tree takes one
 // collective. Otherwise they are packed into "buckets" of one dtype. A long leaf goes on its own.
+//
+// Leaves go in the program's own order if all ranks have the same, since their memory mostly lies
+// in that order too. Otherwise, and in a head, they are sorted by their paths.
 #include "calls/invocation.hpp"
 #include "calls/packed_tree.hpp"
 #include "calls/small_vector.hpp"
+#include "calls/tracers.hpp"
 #include "calls/tree.hpp"
+#include "calls/tree_leaf.hpp"
 #include "python/numpy.hpp"
 
 namespace rankmesh {
 namespace {
 
 constexpr i64 kMostBytesOfAllHeads = 16 * kKiB;
+
+struct TreeHead {
+  u64 digest, layout;
+};
 
 struct Packing {
   i64 longest_leaf, bucket_bytes;
@@ -42,8 +51,12 @@ class TreeReduction {
   };
 
   u64 read(Part& part);
+  static void sort_by_path(std::span<Part*> parts) {
+    std::ranges::sort(parts, {}, [](const Part* part) { return part->leaf->path; });
+  }
   void fold_heads();
-  void reduce_bucket(std::span<Part> parts);
+  void reduce_in_buckets();
+  void reduce_bucket(std::span<Part*> parts);
   nb::object call_plainly(nb::handle x) const;
   template <class Fill>
   void make_result(Part& part, Fill fill);
@@ -56,12 +69,13 @@ class TreeReduction {
   Packing packing_;
   std::optional<Tree> tree_;
   std::vector<Part> parts_;
+  std::vector<Part*> short_parts_, long_parts_;
   std::vector<i64> extents_;
   i64 short_bytes_ = 0;
   InlineResult gathered_;
   nb::object plain_call_, gathered_array_;
   std::string_view heads_;
-  bool rides_ = false;
+  bool rides_ = false, has_same_layouts_ = true;
 };
 
 TreeReduction::TreeReduction(PlanCache& plans, const Arguments& arguments, Invocation& invocation)
@@ -109,39 +123,35 @@ u64 TreeReduction::read(i64 most_bucket_bytes) {
   const i64 limit = plans_.limits.max_bytes;
   packing_.bucket_bytes = std::min({packing_.bucket_bytes, most_bucket_bytes, limit});
   Tree& tree = tree_.emplace(arguments_[Role::x]);
-  std::vector<Part> unsorted(tree.leaves.size());
-  // Short leaves first, by dtype, and then in an order that does not depend on the rank's own.
-  using Place = std::tuple<u8, u64, u32>;
-  std::vector<Place> places;
-  places.reserve(unsorted.size());
+  parts_.reserve(tree.leaves.size());
+  extents_.reserve(2 * tree.leaves.size());
   u64 digest = tree.hollows;
-  for (Part& part : unsorted) {
-    part.leaf = &tree.leaves[places.size()];
+  for (Tree::Leaf& leaf : tree.leaves) {
+    Part& part = parts_.emplace_back(&leaf);
     digest += read(part);
-    places.emplace_back(part.data ? u8(part.dtype) : UINT8_MAX, part.leaf->path, places.size());
+    std::vector<Part*>& parts = part.data ? short_parts_ : long_parts_;
+    if (parts.empty()) parts.reserve(tree.leaves.size());
+    parts.push_back(&part);
   }
-  std::ranges::sort(places);
-  parts_.reserve(places.size());
-  for (const auto& [group, path, index] : places) {
-    if (!parts_.empty() && parts_.back().leaf->path == path) {
-      throw nb::value_error("two keys of the tree cannot be told apart by their repr");
-    }
-    parts_.push_back(std::move(unsorted[index]));
-  }
-  rides_ = short_bytes_ * plans_.size <= std::min(kMostBytesOfAllHeads, limit - 8 * plans_.size);
+  tree.require_distinct_paths();
+  const i64 most_bytes =
+      std::min(kMostBytesOfAllHeads, limit - i64(sizeof(TreeHead)) * plans_.size);
+  rides_ = short_bytes_ * plans_.size <= most_bytes;
+  if (rides_) sort_by_path(short_parts_);
   return mix(digest, u64(op_) << 32 | u32(root_)) | 1;
 }
 
 bool TreeReduction::compare(u64 digest) {
-  const i64 bytes = sizeof digest + (digest && rides_ ? short_bytes_ : 0);
+  const TreeHead own_head{digest, digest ? tree_->layout : 0};
+  const bool has_leaves = digest && rides_;
+  const i64 bytes = sizeof(TreeHead) + (has_leaves ? short_bytes_ : 0);
   const nb::object head = own(PyBytes_FromStringAndSize(nullptr, bytes));
   char* next = PyBytes_AS_STRING(head.ptr());
-  std::memcpy(std::exchange(next, next + sizeof digest), &digest, sizeof digest);
-  for (const Part& part : parts_) {
-    if (!digest || !rides_ || !part.data) break;
-    const i64 padded = round_up(part.bytes(), 8);
-    if (padded > part.bytes()) std::memset(next + padded - 8, 0, 8);
-    copy_bytes(std::exchange(next, next + padded), part.data, part.bytes());
+  std::memcpy(std::exchange(next, next + sizeof(TreeHead)), &own_head, sizeof(TreeHead));
+  for (const Part* part : has_leaves ? short_parts_ : std::span<Part*>()) {
+    const i64 padded = round_up(part->bytes(), 8);
+    if (padded > part->bytes()) std::memset(next + padded - 8, 0, 8);
+    copy_bytes(std::exchange(next, next + padded), part->data, part->bytes());
   }
   Call call;
   invocation_.plan->fill(call);
@@ -158,7 +168,9 @@ bool TreeReduction::compare(u64 digest) {
   }
   if (std::ssize(heads_) != bytes * plans_.size) return false;
   for (int rank = 0; rank < plans_.size; ++rank) {
-    if (read_as<u64>(heads_.data() + rank * bytes) != digest) return false;
+    const auto theirs = read_as<TreeHead>(heads_.data() + rank * bytes);
+    if (theirs.digest != digest) return false;
+    has_same_layouts_ &= theirs.layout == own_head.layout;
   }
   return digest != 0;
 }
@@ -172,21 +184,8 @@ void TreeReduction::make_result(Part& part, Fill fill) {
   result.ndim = part.ndim;
   result.array_kind = part.x.array_kind;
   std::copy_n(extents_.data() + part.first_extent, part.ndim, result.shape);
-  if (part.x.array_kind == kNumpy) {
-    part.leaf->value = make_ndarray(dtype_of(result), result);
-    return fill(result.data);
-  }
-  // A number is made from its value, and anything else over a block of its own.
-  alignas(16) char value[16];
-  const bool is_float_or_int = part.x.array_kind == kNumber && part.ndim == 0 &&
-                               (result.dtype == Dtype::float64 || result.dtype == Dtype::int64);
-  Block block = is_float_or_int ? Block() : allocate_block(result.bytes());
-  if (!block && !is_float_or_int) throw std::bad_alloc();
-  result.lay_over(block ? block.get() : value);
-  fill(result.data);
-  Operand made;
   invocation_.x = std::move(part.x);
-  part.leaf->value = invocation_.fresh_result(made, result, block);
+  part.leaf->value = make_leaf(invocation_, result, fill);
 }
 
 void TreeReduction::fold_heads() {
@@ -194,10 +193,10 @@ void TreeReduction::fold_heads() {
   SmallVector<const char*, 16> sources;
   sources.make(size);
   for (int rank = 0; rank < size; ++rank) {
-    sources[rank] = heads_.data() + rank * (sizeof(u64) + short_bytes_) + sizeof(u64);
+    sources[rank] = heads_.data() + rank * (sizeof(TreeHead) + short_bytes_) + sizeof(TreeHead);
   }
-  for (Part& part : parts_) {
-    if (!part.data) break;
+  for (Part* each : short_parts_) {
+    Part& part = *each;
     make_result(part, [&](char* to) {
       if (part.count > 0)
         kernels.find_fold(part.dtype, op_)(to, sources.begin(), size, 0, part.count);
@@ -211,43 +210,50 @@ nb::object TreeReduction::call_plainly(nb::handle x) const {
   return root_ < 0 ? call_python(plain_call_, x, op) : call_python(plain_call_, x, op, root_);
 }
 
-void TreeReduction::reduce_bucket(std::span<Part> parts) {
+void TreeReduction::reduce_bucket(std::span<Part*> parts) {
   Array bucket;
-  bucket.dtype = parts[0].dtype;
+  bucket.dtype = parts[0]->dtype;
   bucket.ndim = 1;
   bucket.shape[0] = 0;
-  for (const Part& part : parts) bucket.shape[0] += part.count;
+  for (const Part* part : parts) bucket.shape[0] += part->count;
   const nb::object packed = make_ndarray(dtype_of(bucket), bucket);
-  for (char* next = bucket.data; const Part& part : parts) {
-    copy_bytes(std::exchange(next, next + part.bytes()), part.data, part.bytes());
+  for (char* next = bucket.data; const Part* part : parts) {
+    copy_bytes(std::exchange(next, next + part->bytes()), part->data, part->bytes());
   }
   const nb::object reduced = call_plainly(packed);
   if (reduced.is_none()) return;
   read_array(reduced, bucket);
-  for (const char* next = bucket.data; Part& part : parts) {
-    const i64 bytes = part.count * bucket.itemsize;
-    make_result(part, [&](char* to) { copy_bytes(to, std::exchange(next, next + bytes), bytes); });
+  for (const char* next = bucket.data; Part* part : parts) {
+    const i64 bytes = part->count * bucket.itemsize;
+    make_result(*part, [&](char* to) { copy_bytes(to, std::exchange(next, next + bytes), bytes); });
+  }
+}
+
+void TreeReduction::reduce_in_buckets() {
+  if (!has_same_layouts_) sort_by_path(short_parts_);
+  if (!std::ranges::is_sorted(short_parts_, {}, &Part::dtype)) {
+    std::ranges::stable_sort(short_parts_, {}, &Part::dtype);
+  }
+  for (auto first = short_parts_.begin(), end = short_parts_.end(); first != end;) {
+    auto beyond = first + 1;
+    for (i64 bytes = (*first)->bytes(); beyond != end && (*beyond)->dtype == (*first)->dtype &&
+                                        (bytes += (*beyond)->bytes()) <= packing_.bucket_bytes;) {
+      ++beyond;
+    }
+    reduce_bucket({std::exchange(first, beyond), beyond});
   }
 }
 
 nb::object TreeReduction::reduce() {
   const bool receives = root_ < 0 || root_ == plans_.rank;
-  const auto long_parts = std::ranges::find(parts_, nullptr, &Part::data);
-  if (!rides_ || long_parts != parts_.end()) {
+  if (!rides_ || !long_parts_.empty()) {
     const nb::handle comm = arguments_.raw[0];
     plain_call_ = root_ < 0 ? attribute<"all_reduce">(comm) : attribute<"reduce">(comm);
   }
   try {
-    for (auto first = parts_.begin(); !rides_ && first != long_parts;) {
-      auto beyond = first + 1;
-      for (i64 bytes = first->bytes(); beyond != long_parts && beyond->dtype == first->dtype &&
-                                       (bytes += beyond->bytes()) <= packing_.bucket_bytes;) {
-        ++beyond;
-      }
-      reduce_bucket({std::exchange(first, beyond), beyond});
-    }
-    for (Part& part : std::span(long_parts, parts_.end()))
-      part.leaf->value = call_plainly(part.leaf->value);
+    if (!rides_) reduce_in_buckets();
+    if (!has_same_layouts_) sort_by_path(long_parts_);
+    for (Part* part : long_parts_) part->leaf->value = call_plainly(part->leaf->value);
   } catch (const std::exception&) {
     nb::python_error error = current_error();
     // All ranks refuse a leaf alike. After anything else, they would not be in step.
@@ -268,11 +274,11 @@ nb::object leave_to_python(const Arguments& arguments, const Invocation& invocat
 }
 
 bool may_be_traced(const Tree& tree) {
-  return !std::ranges::all_of(tree.leaves, [](const Tree::Leaf& leaf) {
-    PyObject* const value = leaf.value.ptr();
-    return PyFloat_CheckExact(value) || PyLong_Check(value) || is_ndarray(value) ||
-           is_numpy_scalar(value);
-  });
+  return is_jax_imported() && !std::ranges::all_of(tree.leaves, [](const Tree::Leaf& leaf) {
+           PyObject* const value = leaf.value.ptr();
+           return PyFloat_CheckExact(value) || PyLong_Check(value) || is_ndarray(value) ||
+                  is_numpy_scalar(value);
+         });
 }
 
 }  // namespace
@@ -312,11 +318,12 @@ nb::object pack_for_broadcast(PlanCache& plans, const Arguments& arguments, Invo
                               nb::object& packed) {
   const nb::handle x = arguments[Role::x];
   if (arguments[Role::out] == Py_None) try {
-      Tree tree(x);
-      if (!may_be_traced(tree) || callback<"is_traced_tree">(x).is(Py_False)) {
+      auto tree = std::make_shared<Tree>(x);
+      if (!may_be_traced(*tree) || callback<"is_traced_tree">(x).is(Py_False)) {
         i64 root;
         const bool is_root = read_integer(arguments[Role::root], root) && root == plans.rank;
-        packed = is_root ? pack_tree(tree, plans.limits) : nb::none();
+        packed = is_root ? pack_tree(*tree, plans.limits) : nb::none();
+        if (!invocation.is_async) invocation.tree = std::move(tree);
         return {};
       }
     } catch (const std::exception&) {

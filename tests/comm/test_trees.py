@@ -300,3 +300,44 @@ def test_what_a_pytree_holds_beside_its_leaves(comm):
 
     with pytest.raises(Exception, match="ranks disagree"):
         jax.block_until_ready(jax.jit(differing_dtypes)(np.float32(1)))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("turned", [None, 0, 1])
+def test_like_leaves_pair_up_by_key_in_any_order(comm, turned):
+    """Leaves of one shape would match each other with no error."""
+    specs = [(3, "d"), (200, "f"), (200, "i"), (40_000, "f")] * 12
+    keys = range(len(specs))[:: -1 if comm.rank == turned else 1]
+
+    def tree(scale):
+        return {key: np.full(specs[key][0], scale * key, specs[key][1]) for key in keys}
+
+    assert_same(comm.all_reduce(tree(comm.rank + 1), "max"), tree(comm.size))
+    assert_same(comm.broadcast(tree(comm.rank + 1), 1), tree(2))
+
+
+@pytest.mark.by_default_on("shm")
+@pytest.mark.ranks(2)
+def test_each_broadcast_brings_its_own_containers(comm):
+    """The root keeps their pickle, and all of these have a leaf at the same path."""
+    inner = [[2], (2,), {0: 2}, {False: 2}, {np.int8(0): 2}, collections.OrderedDict({0: 2})]
+    trees = [{"a": each} for each in (*inner, [2, None], [2, []], [2, ()], [2, {}])]
+    for tree in (*trees, {"a": 1, "b": 2}, {"b": 2, "a": 1}, *trees):
+        assert repr(comm.broadcast(None if comm.rank else tree)) == repr(tree)
+
+
+@pytest.mark.ranks(2)
+def test_a_broadcast_gives_leaves_of_their_own_of_any_dtype(comm):
+    def tree():
+        leaves = [np.array(["abc"]), 1.5, np.int8(3), np.arange(3, dtype=">i2"), True, 2j]
+        leaves += [np.arange(5001, dtype="b"), np.longdouble(2), np.arange(4000.0).reshape(2, -1).T]
+        return dict(enumerate(leaves))
+
+    own = tree()
+    first, second = comm.broadcast(own), comm.broadcast(own)
+    for leaf in first.values():
+        if isinstance(leaf, np.ndarray):
+            assert leaf.flags.aligned
+            leaf[...] = 0
+    assert_same(second, tree())
+    assert_same(own, tree())
