@@ -30,6 +30,7 @@ nav:
       - gradients.md
       - clusters.md
       - errors.md
+      - recovery.md
       - migrating.md
       - mpi4py.md
       - mpi-files.md

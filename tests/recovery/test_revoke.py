@@ -29,7 +29,7 @@ def test_every_later_call_raises(comm):
         *(lambda: own.probe(own.rank), lambda: own.split(0), lambda: own.dup().barrier()),
         *(lambda: own.mesh(x=-1)["x"].barrier(), lambda: own.subgroup([own.rank]).barrier()),
         *(lambda: window.get(0), lambda: window.fetch_add(1, 0, 0), window.fence, sharded.sum),
-        lambda: sync.reduce([X * 1.0]),
+        *[lambda: sync.reduce([X * 1.0])] * 2,
     ]
     for call in calls:
         with pytest.raises(rm.PeerError, match=r"rank 0 revoked 'world/dup' at .*test_revoke.py:2"):

@@ -23,7 +23,7 @@ from rankmesh.comm.communicator import Communicator
 from rankmesh.comm.jit.detection import is_tracer, is_tracing
 from rankmesh.comm.trees import is_traced_tree
 from rankmesh.diagnostics.wording import name_error
-from rankmesh.errors import Error
+from rankmesh.errors import Error, PeerError
 from rankmesh.geometry import integer
 from rankmesh.gradients.agreement import Account, find_mismatch, gather_accounts, report_change
 from rankmesh.gradients.buckets import GradientSpec, GradientSpecs
@@ -79,6 +79,7 @@ class GradientSync:
         own.name = f"{comm.name}/gradients"
         self._wire = Wire(own, op)
         self._failure = ""
+        self._peer: tuple[int, str] | None = None  # The rank and cause, if that was a PeerError.
         with self._ending_on_failure():
             _check_settings(op, bucket_bytes, compression)
         self._bucket_bytes, self._compression = int(bucket_bytes), compression
@@ -309,10 +310,12 @@ class GradientSync:
 
     def _check_usable(self) -> None:
         if self._failure:
-            raise Error(
+            message = (
                 f"this GradientSync was cut short by {self._failure}\n"
                 "Make a new one, and give it this one's state_dict()."
             )
+            # A program that recovers from lost ranks catches only PeerError.
+            raise PeerError(message, *self._peer) if self._peer else Error(message)
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
@@ -324,7 +327,9 @@ class GradientSync:
 
     def _end(self, error: BaseException) -> None:
         """This rank is out of step. Freeing tells the others, who would wait for it."""
-        self._failure = self._failure or name_error(error)
+        if not self._failure:
+            self._failure = name_error(error)
+            self._peer = (error.rank, error.cause) if isinstance(error, PeerError) else None
         self._wire.free()
 
 

@@ -36,12 +36,9 @@ def chunks_of(block: Array) -> Iterator[Array]:
 
 def _precede(values: Array, pivot: Array, or_equal: bool) -> Array:
     """In the order of `np.sort`, which has NaN last. The pivot is an array of one element."""
-    is_before: Array
     if values.dtype.kind in "biuf" and not np.isnan(pivot[0]):
-        is_before = values <= pivot[0] if or_equal else values < pivot[0]
-    else:
-        is_before = np.searchsorted(pivot, values, "left" if or_equal else "right") == 0
-    return is_before
+        return np.asarray(values <= pivot[0] if or_equal else values < pivot[0])
+    return np.asarray(np.searchsorted(pivot, values, "left" if or_equal else "right") == 0)
 
 
 def _sample_size(total: int, intervals: int) -> int:
