@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import pickle
 from collections.abc import Iterator
 
 from rankmesh._native import find_site
+from rankmesh.buffers.buffer import pickle_fully
 from rankmesh.comm.communicator import Communicator
 from rankmesh.diagnostics.calls import table_of_calls
 from rankmesh.diagnostics.wording import name_error, name_site
@@ -46,6 +48,17 @@ def refusing(comm: Communicator, name: str) -> Iterator[None]:
         raise
 
 
+def _portable(error: Exception) -> Exception:
+    """An exception may not survive pickling, which is how the other ranks get it."""
+    try:
+        pickle.loads(pickle_fully(error))
+    except Exception:
+        substitute = RuntimeError(f"the function raised {name_error(error)}")
+        substitute.__cause__ = error
+        return substitute
+    return error
+
+
 @contextlib.contextmanager
 def sharing_errors(comm: Communicator) -> Iterator[None]:
     """If any rank raises an error inside, all raise that of the first such rank."""
@@ -55,7 +68,7 @@ def sharing_errors(comm: Communicator) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        own = error
+        own = _portable(error)
     for rank, found in enumerate(comm.all_gather_object(own)):
         if found:
             raised = own if own and rank == comm.rank else found

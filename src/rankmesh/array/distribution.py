@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,14 @@ class Distribution:
                 starts[:, new], stops[:, new] = self.starts[:, old], self.stops[:, old]
         cuts = {name: axes.index(axis) for name, axis in self.cuts.items() if axis in axes}
         return Distribution(shape, starts, stops, self.holds, cuts)
+
+    def with_spans(
+        self, axis: int, length: int, starts: Any, stops: Any, holds: Any = None
+    ) -> "Distribution":
+        """The same boxes, apart from where they lie along that axis, which gets the length."""
+        shape, lows, highs = list(self.shape), self.starts.copy(), self.stops.copy()
+        shape[axis], lows[:, axis], highs[:, axis] = length, starts, stops
+        return Distribution(shape, lows, highs, self.holds if holds is None else holds, self.cuts)
 
     def only_filled(self) -> "Distribution":
         return Distribution(self.shape, self.starts, self.stops, self.is_filled, self.cuts)

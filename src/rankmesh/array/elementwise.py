@@ -34,9 +34,13 @@ def name_operand(operand: Any) -> str:
     return str(operand) if isinstance(operand, Shard) else type(operand).__name__
 
 
-def agree_on(ranks: Ranks, name: str, operands: Sequence[Any], *details: object) -> int:
+def agree_on(
+    ranks: Ranks, name: str, operands: Sequence[Any], /, *details: object, **arguments: object
+) -> int:
+    """Compares the ranks' calls, and returns the tag. An error shows all but the `details`."""
+    shown = [*map(name_operand, operands), *(f"{key}={value}" for key, value in arguments.items())]
     keys = [each.key for each in operands if isinstance(each, Shard)]
-    return agree(ranks.comm, f"{name}({', '.join(map(name_operand, operands))})", keys, *details)
+    return agree(ranks.comm, f"{name}({', '.join(shown)})", keys, *details)
 
 
 def check_dtype(dtype: DType) -> DType:
@@ -150,14 +154,17 @@ def beside(source: Shard, name: str, operand: Any) -> Any:
     )
 
 
-def check_assignable(target: Shard, source: Any) -> Any:
-    """The source, less leading axes of length 1 that the target does not have."""
-    shape = given = shape_of(source)
-    while len(shape) > len(target.shape) and shape[0] == 1:
-        source, shape = source.view(0) if isinstance(source, Shard) else source[0, ...], shape[1:]
-    pairs = zip(reversed(shape), reversed(target.shape), strict=False)
-    if len(shape) > len(target.shape) or any(n not in (1, wanted) for n, wanted in pairs):
-        raise ValueError(f"could not broadcast an array of shape {given} into shape {target.shape}")
+def check_broadcast(given: Shape, shape: Shape) -> None:
+    pairs = zip(reversed(given), reversed(shape), strict=False)
+    if len(given) > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
+        raise ValueError(f"could not broadcast an array of shape {given} into shape {shape}")
+
+
+def assignable(source: Any, shape: Shape) -> Any:
+    """The source, less leading axes of length 1 that the shape does not have."""
+    while len(shape_of(source)) > len(shape) and source.shape[0] == 1:
+        source = source.view(0) if isinstance(source, Shard) else source[0, ...]
+    check_broadcast(shape_of(source), shape)
     return source
 
 
@@ -169,7 +176,7 @@ def assign(target: Shard, value: Any) -> None:
             value[()] = scalar
         elif not isinstance(value, Shard | np.ndarray):
             value = np.array(value, target.dtype)
-        source = check_assignable(target, as_operand(value, ranks))
+        source = assignable(as_operand(value, ranks), target.shape)
     tag = agree_on(ranks, "assign", [target, source])
     if isinstance(source, Shard) and source.shape == target.shape:
         move(target, source, tag)

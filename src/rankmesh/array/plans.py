@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from rankmesh.array.agreement import refusing
-from rankmesh.array.elementwise import agree_on, broadcast, check_assignable
+from rankmesh.array.elementwise import agree_on, assignable, broadcast
 from rankmesh.array.planner import Piece, find_route
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import bind, tiled
@@ -27,7 +27,7 @@ class Plan:
                 raise TypeError(f"{name} must be a sharded array, not {type(array).__name__}")
         target, ranks = dst._shard, dst._shard.ranks
         with refusing(ranks.comm, "plan"):
-            source = broadcast(check_assignable(target, src._shard.among(ranks)), target.shape)
+            source = broadcast(assignable(src._shard.among(ranks), target.shape), target.shape)
         tag = agree_on(ranks, "plan", [target, source]) ^ ranks.next_serial()
         self._exchange = bind(ranks, tag, tiled(target), tiled(source), target.dtype)
 

@@ -12,16 +12,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rankmesh.array.agreement import agree, refusing, sharing_errors
 from rankmesh.array.distribution import Distribution, whole_on
 from rankmesh.array.elementwise import beside
-from rankmesh.array.shards import Shard, allocate, fetch, moved_to
+from rankmesh.array.shards import Shard, allocate, fetch, moved_to, stand_in
 from rankmesh.buffers.dtypes import Array, DType
 
 Axes = tuple[int, ...]
 _SMALL_BYTES = 2**16
-
-
-def _stand_in(source: Shard) -> Array:
-    """NumPy gives the same dtype for this, and the same errors, as for the whole array."""
-    return np.zeros([min(extent, 1) for extent in source.shape], source.dtype)
 
 
 def read_axes(axis: Any, ndim: int) -> Axes:
@@ -113,7 +108,7 @@ def reduce(
     with refusing(ranks.comm, name):
         mask = {} if where is True else {"where": np.ones((), np.result_type(in_block["where"]))}
         sample = np.asarray(
-            ufunc.reduce(_stand_in(source), axes, dtype, keepdims=True, **start, **mask)
+            ufunc.reduce(stand_in(source), axes, dtype, keepdims=True, **start, **mask)
         )
         # NumPy's own sums of float16 are carried in float32.
         carry = np.dtype(np.float32) if sample.dtype == np.float16 else sample.dtype
@@ -180,7 +175,7 @@ def reduce_in_order(source: Shard, ufunc: np.ufunc, axis: int, dtype: Any, initi
     ranks, result = source.ranks, _result_distribution(source, (axis,))
     start = {} if initial is None else {"initial": initial}
     with refusing(ranks.comm, ufunc.__name__):
-        dtype = ufunc.reduce(_stand_in(source), axis, dtype, keepdims=True, **start).dtype
+        dtype = ufunc.reduce(stand_in(source), axis, dtype, keepdims=True, **start).dtype
     if 0 in source.shape:
         return reduce(source, ufunc.__name__, ufunc, (axis,), dtype, initial)
     tag, total = _begin(source, ufunc.__name__, (axis,), dtype, str(initial)), None
@@ -204,7 +199,7 @@ def find_extreme(source: Shard, pick: Callable[..., Any], axis: Any) -> tuple[Sh
     """argmin or argmax: the first such place, or that of the first NaN, as in NumPy."""
     ndim, name, index = len(source.shape), pick.__name__, np.dtype(np.intp)
     with refusing(source.ranks.comm, name):
-        pick(_stand_in(source), axis)
+        pick(stand_in(source), axis)
         axis = None if axis is None or not ndim else normalize_axis_index(axis, ndim)
     axes = read_axes(axis, ndim)
     tag, result = _begin(source, name, axes, index), _result_distribution(source, axes)

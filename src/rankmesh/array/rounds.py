@@ -16,8 +16,7 @@ def in_rounds(blocks: Distribution, itemsize: int, axis: int = 0) -> Iterator[Di
     row = int(np.delete(extents, axis, 1).prod(axis=1).max()) * itemsize
     step = max(exchange.SLAB_BYTES // max(row, 1), 1)
     for done in range(0, extents[:, axis].max(), step):
-        starts, stops = blocks.starts.copy(), blocks.stops.copy()
-        starts[:, axis] += done
-        stops[:, axis] = np.minimum(stops[:, axis], starts[:, axis] + step)
-        holds = blocks.is_filled & (starts[:, axis] < stops[:, axis])
-        yield Distribution(blocks.shape, starts, stops, holds, blocks.cuts)
+        starts = blocks.starts[:, axis] + done
+        stops = np.minimum(blocks.stops[:, axis], starts + step)
+        holds = blocks.is_filled & (starts < stops)
+        yield blocks.with_spans(axis, blocks.shape[axis], starts, stops, holds)

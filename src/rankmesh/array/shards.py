@@ -90,6 +90,18 @@ def allocate(ranks: Ranks, distribution: Distribution, dtype: DType) -> Shard:
     return Shard(ranks, distribution, np.empty(distribution.block_shape(ranks.rank), dtype))
 
 
+def stand_in(source: Shard) -> Array:
+    """NumPy gives the same dtype for this, and the same errors, as for the whole array."""
+    return np.zeros([min(extent, 1) for extent in source.shape], source.dtype)
+
+
+def own_share(source: Shard, block: Array | None = None) -> Array:
+    """The block, or nothing if it is a further replica, so that each element counts once."""
+    block = source.local if block is None else block
+    is_first = source.distribution.is_first_holder(source.ranks.rank)
+    return block if is_first else np.empty(0, block.dtype)
+
+
 def bind(
     ranks: Ranks,
     tag: int,
@@ -130,6 +142,18 @@ def moved_to(source: Shard, distribution: Distribution, tag: int) -> Shard:
     target = allocate(source.ranks, distribution, source.dtype)
     move(target, source, tag)
     return target
+
+
+def placed(source: Shard, distribution: Distribution, tag: int) -> Shard:
+    """It shares the source's memory if nothing has to move."""
+    if source.key == distribution.key:
+        return source._replace(distribution=distribution)
+    return moved_to(source, distribution, tag)
+
+
+def gathered(source: Shard, tag: int) -> Array:
+    """The whole array on every rank, for reading only."""
+    return fetch(source, whole_on(source.ranks.size, source.shape), tag)
 
 
 def gather(source: Shard, root: int | None) -> Array | None:

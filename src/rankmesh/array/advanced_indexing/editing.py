@@ -12,7 +12,7 @@ from rankmesh.array.advanced_indexing.taking import flattened
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.operands import (
     along,
     as_shard,
     is_split,
@@ -20,7 +20,7 @@ from rankmesh.array.manipulation.operands import (
     with_length,
     with_ndim,
 )
-from rankmesh.array.manipulation.placing import placed_like
+from rankmesh.array.placing import placed_like
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from rankmesh.array.advanced_indexing.owners import Owners, grouped, own_indices, pick, place_rows
 from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.manipulation.operands import leading
-from rankmesh.array.manipulation.placing import spread
+from rankmesh.array.operands import leading
+from rankmesh.array.placing import spread
 from rankmesh.array.shards import Shard, allocate, fetch
 from rankmesh.buffers.dtypes import Array
 

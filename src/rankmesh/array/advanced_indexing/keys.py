@@ -19,13 +19,12 @@ from rankmesh.array.advanced_indexing.selection import (
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Shape
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.operands import (
     along,
     as_shard,
     cast,
     checksum,
-    is_split,
-    ranks_of,
+    ranks_for,
     with_length,
     with_ndim,
 )
@@ -37,12 +36,6 @@ from rankmesh.buffers.dtypes import DType
 
 def _items(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
-
-
-def _ranks_for(a: Any, key: Any, *others: Any) -> Ranks:
-    if isinstance(a, ShardedArray) and is_split(a._shard):
-        return a._shard.ranks
-    return ranks_of(a, *_items(key), *others)
 
 
 def _agree(name: str, selection: Selection, *values: Shard) -> int:
@@ -80,7 +73,7 @@ def as_values(value: Any, dtype: DType, ranks: Ranks) -> Shard:
 
 
 def read(a: Any, key: Any) -> ShardedArray:
-    ranks = _ranks_for(a, key)
+    ranks = ranks_for(a, *_items(key))
     with refusing(ranks.comm, "indexing"):
         selection = select(as_shard(a, ranks), _items(key))
     source, indices, _, place, _ = selection
@@ -118,7 +111,7 @@ def _read_by_axis(selection: Selection, indices: list[Shard], shape: Shape) -> S
 
 
 def write(a: Any, key: Any, value: Any) -> None:
-    ranks = _ranks_for(a, key, value)
+    ranks = ranks_for(a, *_items(key), value)
     with refusing(ranks.comm, "assignment"):
         selection = select(as_shard(a, ranks), _items(key))
         dtype = selection.source.dtype
@@ -135,7 +128,7 @@ def write(a: Any, key: Any, value: Any) -> None:
 
 @implements(np.ufunc.at)
 def _at(ufunc: np.ufunc, a: Any, key: Any, *operands: Any) -> None:
-    ranks, name = _ranks_for(a, key, *operands), f"{ufunc.__name__}.at"
+    ranks, name = ranks_for(a, *_items(key), *operands), f"{ufunc.__name__}.at"
     with refusing(ranks.comm, name):
         if not isinstance(a, ShardedArray | np.ndarray):
             raise TypeError(f"{name} changes an array in place, and not a {type(a).__name__}")

@@ -15,8 +15,8 @@ from rankmesh.array.advanced_indexing.selection import Selection
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Distribution, Shape
 from rankmesh.array.manipulation.broadcasting import block_of
-from rankmesh.array.manipulation.operands import is_split
-from rankmesh.array.manipulation.placing import as_runs, balanced, end_to_end, merged, raveled
+from rankmesh.array.operands import is_split
+from rankmesh.array.placing import as_runs, balanced, end_to_end, merged, raveled
 from rankmesh.array.shards import Shard, allocate, fetch, move
 from rankmesh.buffers.dtypes import Array
 

@@ -11,8 +11,8 @@ import numpy as np
 from rankmesh.array import flat
 from rankmesh.array.distribution import Distribution, Shape
 from rankmesh.array.manipulation.broadcasting import block_of
-from rankmesh.array.manipulation.operands import is_split, leading
-from rankmesh.array.manipulation.placing import evened, spread
+from rankmesh.array.operands import is_split, leading
+from rankmesh.array.placing import evened, spread
 from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array
 from rankmesh.geometry import partition

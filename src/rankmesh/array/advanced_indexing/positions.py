@@ -9,7 +9,7 @@ from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.joining import stack
-from rankmesh.array.manipulation.operands import as_array, as_shard, ranks_of
+from rankmesh.array.operands import as_array, as_shard, ranks_of
 from rankmesh.array.ranks import read_shape
 from rankmesh.array.sharded import ShardedArray
 

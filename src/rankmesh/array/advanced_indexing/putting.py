@@ -20,7 +20,7 @@ from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.broadcasting import block_of
-from rankmesh.array.manipulation.operands import as_arrays, as_shard, cast, ranks_of, with_ndim
+from rankmesh.array.operands import as_arrays, as_shard, cast, ranks_of, with_ndim
 from rankmesh.array.sharded import ShardedArray
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Shape
+from rankmesh.array.elementwise import assignable
 from rankmesh.array.indexing import Index, parse_index
-from rankmesh.array.manipulation.broadcasting import check_broadcast
-from rankmesh.array.manipulation.operands import as_shard, with_ndim
+from rankmesh.array.operands import as_shard, with_ndim
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate
@@ -43,10 +43,7 @@ class Selection(NamedTuple):
 
 def fitted(values: Shard, shape: Shape) -> Shard:
     """A view with as many axes as the shape, to which it must broadcast."""
-    while len(values.shape) > len(shape) and values.shape[0] == 1:
-        values = values.view(0)
-    check_broadcast(values.shape, shape)
-    return with_ndim(values, len(shape))
+    return with_ndim(assignable(values, shape), len(shape))
 
 
 def is_mask(item: Any) -> bool:

@@ -13,7 +13,7 @@ from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution, Shape, whole_on
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.broadcasting import block_of
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.operands import (
     along,
     as_arrays,
     as_shard,
@@ -23,7 +23,7 @@ from rankmesh.array.manipulation.operands import (
     with_length,
     with_ndim,
 )
-from rankmesh.array.manipulation.placing import raveled, stretched
+from rankmesh.array.placing import raveled, stretched
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard, allocate, moved_to
 

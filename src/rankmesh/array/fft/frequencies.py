@@ -11,7 +11,7 @@ from rankmesh.array.agreement import refusing
 from rankmesh.array.device import DeviceLike
 from rankmesh.array.dispatch import implements
 from rankmesh.array.making import Maker, Placing
-from rankmesh.array.ordering.calls import as_shard, ranks_of
+from rankmesh.array.operands import as_shard, ranks_of
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.geometry import integer
 
@@ -79,7 +79,7 @@ implements(np.fft.ifftshift)(lambda x, axes=None: ifftshift(x, axes))
 
 
 def _shifted(name: str, x: Any, axes: Axes, sign: int) -> ShardedArray:
-    source = as_shard(ranks_of(x), x)
+    source = as_shard(x, ranks_of(x))
     ndim = len(source.shape)
     with refusing(source.ranks.comm, name):
         chosen = normalize_axis_tuple(range(ndim) if axes is None else axes, ndim, "axes", True)

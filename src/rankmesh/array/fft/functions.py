@@ -12,7 +12,7 @@ from rankmesh.array.distribution import Shape
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.fft.passes import Pass, dtype_after, shape_after
 from rankmesh.array.fft.transposes import transform
-from rankmesh.array.ordering.calls import as_shard, ranks_of
+from rankmesh.array.operands import as_shard, ranks_of
 from rankmesh.array.sharded import ShardedArray, check_out, deliver
 from rankmesh.geometry import integer
 
@@ -44,7 +44,7 @@ def _passes(kind: str, shape: Shape, s: Any, axes: Any, norm: Norm) -> list[Pass
 
 
 def _transform(name: str, x: Any, s: Any, axes: Any, norm: Norm, out: Any) -> ShardedArray:
-    source = as_shard(ranks_of(x), x)
+    source = as_shard(x, ranks_of(x))
     with refusing(source.ranks.comm, name):
         kind = name.rstrip("n2")
         if kind == name and s[0] == -1:

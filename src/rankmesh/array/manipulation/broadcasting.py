@@ -7,19 +7,13 @@ import numpy as np
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.elementwise import agree_on, part_of
-from rankmesh.array.manipulation.operands import as_shard, is_split, leading, ranks_of, with_ndim
-from rankmesh.array.manipulation.placing import spread, stretched
+from rankmesh.array.elementwise import agree_on, check_broadcast, part_of
+from rankmesh.array.operands import as_shard, is_split, leading, ranks_of, with_ndim
+from rankmesh.array.placing import spread, stretched
 from rankmesh.array.ranks import read_shape
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard
 from rankmesh.buffers.dtypes import Array
-
-
-def check_broadcast(given: Shape, shape: Shape) -> None:
-    pairs = zip(reversed(given), reversed(shape), strict=False)
-    if len(given) > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
-        raise ValueError(f"could not broadcast an array of shape {given} into shape {shape}")
 
 
 def block_of(source: Shard, result: Distribution, tag: int) -> Array:

@@ -7,9 +7,9 @@ import numpy as np
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
-from rankmesh.array.manipulation.operands import as_shard, checksum, ranks_of, with_ndim
-from rankmesh.array.manipulation.placing import placed_like
 from rankmesh.array.manipulation.windows import fetch_window
+from rankmesh.array.operands import as_shard, checksum, ranks_of, with_ndim
+from rankmesh.array.placing import placed_like
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import allocate
 

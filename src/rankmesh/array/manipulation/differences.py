@@ -10,7 +10,8 @@ from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.broadcasting import broadcast_to
 from rankmesh.array.manipulation.joining import concat
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.manipulation.windows import fetch_window, slide
+from rankmesh.array.operands import (
     along,
     as_arrays,
     as_plain,
@@ -19,7 +20,6 @@ from rankmesh.array.manipulation.operands import (
     ranks_of,
     with_length,
 )
-from rankmesh.array.manipulation.windows import fetch_window, slide
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate
 from rankmesh.buffers.dtypes import Array

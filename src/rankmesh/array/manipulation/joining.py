@@ -9,7 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on, check_dtype
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.manipulation.views import atleast_1d, atleast_2d, atleast_3d, expand_dims
+from rankmesh.array.operands import (
     along,
     as_shard,
     cast,
@@ -17,8 +18,7 @@ from rankmesh.array.manipulation.operands import (
     ranks_of,
     with_length,
 )
-from rankmesh.array.manipulation.placing import placed_like, raveled
-from rankmesh.array.manipulation.views import atleast_1d, atleast_2d, atleast_3d, expand_dims
+from rankmesh.array.placing import placed_like, raveled
 from rankmesh.array.sharded import ShardedArray, check_out, deliver
 from rankmesh.array.shards import Shard, allocate, move
 from rankmesh.buffers.dtypes import DType

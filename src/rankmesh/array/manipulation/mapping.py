@@ -1,9 +1,7 @@
 """A user's function on each block, or on each line along an axis."""
 
-import contextlib
 import math
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +11,15 @@ from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution, Shape, whole_on
 from rankmesh.array.elementwise import agree_on, check_dtype, part_of
-from rankmesh.array.manipulation.operands import as_shard, is_split, ranks_of, with_length
-from rankmesh.array.manipulation.placing import end_to_end
+from rankmesh.array.operands import as_shard, is_split, ranks_of
+from rankmesh.array.placing import end_to_end
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate, fetch, move
-from rankmesh.buffers.buffer import describe_array, pickle_fully
+from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType
-from rankmesh.diagnostics.wording import name_error, name_ranks, table
-from rankmesh.errors import Error, MismatchError
+from rankmesh.diagnostics.wording import name_ranks, table
+from rankmesh.errors import MismatchError
 
 # A line that is cut is brought to one rank. It may be this long, or as large as a block.
 MAX_LINE_BYTES = 256 * 2**20
@@ -33,22 +31,6 @@ def _name_of(name: str, function: Any) -> str:
     if not callable(function):
         raise TypeError(f"{name} takes a function first, not a {type(function).__name__}")
     return f"{name}[{getattr(function, '__name__', type(function).__name__)}]"
-
-
-@contextlib.contextmanager
-def _sharing_any_error(ranks: Ranks) -> Iterator[None]:
-    """A user's own exception may not survive pickling, which is how the other ranks get it."""
-    with sharing_errors(ranks.comm):
-        try:
-            yield
-        except Error:
-            raise
-        except Exception as error:
-            try:
-                pickle.loads(pickle_fully(error))
-            except Exception:
-                raise RuntimeError(f"the function raised {name_error(error)}") from error
-            raise
 
 
 def _as_result(value: Any) -> Array:
@@ -106,7 +88,7 @@ def map_blocks(f: Callable[..., Any], /, *arrays: Any, **keywords: Any) -> Shard
     own = lead.distribution if _size(lead) else whole_on(ranks.size, lead.shape)
     blocks = [_block_for(each, own, tag) for each in operands]
     block = None
-    with _sharing_any_error(ranks):
+    with sharing_errors(ranks.comm):
         if own.is_filled[ranks.rank] or not _size(lead):
             if isinstance(value := f(*blocks, **keywords), tuple):
                 raise TypeError("the function must return one array, and returned a tuple")
@@ -148,7 +130,9 @@ def _fit_together(
         for axis in cut if len(shape) == len(own.shape) else ():
             lengths = [form[0][axis] if form else 0 for form in forms]
             if lengths != ((own.stops - own.starts)[:, axis] * own.is_filled).tolist():
-                placed = _with_axis_of(placed, end_to_end(own, axis, lengths), axis)
+                new = end_to_end(own, axis, lengths)
+                spans = new.starts[:, axis], new.stops[:, axis]
+                placed = placed.with_spans(axis, new.shape[axis], *spans)
         if all(placed.block_shape(rank) == each for rank, (each, _) in given.items()):
             return placed, dtype
     alike: dict[str, list[int]] = {}
@@ -160,13 +144,6 @@ def _fit_together(
         f"cut ({cut}), and equal lengths along all others\n"
         + table([(name_ranks(members), text) for text, members in alike.items()])
     )
-
-
-def _with_axis_of(own: Distribution, other: Distribution, axis: int) -> Distribution:
-    starts, stops = own.starts.copy(), own.stops.copy()
-    starts[:, axis], stops[:, axis] = other.starts[:, axis], other.stops[:, axis]
-    shape = with_length(own.shape, axis, other.shape[axis])
-    return Distribution(shape, starts, stops, own.holds, own.cuts)
 
 
 def _with_whole_lines(source: Shard, axis: int) -> Distribution:
@@ -213,7 +190,7 @@ def apply_along_axis(
 
     # As in NumPy, the array's first line decides the shape and dtype of all results.
     first = None
-    with _sharing_any_error(ranks):
+    with sharing_errors(ranks.comm):
         if (place := next(places, None)) is not None:
             first = _as_result(func1d(lines[place], *args, **kwargs))
     root = int(np.flatnonzero(boxes.is_filled & ~boxes.starts.any(axis=1))[0])
@@ -221,7 +198,7 @@ def apply_along_axis(
     shape, dtype = ranks.comm.broadcast_object(form, root)
     placed = boxes.with_axes([*range(len(others)), *[None] * len(shape)], before + after + shape)
     result = allocate(ranks, placed, dtype)
-    with _sharing_any_error(ranks):
+    with sharing_errors(ranks.comm):
         if place is not None:
             _store(result.local, place, first)
         for place in places:

@@ -11,9 +11,9 @@ from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.broadcasting import block_of
 from rankmesh.array.manipulation.mapping import apply_along_axis
-from rankmesh.array.manipulation.operands import along, as_plain, as_shard, ranks_of, with_length
-from rankmesh.array.manipulation.placing import placed_like
 from rankmesh.array.manipulation.repeating import extend_periodically
+from rankmesh.array.operands import along, as_plain, as_shard, ranks_of, with_length
+from rankmesh.array.placing import placed_like
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate, move
 

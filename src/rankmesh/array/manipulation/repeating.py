@@ -10,7 +10,8 @@ from rankmesh.array import flat
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
-from rankmesh.array.manipulation.operands import (
+from rankmesh.array.manipulation.windows import fetch_window
+from rankmesh.array.operands import (
     along,
     as_plain,
     as_shard,
@@ -20,8 +21,7 @@ from rankmesh.array.manipulation.operands import (
     with_length,
     with_ndim,
 )
-from rankmesh.array.manipulation.placing import balanced, end_to_end, placed_like, raveled, spread
-from rankmesh.array.manipulation.windows import fetch_window
+from rankmesh.array.placing import balanced, end_to_end, placed_like, raveled, spread
 from rankmesh.array.ranks import read_shape
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate, fetch, gather, move

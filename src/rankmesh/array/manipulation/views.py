@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rankmesh.array.dispatch import implements
-from rankmesh.array.manipulation.operands import along, as_array, as_plain
+from rankmesh.array.operands import along, as_array, as_plain
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.geometry import integer, partition
 

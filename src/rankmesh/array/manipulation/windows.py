@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rankmesh.array.distribution import Distribution
-from rankmesh.array.manipulation.operands import along
+from rankmesh.array.operands import along
 from rankmesh.array.planner import Corners, Tiles, part
 from rankmesh.array.shards import Shard, bind, tiled
 from rankmesh.buffers.dtypes import Array

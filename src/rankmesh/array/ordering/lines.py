@@ -13,8 +13,7 @@ import numpy as np
 from rankmesh.array import flat
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Distribution, Shape, cut
-from rankmesh.array.ordering.calls import placed
-from rankmesh.array.shards import Shard, allocate, fetch, move
+from rankmesh.array.shards import Shard, allocate, fetch, move, placed
 from rankmesh.buffers.dtypes import Array, DType
 from rankmesh.geometry import partition
 

@@ -13,23 +13,15 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
-from rankmesh.array.manipulation.placing import raveled
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_shard, ranks_for
 from rankmesh.array.ordering import lines
-from rankmesh.array.ordering.calls import (
-    as_shard,
-    begin,
-    cut_like,
-    gathered,
-    own_share,
-    placed,
-    ranks_of,
-    stand_in,
-)
 from rankmesh.array.ordering.routing import Routing
 from rankmesh.array.ordering.sets import Wanted, distinct
 from rankmesh.array.ordering.sorting import INDEX
+from rankmesh.array.placing import cut_like, raveled
 from rankmesh.array.sharded import ShardedArray, deliver
-from rankmesh.array.shards import Shard, allocate
+from rankmesh.array.shards import Shard, allocate, gathered, own_share, placed, stand_in
 from rankmesh.buffers.dtypes import Array, DType
 
 Side: TypeAlias = Literal["left", "right"]
@@ -92,16 +84,16 @@ def _everywhere_if_single(result: Shard, tag: int) -> Shard:
 
 
 def _searchsorted(a: Any, v: Any, side: Side, sorter: Any) -> Shard:
-    ranks = ranks_of(v, a, sorter)
+    ranks = ranks_for(v, a, sorter)
     with refusing(ranks.comm, "searchsorted"):
-        table, queries = as_shard(ranks, a), as_shard(ranks, v)
-        sorters = [] if sorter is None else [as_shard(ranks, sorter)]
+        table, queries = as_shard(a, ranks), as_shard(v, ranks)
+        sorters = [] if sorter is None else [as_shard(sorter, ranks)]
         if len(table.shape) != 1:
             raise ValueError(f"searchsorted searches an array of one axis, not {table.shape}")
         np.searchsorted(stand_in(table), stand_in(queries), side, *map(stand_in, sorters))
         if sorters and sorters[0].shape != table.shape:
             raise ValueError(f"sorter has shape {sorters[0].shape}, and must have {table.shape}")
-    tag = begin("searchsorted", [table, queries, *sorters], side=side)
+    tag = agree_on(ranks, "searchsorted", [table, queries, *sorters], side=side)
     if sorters and table.shape[0]:
         order = ShardedArray(sorters[0])
         if order.min() < 0 or order.max() >= table.shape[0]:
@@ -125,11 +117,14 @@ def _numpy_searchsorted(a: Any, v: Any, side: Side = "left", sorter: Any = None)
 @implements(np.digitize)
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     """The index of the bin of each element of `x`, among edges that ascend or descend."""
-    ranks = ranks_of(x, bins)
+    ranks = ranks_for(x, bins)
     with refusing(ranks.comm, "digitize"):
-        queries, table = as_shard(ranks, x), as_shard(ranks, bins)
+        queries, table = as_shard(x, ranks), as_shard(bins, ranks)
         np.digitize(stand_in(queries), stand_in(table))
-    tag, edges = begin("digitize", [queries, table], right=bool(right)), ShardedArray(table)
+    tag, edges = (
+        agree_on(ranks, "digitize", [queries, table], right=bool(right)),
+        ShardedArray(table),
+    )
     side: Side = "left" if right else "right"
     if _fits_everywhere(table, queries):
         whole = gathered(table, tag)
@@ -155,11 +150,11 @@ def _numpy_isin(
     kind: Any = None,
 ) -> ShardedArray:
     """`assume_unique` and `kind` choose among NumPy's methods, which all give the same result."""
-    ranks, boolean = ranks_of(element, test_elements), np.dtype(bool)
+    ranks, boolean = ranks_for(element, test_elements), np.dtype(bool)
     with refusing(ranks.comm, "isin"):
-        queries, table = as_shard(ranks, element), as_shard(ranks, test_elements)
+        queries, table = as_shard(element, ranks), as_shard(test_elements, ranks)
         np.isin(stand_in(queries), stand_in(table), kind=kind)
-    tag = begin("isin", [queries, table], invert=bool(invert))
+    tag = agree_on(ranks, "isin", [queries, table], invert=bool(invert))
     if not _fits_everywhere(table, queries):
         table = distinct(raveled(table, tag), Wanted(equal_nan=True), tag)["values"]
 

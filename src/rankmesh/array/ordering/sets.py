@@ -10,22 +10,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from rankmesh.array import flat
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
-from rankmesh.array.manipulation.placing import raveled
-from rankmesh.array.ordering.calls import (
-    as_shard,
-    begin,
-    cut_like,
-    joined,
-    placed,
-    placed_like,
-    ranks_of,
-)
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_shard, ranks_of
 from rankmesh.array.ordering.lines import in_order, spread, start_of
 from rankmesh.array.ordering.routing import Routing
 from rankmesh.array.ordering.selection import split
 from rankmesh.array.ordering.stable import merging_order, stable_order
+from rankmesh.array.placing import cut_like, from_pieces, from_whole, raveled
 from rankmesh.array.sharded import ShardedArray
-from rankmesh.array.shards import Shard
+from rankmesh.array.shards import Shard, placed
 from rankmesh.buffers.dtypes import Array
 
 
@@ -106,7 +99,7 @@ def distinct(line: Shard, wanted: Wanted, tag: int) -> dict[str, Shard]:
     own = _Groups(line.local, equal_nan, wanted.indices or wanted.inverse, has_runs=False)
     routing = _routing(line, own.values, equal_nan, tag)
     merged = _Groups(routing.forward(own.values), equal_nan, any(wanted[:3]), has_runs=True)
-    results = {"values": (values := joined(ranks, merged.values))}
+    results = {"values": (values := from_pieces(ranks, merged.values))}
     if wanted.indices:
         firsts = routing.forward(own.firsts() + start_of(line))
         results["indices"] = values._replace(local=firsts[merged.firsts()])
@@ -134,7 +127,7 @@ def _as_records(source: Shard, axis: int, tag: int) -> Shard:
 def _from_records(records: Shard, source: Shard, axis: int) -> Shard:
     shape = [*source.shape[:axis], *source.shape[axis + 1 :]]
     rows = records.local.view(source.dtype).reshape(len(records.local), *shape)
-    return joined(source.ranks, rows).transpose(
+    return from_pieces(source.ranks, rows).transpose(
         [*range(1, axis + 1), 0, *range(axis + 1, len(source.shape))]
     )
 
@@ -142,13 +135,13 @@ def _from_records(records: Shard, source: Shard, axis: int) -> Shard:
 def _unique(name: str, x: Any, wanted: Wanted, axis: int | None = None) -> list[ShardedArray]:
     ranks = ranks_of(x)
     with refusing(ranks.comm, name):
-        source = as_shard(ranks, x)
+        source = as_shard(x, ranks)
         axis = None if axis is None else normalize_axis_index(axis, len(source.shape))
-    tag = begin(name, [source], **wanted._asdict(), axis=axis)
+    tag = agree_on(ranks, name, [source], **wanted._asdict(), axis=axis)
     if 0 in source.shape:
         whole = np.unique(np.empty(source.shape, source.dtype), True, True, True, axis)
         found = [each for each, on in zip(whole, [True, *wanted[:3]], strict=True) if on]
-        return [ShardedArray(placed_like(source, each)) for each in found]
+        return [ShardedArray(from_whole(source, each)) for each in found]
     axis = None if len(source.shape) == 1 else axis
     line = raveled(source, tag) if axis is None else _as_records(source, axis, tag)
     results = []

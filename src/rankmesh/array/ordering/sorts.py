@@ -8,9 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
-from rankmesh.array.manipulation.placing import raveled
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_plain, as_shard, ranks_of
 from rankmesh.array.ordering import sorting
-from rankmesh.array.ordering.calls import as_plain, as_shard, begin, ranks_of
+from rankmesh.array.placing import raveled
 from rankmesh.array.sharded import ShardedArray, deliver
 from rankmesh.array.shards import Shard, allocate, move
 
@@ -25,12 +26,12 @@ def _begin(
     """The array, which is raveled if there is no axis; the axis; and the tag."""
     ranks = ranks_of(x)
     with refusing(ranks.comm, name):
-        source = as_shard(ranks, x)
+        source = as_shard(x, ranks)
         if not source.shape and name.startswith("arg"):  # As in NumPy.
             source = source.view(None)
         axis = None if axis is None else normalize_axis_index(axis, len(source.shape))
         check(source)
-    tag = begin(name, [source], axis=axis, **arguments)
+    tag = agree_on(ranks, name, [source], axis=axis, **arguments)
     return (raveled(source, tag), 0, tag) if axis is None else (source, axis, tag)
 
 
@@ -135,13 +136,13 @@ def lexsort(keys: Any, axis: int = -1) -> Any:
     """The indices that sort by the last key, ties by the one before it, and so on."""
     ranks = ranks_of(*keys) if isinstance(keys, list | tuple) else ranks_of(keys)
     with refusing(ranks.comm, "lexsort"):
-        columns = [as_shard(ranks, key) for key in keys][::-1]
+        columns = [as_shard(key, ranks) for key in keys][::-1]
         if not columns:
             raise TypeError("lexsort needs at least one key")
         if len(shapes := {each.shape for each in columns}) > 1:
             raise ValueError(f"all keys need to be the same shape, not {sorted(shapes)}")
         axis = normalize_axis_index(axis, len(columns[0].shape) or 1)
-    tag = begin("lexsort", columns, axis=axis)
+    tag = agree_on(ranks, "lexsort", columns, axis=axis)
     if not columns[0].shape:
         return np.intp(0)
     model = max((each.distribution for each in columns), key=lambda d: len(d.tiles.holders))

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.making import Placing
-from rankmesh.array.ordering.calls import as_plain
+from rankmesh.array.operands import as_plain
 from rankmesh.array.random.drawing import Law
 from rankmesh.array.random.streams import Streams
 from rankmesh.array.random.univariate import Size

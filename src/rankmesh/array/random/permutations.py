@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.making import Maker, Placing, shard
-from rankmesh.array.ordering.calls import as_plain
+from rankmesh.array.operands import as_plain
 from rankmesh.array.random.drawing import BATCH
 from rankmesh.array.random.univariate import Size, Univariate
 from rankmesh.array.ranks import Over, Ranks, read_shape

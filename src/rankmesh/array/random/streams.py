@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from rankmesh.array.making import Placing
-from rankmesh.array.ordering.calls import as_plain
+from rankmesh.array.operands import as_plain
 from rankmesh.array.random.drawing import Call, Law, draw
 from rankmesh.array.ranks import Over
 from rankmesh.buffers.dtypes import Array

@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
+from rankmesh.array.operands import along
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.statistics.skipping_nan import as_sharded
 
@@ -50,8 +51,8 @@ def average(
 
 
 def _neighbours(a: ShardedArray, axis: int) -> tuple[ShardedArray, ShardedArray]:
-    before = [slice(None)] * normalize_axis_index(axis, a.ndim)
-    return a[(*before, slice(1, None))], a[(*before, slice(-1))]
+    axis = normalize_axis_index(axis, a.ndim)
+    return a[along(axis, slice(1, None))], a[along(axis, slice(-1))]
 
 
 @implements(np.trapezoid)

@@ -9,20 +9,14 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
-from rankmesh.array.ordering.calls import (
-    as_plain,
-    as_shard,
-    begin,
-    joined,
-    own_share,
-    ranks_of,
-    replicated,
-)
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_plain, as_shard, ranks_for, ranks_of
 from rankmesh.array.ordering.lines import spread
 from rankmesh.array.ordering.routing import Routing
+from rankmesh.array.placing import from_pieces
 from rankmesh.array.ranks import Ranks
-from rankmesh.array.sharded import ShardedArray
-from rankmesh.array.shards import Shard, fetch
+from rankmesh.array.sharded import ShardedArray, replicated
+from rankmesh.array.shards import Shard, fetch, own_share
 from rankmesh.array.statistics.bin_widths import RULES, Data
 from rankmesh.buffers.dtypes import Array
 
@@ -31,7 +25,7 @@ _ROWS = 2**18  # That `histogramdd` counts at a time, since NumPy's takes severa
 
 
 def _everywhere(ranks: Ranks, values: Array) -> ShardedArray:
-    return ShardedArray(replicated(ranks, np.array(values)))
+    return replicated(np.array(values), ranks)
 
 
 def _summed(ranks: Ranks, counts: Array) -> Array:
@@ -56,7 +50,7 @@ def _exactly(argument: Any) -> Any:
 
 
 def _with_weights(ranks: Ranks, a: Any, weights: Any) -> list[Shard]:
-    operands = [as_shard(ranks, a), *([] if weights is None else [as_shard(ranks, weights)])]
+    operands = [as_shard(a, ranks), *([] if weights is None else [as_shard(weights, ranks)])]
     if operands[-1].shape != operands[0].shape:
         raise ValueError(
             f"weights have shape {operands[-1].shape}, and must have the data's {operands[0].shape}"
@@ -86,7 +80,7 @@ def _estimate_bins(ranks: Ranks, block: Array, rule: str, limits: Any) -> int:
     if not len(ends := _extremes(ranks, own)):
         return 1
     np.histogram_bin_edges(ends, 1, limits)  # Which refuses what is not finite.
-    values = ShardedArray(joined(ranks, own))
+    values = ShardedArray(from_pieces(ranks, own))
     width = RULES[rule](
         Data(values, _distance(*ends), lambda bins: np.histogram_bin_edges(ends, bins, limits))
     )
@@ -100,14 +94,16 @@ def _binning(
     name: str, a: Any, bins: Any, limits: Any, weights: Any, density: bool = False
 ) -> tuple[Ranks, list[Array], Any, Any]:
     """This rank's data and weights, and the bins and range that give all the same edges."""
-    ranks, bins, limits = ranks_of(a, weights, bins), as_plain(bins), as_plain(limits)
+    ranks, bins, limits = ranks_for(a, weights, bins), as_plain(bins), as_plain(limits)
     with refusing(ranks.comm, name):
         operands = _with_weights(ranks, a, weights)
         nothing, *no_weights = (np.empty(0, each.dtype) for each in operands)
         count = min(bins, 1) if isinstance(bins, int | np.integer) else bins
         np.histogram_bin_edges(nothing, count, limits, *no_weights)  # Which checks the arguments.
     shown = bins if np.ndim(bins) == 0 else f"{len(bins)} edges"
-    tag = begin(name, operands, _exactly([bins, limits]), bins=shown, range=limits, density=density)
+    tag = agree_on(
+        ranks, name, operands, _exactly([bins, limits]), bins=shown, range=limits, density=density
+    )
     shares = _shares(operands, tag)
     if shares[0].dtype == bool:
         shares[0] = shares[0].view(np.uint8)
@@ -148,7 +144,7 @@ def _histogramdd(
     is_list = isinstance(sample, list | tuple) and any(map(np.ndim, sample))
     ranks = ranks_of(*(sample if is_list else [sample]), weights)
     with refusing(ranks.comm, name):
-        given = [as_shard(ranks, each) for each in (sample if is_list else [sample])]
+        given = [as_shard(each, ranks) for each in (sample if is_list else [sample])]
         if not is_list and len(given[0].shape) == 2:
             columns = [given[0].view((..., at)) for at in range(given[0].shape[1])]
         else:
@@ -157,7 +153,9 @@ def _histogramdd(
             raise ValueError(f"{name} needs coordinates of one axis and length, not {shapes}")
         columns += _with_weights(ranks, ShardedArray(columns[0]), weights)[1:]
     count = len(columns) - (weights is not None)
-    tag = begin(name, given + columns[count:], _exactly([bins, limits]), density=bool(density))
+    tag = agree_on(
+        ranks, name, given + columns[count:], _exactly([bins, limits]), density=bool(density)
+    )
     shares = _shares([spread(columns[0], tag), *columns[1:]], tag)
     ends = np.array([_extremes(ranks, each) for each in shares[:count]]).T
     counts, edges = np.histogramdd(ends, bins, limits)  # The extremes alone decide the edges.
@@ -214,14 +212,14 @@ def _bincount(shares: list[Array], length: int) -> Array:
 @implements(np.bincount)
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> ShardedArray:
     """How often each integer from 0 up occurs in `x`, or the sum of its weights."""
-    ranks = ranks_of(x, weights)
+    ranks = ranks_for(x, weights)
     with refusing(ranks.comm, "bincount"):
         operands, minlength = _with_weights(ranks, x, weights), operator.index(minlength)
         if len(operands[0].shape) != 1:
             raise ValueError(f"bincount takes an array of one axis, not {operands[0].shape}")
         samples = [np.zeros(1, each.dtype) for each in operands]
         np.bincount(*samples, minlength=min(minlength, 0))  # type: ignore[misc]
-    tag = begin("bincount", operands, minlength=minlength)
+    tag = agree_on(ranks, "bincount", operands, minlength=minlength)
     shares = _shares(operands, tag)
     ends = [int(each) for each in _extremes(ranks, shares[0])]
     if ends and ends[0] < 0:

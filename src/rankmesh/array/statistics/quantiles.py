@@ -10,23 +10,14 @@ import numpy as np
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution, whole_on
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_plain, as_shard, ranks_for
 from rankmesh.array.ordering import lines, sorting
-from rankmesh.array.ordering.calls import (
-    as_plain,
-    as_shard,
-    begin,
-    joined,
-    own_share,
-    placed,
-    placed_like,
-    ranks_of,
-    replicated,
-    stand_in,
-)
 from rankmesh.array.ordering.selection import chunks_of, select
+from rankmesh.array.placing import from_pieces, from_whole
 from rankmesh.array.reductions import Axes, drop_axes, read_axes
 from rankmesh.array.sharded import ShardedArray, deliver
-from rankmesh.array.shards import Shard, allocate, fetch
+from rankmesh.array.shards import Shard, allocate, fetch, own_share, placed, stand_in
 from rankmesh.array.statistics.averages import aligned
 from rankmesh.array.statistics.quantile_methods import interpolate, locate
 from rankmesh.array.statistics.weighted_quantiles import fill_weighted
@@ -101,7 +92,7 @@ class _Statistic(NamedTuple):
 
         def pick(positions: Array) -> Array:
             if len(np.unique(positions)) > _FEW_POSITIONS:
-                return _pick_by_sorting(joined(line.ranks, block.reshape(-1)), positions, tag)
+                return _pick_by_sorting(from_pieces(line.ranks, block.reshape(-1)), positions, tag)
             return select(comm, block, total, positions)
 
         if missing == total or (missing and not self.skips_nan):
@@ -140,7 +131,7 @@ def _of_lines(
             statistic.of_line(source.view(at), tag) for at in lines.each_line(source.shape, axes)
         ]
         values = np.concatenate([each for each, _ in found], -1).astype(dtype)
-        result, has_nan = replicated(ranks, values.reshape(wanted.shape)), any(n for _, n in found)
+        result, has_nan = as_shard(values.reshape(wanted.shape), ranks), any(n for _, n in found)
     if statistic.skips_nan and ranks.comm.all_reduce(np.array(has_nan), "or"):
         warn_caller("All-NaN slice encountered")
     return placed(result, wanted, tag)
@@ -149,22 +140,22 @@ def _of_lines(
 def _compute(
     statistic: _Statistic, a: Any, axis: Any, out: Any, keepdims: bool, weights: Any = None
 ) -> Any:
-    ranks, name = ranks_of(a, weights, out), statistic.function.__name__
+    ranks, name = ranks_for(a, weights, out), statistic.function.__name__
     with refusing(ranks.comm, name), warnings.catch_warnings(action="ignore"):
-        source = as_shard(ranks, a)
+        source = as_shard(a, ranks)
         axes = read_axes(axis, len(source.shape))
         dtype = statistic.by_numpy(stand_in(source), axes).dtype
         if weights is not None:
             if statistic.method != "inverted_cdf":
                 raise ValueError(f"only 'inverted_cdf' takes weights, not {statistic.method!r}")
-            weights = aligned(ShardedArray(as_shard(ranks, weights)), ShardedArray(source), axis)
+            weights = aligned(ShardedArray(as_shard(weights, ranks)), ShardedArray(source), axis)
     q, keepdims = np.asarray(statistic.q), bool(keepdims)
     shown = {} if statistic.q is None else {"q": q, "method": statistic.method}
     operands = [source] if weights is None else [source, weights._shard]
-    tag = begin(name, operands, q.tolist(), dtype, **shown, axis=axes, keepdims=keepdims)
+    tag = agree_on(ranks, name, operands, q.tolist(), dtype, **shown, axis=axes, keepdims=keepdims)
     if 0 in source.shape:
         whole = statistic.by_numpy(np.empty(source.shape, source.dtype), axes, keepdims)
-        result = placed_like(source, whole)
+        result = from_whole(source, whole)
     elif weights is None:
         result = _of_lines(statistic, source, axes, keepdims, dtype, tag)
     else:

@@ -15,10 +15,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
-from rankmesh.array.distribution import Distribution
-from rankmesh.array.manipulation.placing import raveled
-from rankmesh.array.ordering.calls import as_shard, begin, placed_like, ranks_of
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import along, as_shard, ranks_for
 from rankmesh.array.ordering.lines import computed, dealt_lines
+from rankmesh.array.placing import from_whole, raveled
+from rankmesh.array.planner import part
 from rankmesh.array.sharded import ShardedArray, check_out, deliver
 from rankmesh.array.shards import Shard, allocate, fetch
 from rankmesh.array.statistics.skipping_nan import without_nan
@@ -28,19 +29,6 @@ _ASSOCIATIVE = (
     *(np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax, np.logaddexp, np.logaddexp2),
     *(np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 )
-
-
-def _along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
-    return (*[slice(None)] * axis, slice(start, stop))
-
-
-def _with_spans(
-    blocks: Distribution, axis: int, length: int, starts: Any, stops: Any, holds: Any
-) -> Distribution:
-    """The same boxes, apart from where they lie along the axis."""
-    shape, lows, highs = list(blocks.shape), blocks.starts.copy(), blocks.stops.copy()
-    shape[axis], lows[:, axis], highs[:, axis] = length, starts, stops
-    return Distribution(shape, lows, highs, holds, blocks.cuts)
 
 
 class _Scan:
@@ -84,18 +72,16 @@ class _Scan:
         self._scanned(self._source.local, self._target.local)
 
     def _lasts(self) -> Array:
-        return self._target.local[_along(self._axis, -1, None)]
+        return part(self._target.local, along(self._axis, slice(-1, None)))
 
     def _fold_carries(self) -> None:
         ranks, axis, blocks, tag = self._ranks, self._axis, self._blocks, self._tag
         count, pieces = len(self._edges), np.searchsorted(self._edges, blocks.starts[:, axis])
-        lasts = Shard(
-            ranks, _with_spans(blocks, axis, count, pieces, pieces + 1, blocks.holds), self._lasts()
-        )
+        lasts = Shard(ranks, blocks.with_spans(axis, count, pieces, pieces + 1), self._lasts())
         lines = dealt_lines(ranks.size, lasts.shape, (axis,))
         own = fetch(lasts, lines, tag)
         totals = computed(lasts, lines, lasts.dtype, lambda: self._scanned(own))
-        needs = _with_spans(blocks, axis, count, pieces - 1, pieces, blocks.holds & (pieces > 0))
+        needs = blocks.with_spans(axis, count, pieces - 1, pieces, blocks.holds & (pieces > 0))
         carry, block = fetch(totals, needs, tag), self._target.local
         self._locally(lambda: self._ufunc(carry, block, out=block), needs.holds[ranks.rank])
 
@@ -105,14 +91,14 @@ class _Scan:
         self._locally(self._scan_block, blocks.starts[rank, axis] == 0)
         for edge in self._edges[1:].tolist():
             is_next = blocks.holds & (blocks.starts[:, axis] == edge)
-            needs = _with_spans(blocks, axis, blocks.shape[axis], edge - 1, edge, is_next)
+            needs = blocks.with_spans(axis, blocks.shape[axis], edge - 1, edge, is_next)
             carry = fetch(self._target, needs, self._tag)
 
             def resume(carry: Array = carry) -> None:
                 values = np.concatenate(
                     [carry, self._source.local], axis, dtype=carry.dtype, casting="unsafe"
                 )
-                self._target.local[...] = self._scanned(values)[_along(axis, 1, None)]
+                self._target.local[...] = self._scanned(values)[along(axis, slice(1, None))]
 
             self._locally(resume, is_next[rank])
 
@@ -122,7 +108,7 @@ def _scanned(
 ) -> Shard:
     if 0 in source.shape:
         shape = [n + (has_initial and at == axis) for at, n in enumerate(source.shape)]
-        return placed_like(source, np.full(shape, ufunc.identity or 0, dtype))
+        return from_whole(source, np.full(shape, ufunc.identity or 0, dtype))
     blocks, rank = source.distribution, source.ranks.rank
     if not has_initial:
         result = target = allocate(source.ranks, blocks, dtype)
@@ -130,10 +116,10 @@ def _scanned(
         starts, stops = blocks.starts[:, axis], blocks.stops[:, axis]
         is_first = (starts == 0) & (stops > 0)
         length = source.shape[axis] + 1
-        grown = _with_spans(blocks, axis, length, (starts + 1) * ~is_first, stops + 1, blocks.holds)
+        grown = blocks.with_spans(axis, length, (starts + 1) * ~is_first, stops + 1)
         result = allocate(source.ranks, grown, dtype)
-        result.local[_along(axis, 0, int(is_first[rank]))] = ufunc.identity
-        target = source._replace(local=result.local[_along(axis, int(is_first[rank]), None)])
+        result.local[along(axis, slice(0, int(is_first[rank])))] = ufunc.identity
+        target = source._replace(local=result.local[along(axis, slice(int(is_first[rank]), None))])
     _Scan(ufunc, source, target, axis, tag).run()
     return result
 
@@ -142,9 +128,9 @@ def _scan(
     name: str, ufunc: np.ufunc, x: Any, axis: Any, dtype: Any, out: Any, has_initial: bool = False
 ) -> Any:
     """`cumsum` and its like ravel the array if there is no axis; the others need one."""
-    ranks, has_initial = ranks_of(x, out), bool(has_initial)
+    ranks, has_initial = ranks_for(x, out), bool(has_initial)
     with refusing(ranks.comm, name):
-        source = as_shard(ranks, x)
+        source = as_shard(x, ranks)
         if name.endswith("accumulate") and not source.shape:
             raise TypeError("cannot accumulate on a scalar")
         if axis is None and len(source.shape) > 1 and not name.endswith(("cumsum", "cumprod")):
@@ -155,7 +141,9 @@ def _scan(
         result_dtype = ufunc.accumulate(sample, dtype=dtype).dtype
         if out is not None and dtype is None:
             result_dtype = np.result_type(result_dtype, check_out(out).dtype)
-    tag = begin(name, [source], axis=axis, dtype=result_dtype, include_initial=has_initial)
+    tag = agree_on(
+        ranks, name, [source], axis=axis, dtype=result_dtype, include_initial=has_initial
+    )
     if axis is None or not source.shape:
         source, axis = raveled(source, tag), 0
     if name.startswith("nan"):

@@ -7,8 +7,9 @@ import numpy as np
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
-from rankmesh.array.ordering.calls import as_shard, begin, ranks_of, replicated
-from rankmesh.array.sharded import ShardedArray, deliver
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import as_shard, ranks_for
+from rankmesh.array.sharded import ShardedArray, deliver, replicated
 from rankmesh.array.shards import Shard
 from rankmesh.diagnostics.user_warnings import warn_caller
 
@@ -22,10 +23,10 @@ def without_nan(source: Shard, value: Any) -> Shard:
 
 def as_sharded(name: str, a: Any, *others: Any, **arguments: object) -> ShardedArray:
     """Begins a call that is made of others. The ranks compare the `arguments`."""
-    ranks = ranks_of(a, *others)
+    ranks = ranks_for(a, *others)
     with refusing(ranks.comm, name):
-        source = as_shard(ranks, a)
-    begin(name, [source], **arguments)
+        source = as_shard(a, ranks)
+    agree_on(ranks, name, [source], **arguments)
     return ShardedArray(source)
 
 
@@ -35,7 +36,7 @@ def _replaced(a: ShardedArray, value: Any) -> ShardedArray:
 
 def _finished(a: ShardedArray, result: Any, dtype: Any, out: Any) -> Any:
     """The result of reducing `a`, which is a sharded array or a scalar, as NumPy returns it."""
-    shard = result._shard if isinstance(result, ShardedArray) else replicated(ranks_of(a), result)
+    shard = replicated(result, a._shard.ranks)._shard
     return deliver(shard._replace(local=shard.local.astype(dtype, copy=False)), out)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.array.manipulation.placing import merged
+from rankmesh.array.placing import merged
 from rankmesh.array.reductions import Axes
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard

@@ -33,6 +33,13 @@ def ranks_of(*values: Any) -> Ranks:
     return leading(shards).ranks if shards else Ranks(None)
 
 
+def ranks_for(subject: Any, *others: Any) -> Ranks:
+    """Those of the operand whose cuts the result takes, if it has any."""
+    if isinstance(subject, ShardedArray) and is_split(subject._shard):
+        return subject._shard.ranks
+    return ranks_of(subject, *others)
+
+
 def as_shard(value: Any, ranks: Ranks) -> Shard:
     """A plain array counts as replicated. Nothing is copied."""
     value = unwrap(value)

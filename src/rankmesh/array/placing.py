@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankmesh.array import flat
 from rankmesh.array.distribution import Cuts, Distribution, Shape
-from rankmesh.array.manipulation.operands import with_length
+from rankmesh.array.planner import part
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.shards import Shard, moved_to
+from rankmesh.buffers.dtypes import Array
 
 # Blocks stay where they are unless the largest is this many times that of an even cut.
 _IMBALANCE = 1.5
@@ -59,6 +61,24 @@ def placed_like(lead: Shard, shape: Shape) -> Distribution:
     return spread(lead.ranks, shape, lead.distribution.cuts_to_inherit)
 
 
+def cut_like(source: Shard, shape: Shape) -> Distribution:
+    return source.ranks.distribute_like(shape, source.distribution.cuts_to_inherit)
+
+
+def from_whole(like: Shard, whole: Any) -> Shard:
+    """For a result that every rank can compute whole, as when the source has no elements."""
+    whole = np.asarray(whole)
+    distribution = cut_like(like, whole.shape)
+    return Shard(like.ranks, distribution, part(whole, distribution.box(like.ranks.rank)))
+
+
+def from_pieces(ranks: Ranks, piece: Array) -> Shard:
+    """Collective: the ranks' pieces, joined along the first axis."""
+    lengths = ranks.comm.all_gather(np.array([len(piece)])).tolist()
+    shape = (sum(lengths), *piece.shape[1:])
+    return Shard(ranks, ranks.distribute(shape, {None: 0}, lengths), piece)
+
+
 def end_to_end(
     own: Distribution, axis: int, lengths: Sequence[int] | NDArray[np.int64]
 ) -> Distribution:
@@ -66,11 +86,9 @@ def end_to_end(
     filled, lengths = own.is_filled, np.asarray(lengths)
     _, firsts, places = np.unique(own.starts[filled, axis], return_index=True, return_inverse=True)
     edges = np.cumsum([0, *lengths[filled][firsts]])
-    starts, stops = own.starts.copy(), own.stops.copy()
-    starts[:, axis] = stops[:, axis] = 0
-    starts[filled, axis], stops[filled, axis] = edges[places], edges[places + 1]
-    shape = with_length(own.shape, axis, int(edges[-1]))
-    return Distribution(shape, starts, stops, own.holds, own.cuts)
+    starts, stops = np.zeros((2, len(filled)), np.int64)
+    starts[filled], stops[filled] = edges[places], edges[places + 1]
+    return own.with_spans(axis, int(edges[-1]), starts, stops)
 
 
 def as_runs(own: Distribution, count: int) -> Distribution | None:
