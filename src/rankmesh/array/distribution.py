@@ -142,6 +142,15 @@ def _tiles_of(distribution: Distribution) -> Tiles:
     return Tiles(distribution.starts[firsts], distribution.stops[firsts], list(holders.values()))
 
 
+@lru_cache(maxsize=256)
+def without_replicas(distribution: Distribution) -> Distribution:
+    """Replicas get the same bits if only the first holder of each block computes it."""
+    firsts = np.zeros_like(distribution.holds)
+    firsts[[holders[0] for holders in distribution.tiles.holders]] = True
+    starts, stops = distribution.starts, distribution.stops
+    return Distribution(distribution.shape, starts, stops, firsts, distribution.cuts)
+
+
 def whole_corners(size: int, shape: Sequence[int]) -> tuple[Corners, Corners]:
     stops = np.tile(np.array(shape, np.int64), (size, 1))
     return np.zeros_like(stops), stops

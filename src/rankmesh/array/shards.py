@@ -148,7 +148,11 @@ def placed(source: Shard, distribution: Distribution, tag: int) -> Shard:
     """It shares the source's memory if nothing has to move."""
     if source.key == distribution.key:
         return source._replace(distribution=distribution)
-    return moved_to(source, distribution, tag)
+    if source.distribution.only_filled().key != distribution.only_filled().key:
+        return moved_to(source, distribution, tag)
+    if source.is_filled:
+        return source._replace(distribution=distribution)
+    return allocate(source.ranks, distribution, source.dtype)
 
 
 def gathered(source: Shard, tag: int) -> Array:

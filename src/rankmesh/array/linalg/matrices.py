@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
-from rankmesh.array.products.calls import distributed_as
 from rankmesh.array.products.stacks import (
     Output,
     apply_to_cores,
@@ -16,7 +15,7 @@ from rankmesh.array.products.stacks import (
     stack_of,
 )
 from rankmesh.array.sharded import ShardedArray
-from rankmesh.array.shards import Shard, allocate, move
+from rankmesh.array.shards import Shard, allocate, move, placed
 from rankmesh.buffers.dtypes import DType
 
 ONE_RANK_ROWS = 8192
@@ -73,7 +72,7 @@ def for_each_matrix(
         if not stack:
             del results
             pairs = zip(distributed(*operands), wanted, strict=True)
-            return [ShardedArray(distributed_as(each, own, tag)) for each, own in pairs]
+            return [ShardedArray(placed(each, own, tag)) for each, own in pairs]
         for index in np.ndindex(stack):
             matrices = [_matrix_at(each, index) for each in operands]
             for result, each in zip(results, distributed(*matrices), strict=True):

@@ -17,11 +17,11 @@ from rankmesh.array.linalg.matrices import (
     real_dtype,
 )
 from rankmesh.array.linalg.solving import inv
-from rankmesh.array.products.calls import Call, stand_in, taking_plain_arrays, with_scalars
+from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.stacks import Output
 from rankmesh.array.sharded import ShardedArray, deliver
-from rankmesh.array.shards import Shard
+from rankmesh.array.shards import Shard, stand_in
 
 _EXTREMES: dict[Any, str] = {np.inf: "max", -np.inf: "min"}
 

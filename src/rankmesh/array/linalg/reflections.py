@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rankmesh.array.distribution import whole_on
+from rankmesh.array.distribution import whole_on, without_replicas
 from rankmesh.array.linalg.panels import (
     Panels,
     copy_by_columns,
@@ -20,7 +20,6 @@ from rankmesh.array.linalg.panels import (
     lapack,
     subtract_product,
 )
-from rankmesh.array.products.calls import without_replicas
 from rankmesh.array.products.diagonals import identity
 from rankmesh.array.products.stacks import is_small
 from rankmesh.array.shards import Shard, allocate, fetch, move

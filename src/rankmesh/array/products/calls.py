@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self, cast
 
-import numpy as np
-
 from rankmesh.array.agreement import agree, refusing
 from rankmesh.array.dispatch import F
 from rankmesh.array.distribution import Cuts, Distribution
+from rankmesh.array.operands import is_split
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray, deliver, replicated, unwrap
-from rankmesh.array.shards import Shard, moved_to
+from rankmesh.array.shards import Shard
 from rankmesh.bootstrap.world import world
-from rankmesh.buffers.dtypes import Array
 from rankmesh.comm.communicator import Communicator
 
 
@@ -31,6 +29,9 @@ class Call:
         self._name, self._arguments = name, arguments
         self._values = [unwrap(each) for each in values]
         shards = [each for each in self._values if isinstance(each, Shard)]
+        # A replicated array may lie over more ranks than the others, such as over the world.
+        fewest = min((each.ranks.size for each in shards), default=0)
+        shards = [each for each in shards if each.ranks.size == fewest]
         self.ranks = first_split(shards).ranks if shards else _alone(world())
         self._comm = (shards[0].ranks if shards else self.ranks).comm
 
@@ -75,11 +76,6 @@ def _has_sharded(value: Any) -> bool:
     return isinstance(value, ShardedArray)
 
 
-def is_split(source: Shard) -> bool:
-    """Also if it has one block only, as on one rank, so that results are split alike everywhere."""
-    return bool(source.distribution.cuts_to_inherit)
-
-
 def first_split(shards: Sequence[Shard]) -> Shard:
     return min(shards, key=lambda each: (each.distribution.is_replicated, not is_split(each)))
 
@@ -92,29 +88,6 @@ def _shard_over(ranks: Ranks, value: Any) -> Shard:
         cuts: Cuts = {None: min(own.cuts.values())}
         own = Distribution(own.shape, own.starts, own.stops, own.holds, cuts)
     return Shard(ranks, own, value.local)
-
-
-def stand_in(source: Shard) -> Array:
-    """NumPy gives the same dtypes for this, and finds the same faults with other arguments."""
-    return np.ones([min(extent, 1) for extent in source.shape], source.dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def without_replicas(distribution: Distribution) -> Distribution:
-    """Replicas get the same bits if only the first holder of each block computes it."""
-    firsts = np.zeros_like(distribution.holds)
-    firsts[[holders[0] for holders in distribution.tiles.holders]] = True
-    starts, stops = distribution.starts, distribution.stops
-    return Distribution(distribution.shape, starts, stops, firsts, distribution.cuts)
-
-
-def distributed_as(source: Shard, wanted: Distribution, tag: int) -> Shard:
-    """The same memory, if every rank has the right elements already."""
-    own = source.distribution
-    if own.only_filled().key != wanted.only_filled().key:
-        return moved_to(source, wanted, tag)
-    local = source.local if source.is_filled else np.empty(0, source.dtype)
-    return Shard(source.ranks, wanted, local.reshape(wanted.block_shape(source.ranks.rank)))
 
 
 def with_scalars(function: Callable[..., Any]) -> Callable[..., Any]:

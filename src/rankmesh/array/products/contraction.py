@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
-from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.products.calls import distributed_as, first_split, is_split, without_replicas
+from rankmesh.array.distribution import Distribution, Shape, without_replicas
+from rankmesh.array.operands import is_split
+from rankmesh.array.products.calls import first_split
 from rankmesh.array.reductions import combine
-from rankmesh.array.shards import Shard, fetch
+from rankmesh.array.shards import Shard, fetch, placed
 from rankmesh.buffers.dtypes import Array, DType
 
 Labels: TypeAlias = tuple[Hashable, ...]
@@ -65,7 +66,7 @@ def contract(
     _multiply_in_panels(a, b, labels, work, panels, total, tag)
     if partials.shape[-1] == 1:
         total = total.astype(dtype, copy=False)
-        return distributed_as(Shard(ranks, partials, total).view((..., 0)), result, tag)
+        return placed(Shard(ranks, partials, total).view((..., 0)), result, tag)
 
     def add(parts: Array) -> Any:
         return parts.sum(-1, carry, keepdims=True)
@@ -73,7 +74,7 @@ def contract(
     kept = result.with_axes([*range(len(labels)), None], (*result.shape, 1))
     with np.errstate(all="ignore"):  # An error here would reach only some ranks.
         added = combine([Shard(ranks, partials, total)], (len(labels),), add, kept, dtype, tag)
-    return distributed_as(added.view((..., 0)), result, tag)
+    return placed(added.view((..., 0)), result, tag)
 
 
 def _distribution_for(a: Term, b: Term, labels: Labels, shape: Shape) -> Distribution:

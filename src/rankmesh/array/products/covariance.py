@@ -8,7 +8,8 @@ import numpy as np
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
-from rankmesh.array.products.calls import Call, is_split, taking_plain_arrays
+from rankmesh.array.operands import is_split
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.products.matrices import conjugate

@@ -9,9 +9,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution
 from rankmesh.array.elementwise import assign
-from rankmesh.array.products.calls import Call, stand_in, taking_plain_arrays
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.sharded import ShardedArray, replicated
-from rankmesh.array.shards import Shard, allocate
+from rankmesh.array.shards import Shard, allocate, stand_in
 from rankmesh.buffers.dtypes import DType
 
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
-from rankmesh.array.distribution import Distribution, Shape
-from rankmesh.array.products.calls import distributed_as, first_split, is_split, without_replicas
-from rankmesh.array.shards import Shard, allocate, fetch
+from rankmesh.array.distribution import Distribution, Shape, without_replicas
+from rankmesh.array.operands import is_split
+from rankmesh.array.products.calls import first_split
+from rankmesh.array.shards import Shard, allocate, fetch, placed
 from rankmesh.buffers.dtypes import DType
 
 SMALL_BYTES = 2**20
@@ -93,5 +94,5 @@ def apply_to_cores(
             block = values[number] if isinstance(values, tuple) else values
             computed = Shard(ranks, own, np.asarray(block, dtype))
         wanted = distribution_for(own.shape, dtype, operands, stack)
-        results.append(distributed_as(computed, wanted, tag))
+        results.append(placed(computed, wanted, tag))
     return results

@@ -13,11 +13,11 @@ import numpy as np
 from rankmesh.array import reductions
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import whole_on
-from rankmesh.array.products.calls import Call, distributed_as, taking_plain_arrays
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.sharded import ShardedArray, deliver
-from rankmesh.array.shards import Shard
+from rankmesh.array.shards import Shard, placed
 from rankmesh.buffers.dtypes import DType
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -106,7 +106,7 @@ def contract_all(terms: Sequence[Term], labels: Labels, dtype: DType, tag: int) 
     if len(terms) == 1:
         shard = terms[0].shard.transpose([terms[0].labels.index(label) for label in labels])
         shard = shard._replace(local=shard.local.astype(dtype, copy=False))
-        return shard if labels else distributed_as(shard, whole_on(shard.ranks.size, ()), tag)
+        return shard if labels else placed(shard, whole_on(shard.ranks.size, ()), tag)
     while len(terms) > 2:
         pairs = itertools.combinations(range(len(terms)), 2)
         i, j = min(pairs, key=lambda pair: math.prod(lengths[label] for label in kept(*pair)))

@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
 from rankmesh.array.flat import reshaped
-from rankmesh.array.products.calls import Call, is_split, taking_plain_arrays
+from rankmesh.array.operands import is_split
+from rankmesh.array.products.calls import Call, taking_plain_arrays
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.matrices import conjugate
 from rankmesh.array.sharded import ShardedArray, deliver

@@ -12,10 +12,15 @@ import numpy as np
 
 from rankmesh.array import exchange
 from rankmesh.array.agreement import agree, refusing, sharing_errors
-from rankmesh.array.distribution import Distribution, Shape, whole_corners, whole_on
+from rankmesh.array.distribution import (
+    Distribution,
+    Shape,
+    whole_corners,
+    whole_on,
+    without_replicas,
+)
 from rankmesh.array.making import Maker, Placing
 from rankmesh.array.planner import Tiles, Where, part
-from rankmesh.array.products.calls import without_replicas
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, bind, tiled

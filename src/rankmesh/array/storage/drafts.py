@@ -13,9 +13,8 @@ from itertools import chain
 import numpy as np
 
 from rankmesh.array.agreement import sharing_errors
-from rankmesh.array.distribution import Distribution
+from rankmesh.array.distribution import Distribution, without_replicas
 from rankmesh.array.flat import even_runs, flattened, runs_of
-from rankmesh.array.products.calls import without_replicas
 from rankmesh.array.rounds import in_rounds
 from rankmesh.array.shards import Shard
 from rankmesh.array.storage.checksums import Part
