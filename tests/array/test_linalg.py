@@ -221,6 +221,54 @@ def test_large_matrices_stay_cut_and_have_lapacks_signs(comm, dtype):
         case.check(result, function(x), 1000)
 
 
+@pytest.mark.ranks(3)
+def test_single_precision_is_factored_in_double(comm):
+    """In single, a repeated column would count as independent, and a kernel would lose digits."""
+    case, t = Case(comm, 0), np.linspace(0, 3, 40)
+    kernel = (np.exp(-((t[:, None] - t) ** 2)) + 1e-5 * np.eye(40)).astype("f4")
+    repeated = case.normal((200, 3), "f4")[:, [0, 1, 2, 1]]
+    with mock.patch.object(stacks, "SMALL_BYTES", 0):
+        for name in ("cholesky", "inv", "slogdet", "qr"):
+            case.compare(f"linalg.{name}", [kernel])
+        case.compare("linalg.solve", [kernel, kernel[3]])
+        case.compare("linalg.pinv", [repeated], 1e-12)
+
+
+@pytest.mark.ranks(3)
+def test_values_that_are_not_finite_part_no_ranks(comm):
+    x = Case(comm, 0).normal((9, 3), "f4")
+    x[-1, 0] = 3e38
+    a = ra.shard(x, over=comm)
+    for function in (
+        np.linalg.norm,
+        lambda a: np.linalg.norm(a, 3, axis=1),
+        lambda a: np.cov(a.T * np.array([np.inf, 1, 1])[:, None]),
+        lambda a: np.corrcoef(a * np.array([[0]] + [[1]] * 8)),
+        lambda a: np.linalg.pinv(a),
+    ):
+        with np.errstate(all="ignore"):
+            expected = function(x)
+        with np.errstate(all="raise"):
+            Case(comm, 0).check(function(a), expected)
+    a[0, 0] = np.inf  # NumPy's own call never returns.
+    for function in (np.linalg.svd, np.linalg.pinv, lambda a: np.linalg.lstsq(a, a)):
+        with pytest.raises(np.linalg.LinAlgError, match="a NaN or an infinity"):
+            function(a)
+
+
+@pytest.mark.ranks(3)
+def test_an_operand_may_be_replicated_over_more_ranks(comm):
+    case = Case(comm, 0)
+    x, y = case.normal((4, 4)), case.normal((4, 4))
+    everywhere, pair = ra.shard(x, over=comm, split=None), comm.split(comm.rank // 2)
+    if pair.size == 2:
+        for function in (np.matmul, np.linalg.solve, np.cov):
+            for split in (0, None):
+                result = function(everywhere, ra.shard(y, over=pair, split=split))
+                assert result.over is pair
+                assert np.allclose(result.gather(), function(x, y))
+
+
 @pytest.mark.ranks(2, 5)
 def test_tall_factors_at_other_rank_counts(comm, thinning):
     run_cases(comm, [qr, ill_conditioned_factors], 8 // thinning)

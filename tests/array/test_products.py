@@ -175,6 +175,15 @@ def test_results_are_cut_as_the_first_split_operand(comm):
     assert np.cov(a[:, 0].T).local.shape == (4, 4)
 
 
+@pytest.mark.ranks(3)
+def test_a_large_product_of_one_ranks_rows_is_spread(comm):
+    x = numbered((60_000, 3))
+    a = ra.shard(x, over=comm)
+    for compute in (lambda a: a[:3] @ a.T, lambda a: np.outer(a[0], a[:, 0])):
+        assert_equal(result := compute(a), compute(x))
+        assert result.local.size * 3 == result.size
+
+
 @pytest.mark.ranks(2)
 def test_a_gram_matrix_moves_only_partial_products(comm):
     x = numbered((4000, 3))
@@ -191,7 +200,7 @@ def test_outs_dtypes_and_sublists(comm):
     a, out = ra.shard(x, over=comm), ra.zeros((4, 4), over=comm, split=1)
     assert np.matmul(a, x, out=out, dtype=float) is out
     assert_equal(out, x.astype(float) @ x)
-    assert ra.einsum("ij,kj", a, a, out=out) is out
+    assert ra.einsum("ij,kj", a, a, out=out, order="C") is out
     assert_equal(out, x.astype(float) @ x.T)
     assert_equal(np.einsum(a, [0, ...], x, [30, 0], [..., 30]), (x @ x).T)
     assert_equal(np.dot(a.astype("m8[s]"), 2), x.astype("m8[s]") * 2)

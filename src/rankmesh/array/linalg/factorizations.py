@@ -12,6 +12,7 @@ from rankmesh.array.linalg.elimination import factor_cholesky
 from rankmesh.array.linalg.matrices import (
     check_fits_one_rank,
     for_each_matrix,
+    in_double,
     read_matrices,
     real_dtype,
 )
@@ -48,7 +49,7 @@ def cholesky(x: Any, /, *, upper: bool = False) -> ShardedArray:
 
     def distributed(matrix: Shard) -> list[Shard]:
         result, axes = allocate(matrix.ranks, matrix.distribution, dtype), (1, 0) if upper else ()
-        panels = Panels(matrix.transpose(axes), dtype, call.tag)
+        panels = Panels(matrix.transpose(axes), in_double(dtype), call.tag)
         factor_cholesky(panels)
         panels.copy_to(result.transpose(axes))
         return [result]
@@ -66,7 +67,7 @@ def _factor_qr(x: Any, mode: Any, modes: tuple[str, ...]) -> list[ShardedArray]:
     outputs = [Output((m, k), dtype), Output((k, n), dtype)][mode == "r" :]
 
     def distributed(matrix: Shard) -> list[Shard]:
-        factors = factor_qr(matrix, dtype, 0 if mode == "r" else k, call.tag)
+        factors = factor_qr(matrix, in_double(dtype), 0 if mode == "r" else k, call.tag)
         r = factors.r
         if k > r.shape[0]:
             r = zeros(r, call.ranks.distribute((k, n), {None: 0}), dtype)
@@ -93,7 +94,11 @@ def _qr(a: Any, mode: str = "reduced") -> QRResult | ShardedArray:
 def decompose(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    options = {"full_matrices": full_matrices, "compute_uv": compute_uv, "hermitian": hermitian}
+    options: Any = {
+        "full_matrices": full_matrices,
+        "compute_uv": compute_uv,
+        "hermitian": hermitian,
+    }
     with Call("svd", a, **options) as call:
         m, n, dtype = read_matrices("svd", *call.operands, square=hermitian)
         check_fits_one_rank("svd", k := min(m, n))
@@ -103,14 +108,21 @@ def decompose(
     if compute_uv:
         u, vh = ((m, m), (n, n)) if full_matrices else ((m, k), (k, n))
         outputs = [Output(u, dtype), *outputs, Output(vh, dtype)]
-    local = partial(np.linalg.svd, **options)
+
+    def local(matrices: Any) -> Any:
+        if compute_uv and not np.isfinite(matrices).all():  # LAPACK may loop for good on these.
+            raise np.linalg.LinAlgError("SVD did not converge: the matrix has a NaN or an infinity")
+        return np.linalg.svd(matrices, **options)
 
     def distributed(matrix: Shard) -> list[Shard]:
         """From the decomposition of R, for the matrix or for its transpose, whichever is tall."""
         axes = (1, 0) if m < n else ()
-        factors = factor_qr(matrix.transpose(axes), dtype, longest, tag)
+        factors = factor_qr(matrix.transpose(axes), in_double(dtype), longest, tag)
         square = fetch(factors.r.transpose(axes), whole_on(ranks.size, (k, k), 0), tag)
-        parts = [allocate(ranks, whole_on(ranks.size, (k,) * len(x), 0), t) for x, t in outputs]
+        parts = [
+            allocate(ranks, whole_on(ranks.size, (k,) * len(x), 0), in_double(t))
+            for x, t in outputs
+        ]
         with sharing_errors(ranks.comm):
             if ranks.rank == 0:
                 values: Any = local(square) if compute_uv else [local(square)]

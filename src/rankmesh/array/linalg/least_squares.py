@@ -8,9 +8,14 @@ from rankmesh.array import reductions
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import whole_on
 from rankmesh.array.linalg.factorizations import decompose
-from rankmesh.array.linalg.matrices import read_matrices, real_dtype
+from rankmesh.array.linalg.matrices import in_double, read_matrices, real_dtype
 from rankmesh.array.linalg.norms import vector_norm
-from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
+from rankmesh.array.products.calls import (
+    Call,
+    ignoring_float_errors,
+    taking_plain_arrays,
+    with_scalars,
+)
 from rankmesh.array.products.contraction import Labels, Term, contract
 from rankmesh.array.products.matrices import conjugate
 from rankmesh.array.products.stacks import distribution_for
@@ -44,6 +49,7 @@ def _reciprocals(values: Any, tolerance: Any) -> Any:
     return counts / np.where(counts, values, 1)
 
 
+@ignoring_float_errors
 def _rank(x: Any, tolerance: Any, is_relative: bool, hermitian: bool) -> ShardedArray:
     with Call("matrix_rank", x, *_optional(tolerance), is_relative=is_relative) as call:
         limit = _read_tolerance(call, "matrix_rank")
@@ -80,6 +86,7 @@ def _product(a: Shard, of_a: Labels, b: Shard, of_b: Labels, call: Call) -> Shar
     return ShardedArray(contract(terms[0], terms[1], labels, dtype, call.tag, result))
 
 
+@ignoring_float_errors
 def _pseudo_inverse(x: Any, tolerance: Any, hermitian: bool) -> ShardedArray:
     with Call("pinv", x, *_optional(tolerance)) as call:
         limit = _read_tolerance(call, "pinv")
@@ -107,6 +114,7 @@ def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _UN
 
 @implements(np.linalg.lstsq)
 @taking_plain_arrays
+@ignoring_float_errors
 def lstsq(
     a: Any, b: Any, rcond: float | None = None
 ) -> tuple[ShardedArray, ShardedArray, np.int32, ShardedArray]:
@@ -126,9 +134,9 @@ def lstsq(
         m, n, own = read_matrices("lstsq", matrix)
         dtype = np.result_type(own, read_matrices("lstsq", right)[2])
         # NumPy's `rcond` is meant for double precision, in which it always computes.
-        precise, eps = np.result_type(dtype, float), np.finfo(float).eps
+        eps = np.finfo(float).eps
         limit = eps * max(m, n) if rcond is None else float(rcond) if 0 < rcond < 1 else eps / 2
-    u, values, vh = decompose(ShardedArray(matrix).astype(precise, copy=False), False)
+    u, values, vh = decompose(ShardedArray(matrix).astype(in_double(dtype), copy=False), False)
     rank = np.int32(_is_significant(values, limit).sum())
     along = _product(conjugate(u._shard), ("k", "i"), right, ("k", "j"), call)
     scaled = along * _reciprocals(values, limit)[:, None]

@@ -35,6 +35,11 @@ def real_dtype(dtype: DType) -> DType:
     return np.empty(0, dtype).real.dtype
 
 
+def in_double(dtype: DType) -> DType:
+    """As in NumPy, all is factored in double precision, and only the results are rounded."""
+    return np.result_type(dtype, float)
+
+
 def check_fits_one_rank(name: str, side: int) -> None:
     if side > ONE_RANK_ROWS:
         raise ValueError(
@@ -52,7 +57,8 @@ def for_each_matrix(
 ) -> list[ShardedArray]:
     """All ranks work on each large matrix by `distributed`, unless there are enough to go round.
 
-    Otherwise they call `local` on NumPy stacks of whole matrices.
+    Otherwise they call `local` on NumPy stacks of whole matrices. The results of either are cast
+    to the dtypes of the `outputs`.
     """
     ranks, stack = operands[0].ranks, stack_of(operands, 2)
     cores = [(each.shape[:-2], each.shape[-2:], each.dtype) for each in operands]
@@ -71,7 +77,11 @@ def for_each_matrix(
     with np.errstate(all="ignore"):  # As within LAPACK.
         if not stack:
             del results
-            pairs = zip(distributed(*operands), wanted, strict=True)
+            results = [
+                each._replace(local=each.local.astype(output.dtype, copy=False))
+                for each, output in zip(distributed(*operands), outputs, strict=True)
+            ]
+            pairs = zip(results, wanted, strict=True)
             return [ShardedArray(placed(each, own, tag)) for each, own in pairs]
         for index in np.ndindex(stack):
             matrices = [_matrix_at(each, index) for each in operands]

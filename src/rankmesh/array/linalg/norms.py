@@ -17,7 +17,12 @@ from rankmesh.array.linalg.matrices import (
     real_dtype,
 )
 from rankmesh.array.linalg.solving import inv
-from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
+from rankmesh.array.products.calls import (
+    Call,
+    ignoring_float_errors,
+    taking_plain_arrays,
+    with_scalars,
+)
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.stacks import Output
 from rankmesh.array.sharded import ShardedArray, deliver
@@ -70,6 +75,7 @@ def _of_matrices(source: Shard, axes: Shape, ord: Any, tag: int) -> Any:
     return _reduced(_of_vectors(source, summed, 1, tag), method, axes)
 
 
+@ignoring_float_errors
 def _norm(function: Any, x: Any, ord: Any, axis: Any, keepdims: bool) -> ShardedArray:
     """`function` is NumPy's `norm` or `vector_norm`."""
     options = {"ord": ord, "axis": axis, "keepdims": keepdims}

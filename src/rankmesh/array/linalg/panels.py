@@ -86,7 +86,7 @@ class Panels:
 
     def copy_to(self, target: Shard) -> None:
         """As many of the first rows as the target has."""
-        bind(self.ranks, self.tag, tiled(target), self._tiled(target.shape[0]), self.dtype).run()
+        bind(self.ranks, self.tag, tiled(target), self._tiled(target.shape[0]), target.dtype).run()
 
     def _tiled(self, rows: int) -> tuple[Tiles, list[Array]]:
         starts = np.array([(0, span.start) for span in self.spans])

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import whole_on
 from rankmesh.array.linalg.elimination import factor_lu, solve_in_place
-from rankmesh.array.linalg.matrices import for_each_matrix, read_matrices, real_dtype
+from rankmesh.array.linalg.matrices import for_each_matrix, in_double, read_matrices, real_dtype
 from rankmesh.array.linalg.panels import Panels, copy_by_columns, cut_by_columns
 from rankmesh.array.products.calls import Call, taking_plain_arrays, with_scalars
 from rankmesh.array.products.diagonals import identity
@@ -42,8 +42,8 @@ def solve(x1: Any, x2: Any, /) -> ShardedArray:
     dtype = np.result_type(own, other)
 
     def distributed(matrix: Shard, right: Shard) -> list[Shard]:
-        result = copy_by_columns(right, dtype, call.tag)
-        solve_in_place(Panels(matrix, dtype, call.tag), result.local)
+        result = copy_by_columns(right, in_double(dtype), call.tag)
+        solve_in_place(Panels(matrix, result.dtype, call.tag), result.local)
         return [result]
 
     outputs = [Output((n, columns), dtype)]
@@ -58,8 +58,8 @@ def inv(x: Any, /) -> ShardedArray:
         n, _, dtype = read_matrices("inv", *call.operands, square=True)
 
     def distributed(matrix: Shard) -> list[Shard]:
-        result = identity(matrix, cut_by_columns(call.ranks, (n, n)), dtype)
-        solve_in_place(Panels(matrix, dtype, call.tag), result.local)
+        result = identity(matrix, cut_by_columns(call.ranks, (n, n)), in_double(dtype))
+        solve_in_place(Panels(matrix, result.dtype, call.tag), result.local)
         return [result]
 
     outputs = [Output((n, n), dtype)]
@@ -73,8 +73,7 @@ def _determinant(function: Any, x: Any) -> list[ShardedArray]:
     outputs = [Output((), dtype), Output((), real_dtype(dtype))][: 1 + is_logarithmic]
 
     def distributed(matrix: Shard) -> list[Shard]:
-        diagonal, exchanges = factor_lu(Panels(matrix, dtype, call.tag))
-        diagonal = diagonal.astype(np.result_type(dtype, float))
+        diagonal, exchanges = factor_lu(Panels(matrix, in_double(dtype), call.tag))
         sign, logarithm = 0, -np.inf
         if diagonal.all():
             sign = (-1) ** exchanges * np.sign(diagonal).prod()

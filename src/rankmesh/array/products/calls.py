@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self, cast
 
+import numpy as np
+
 from rankmesh.array.agreement import agree, refusing
 from rankmesh.array.dispatch import F
 from rankmesh.array.distribution import Cuts, Distribution
@@ -88,6 +90,17 @@ def _shard_over(ranks: Ranks, value: Any) -> Shard:
         cuts: Cuts = {None: min(own.cuts.values())}
         own = Distribution(own.shape, own.starts, own.stops, own.holds, cuts)
     return Shard(ranks, own, value.local)
+
+
+def ignoring_float_errors(function: F) -> F:
+    """For a function of several steps. An error on one rank would leave the others waiting."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*args, **keywords)
+
+    return cast(F, call)
 
 
 def with_scalars(function: Callable[..., Any]) -> Callable[..., Any]:

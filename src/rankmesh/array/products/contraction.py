@@ -16,7 +16,9 @@ import numpy as np
 from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.distribution import Distribution, Shape, without_replicas
 from rankmesh.array.operands import is_split
+from rankmesh.array.placing import evened
 from rankmesh.array.products.calls import first_split
+from rankmesh.array.products.stacks import is_small
 from rankmesh.array.reductions import combine
 from rankmesh.array.shards import Shard, fetch, placed
 from rankmesh.buffers.dtypes import Array, DType
@@ -55,7 +57,12 @@ def contract(
     """A label occurs once in a term, and is the result's or both terms'. The result's broadcast."""
     a, b = a.without_broadcast_axes([b]), b.without_broadcast_axes([a])
     ranks, lengths = a.shard.ranks, a.lengths | b.lengths
-    result = result or _distribution_for(a, b, labels, tuple(lengths[each] for each in labels))
+    if result is None:
+        result = _distribution_for(a, b, labels, tuple(lengths[each] for each in labels))
+        blocks = [t.shard.distribution.tiles.largest for t in (a, b) if is_split(t.shard)]
+        largest = result.tiles.largest
+        if largest > max(blocks, default=largest) and not is_small((largest,), dtype):
+            result = evened(ranks, result)  # As in `x[:3] @ x.T`, where one rank has those rows.
     if 0 in lengths.values():
         return Shard(ranks, result, np.zeros(result.block_shape(ranks.rank), dtype))
     carry = np.dtype(np.float32) if dtype == np.float16 else dtype
@@ -65,14 +72,15 @@ def contract(
     total = np.empty(partials.block_shape(ranks.rank), carry)
     _multiply_in_panels(a, b, labels, work, panels, total, tag)
     if partials.shape[-1] == 1:
-        total = total.astype(dtype, copy=False)
+        with np.errstate(all="ignore"):  # An error here or below would reach only some ranks.
+            total = total.astype(dtype, copy=False)
         return placed(Shard(ranks, partials, total).view((..., 0)), result, tag)
 
     def add(parts: Array) -> Any:
         return parts.sum(-1, carry, keepdims=True)
 
     kept = result.with_axes([*range(len(labels)), None], (*result.shape, 1))
-    with np.errstate(all="ignore"):  # An error here would reach only some ranks.
+    with np.errstate(all="ignore"):
         added = combine([Shard(ranks, partials, total)], (len(labels),), add, kept, dtype, tag)
     return placed(added.view((..., 0)), result, tag)
 

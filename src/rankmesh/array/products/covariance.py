@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rankmesh.array.agreement import sharing_errors
 from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Cuts
 from rankmesh.array.operands import is_split
-from rankmesh.array.products.calls import Call, taking_plain_arrays
+from rankmesh.array.products.calls import Call, ignoring_float_errors, taking_plain_arrays
 from rankmesh.array.products.contraction import Term, contract
 from rankmesh.array.products.diagonals import diagonal_of
 from rankmesh.array.products.matrices import conjugate
@@ -21,6 +20,7 @@ from rankmesh.buffers.dtypes import DType
 
 @implements(np.cov)
 @taking_plain_arrays
+@ignoring_float_errors
 def cov(
     m: Any,
     y: Any = None,
@@ -52,7 +52,7 @@ def cov(
         dtype = np.cov(np.ones(2), dtype=dtype).dtype
     weights, freedom = _read_weights(shards, count, ddof)
     if freedom <= 0:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
+        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
         freedom = 0.0
 
     data = ShardedArray(_joined(groups, dtype, call.tag))
@@ -110,6 +110,7 @@ def _joined(groups: list[Shard], dtype: DType, tag: int) -> Shard:
 
 @implements(np.corrcoef)
 @taking_plain_arrays
+@ignoring_float_errors
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     """The matrix of Pearson's correlation coefficients."""
     with Call("corrcoef", *([x] if y is None else [x, y])) as call:
@@ -119,11 +120,10 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
         value = matrix.gather()
         return value / value
     deviations = np.sqrt(ShardedArray(diagonal_of(matrix._shard)).real.gather())
-    with sharing_errors(matrix._shard.ranks.comm):
-        rows, columns = matrix.bounds or (slice(0), slice(0))
-        if (block := matrix.local).size:
-            block /= deviations[rows, None]
-            block /= deviations[columns]
-            for part in (block.real, block.imag) if block.dtype.kind == "c" else (block,):
-                np.clip(part, -1, 1, out=part)
+    rows, columns = matrix.bounds or (slice(0), slice(0))
+    if (block := matrix.local).size:
+        block /= deviations[rows, None]
+        block /= deviations[columns]
+        for part in (block.real, block.imag) if block.dtype.kind == "c" else (block,):
+            np.clip(part, -1, 1, out=part)
     return matrix

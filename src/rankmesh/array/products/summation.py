@@ -29,6 +29,7 @@ def einsum(
     *operands: Any,
     out: Any = None,
     dtype: Any = None,
+    order: Any = "K",
     casting: Any = "safe",
     optimize: Any = False,
 ) -> Any:
@@ -45,7 +46,7 @@ def einsum(
         if dtype is None and isinstance(out, ShardedArray):
             dtype = np.result_type(out.dtype, *samples)
         # This also finds whatever is wrong with the subscripts.
-        wanted = np.einsum(subscripts, *samples, dtype=dtype, casting=casting).dtype
+        wanted = np.einsum(subscripts, *samples, dtype=dtype, order=order, casting=casting).dtype
         terms, labels = _parse(subscripts, call.operands)
     return deliver(contract_all(terms, labels, wanted, call.tag), out, casting)
 
