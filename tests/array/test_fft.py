@@ -85,6 +85,19 @@ def test_a_long_axis_stays_cut(comm, thinning):
         assert result.local.size <= -(-result.size // comm.size)
 
 
+@pytest.mark.ranks(3)
+def test_padding_spreads_a_short_view(comm):
+    x = numbered((9, 4))
+    a = ra.shard(x, over=comm)
+    for compute in (
+        lambda a: np.fft.fft(a[0], 3**9),
+        lambda a: np.fft.irfft(a[:1, 0], 2 * 3**9),
+        lambda a: np.fft.rfft2(a[:2], (150, 154)),
+    ):
+        assert_equal(result := compute(a), compute(x), rounding=True)
+        assert result.local.size * 3 == result.size
+
+
 def test_squares_beyond_64_bits():
     n = 2**44 + 7
     index = np.random.default_rng(0).integers(0, 2 * n, 1000)

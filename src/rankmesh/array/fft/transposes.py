@@ -14,6 +14,7 @@ import numpy as np
 from rankmesh.array.distribution import Distribution, Shape, whole_on
 from rankmesh.array.fft.four_step import transform_cut_axis
 from rankmesh.array.fft.passes import Pass, dtype_after, ready_among, run_locally, shape_after
+from rankmesh.array.placing import spread
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.rounds import in_rounds
 from rankmesh.array.shards import Shard, allocate, fetch, move, moved_to
@@ -34,7 +35,8 @@ def transform(source: Shard, passes: Sequence[Pass], tag: int) -> Shard:
     if not passes:
         return moved_to(source, source.distribution, tag)
 
-    is_own = False  # Whether `source` may be overwritten.
+    padded = _padded_if_on_few_ranks(source, passes, tag)
+    source, is_own = padded or source, bool(padded)  # Whether it may be overwritten.
     while passes:
         ready, passes = ready_among(passes, _whole_axes(source.distribution))
         shape = shape_after(source.shape, ready)
@@ -47,6 +49,20 @@ def transform(source: Shard, passes: Sequence[Pass], tag: int) -> Shard:
             source, passes = _run_along_cut(source, passes[0], tag), passes[1:]
         is_own = True
     return source
+
+
+def _padded_if_on_few_ranks(source: Shard, passes: Sequence[Pass], tag: int) -> Shard | None:
+    """The ranks that have a short source would otherwise get all of a long result."""
+    taken = {p.axis: p.n // 2 + 1 if p.gives_real else p.n for p in reversed(passes)}
+    shape = tuple(max(taken.get(axis, 0), n) for axis, n in enumerate(source.shape))
+    if shape == source.shape or math.prod(shape) <= SMALL:
+        return None
+    even = spread(source.ranks, shape, source.distribution.cuts_to_inherit)
+    if 2 * len(source.distribution.tiles.holders) > len(even.tiles.holders):
+        return None
+    padded = Shard(source.ranks, even, np.zeros(even.block_shape(source.ranks.rank), source.dtype))
+    move(padded.view(tuple(map(slice, source.shape))), source, tag)
+    return padded
 
 
 def _whole_axes(distribution: Distribution) -> list[int]:
