@@ -183,6 +183,36 @@ def test_vectors(comm):
     assert ra.random.default_rng(0, over=over).dirichlet([1, 1]).shape == (2,)
 
 
+@pytest.mark.ranks(3)
+def test_each_draw_gets_its_own_odds(comm, small_batches):
+    odds, trials = np.eye(4)[[3, 0, 2, 2, 1]], np.arange(6)[:, None]
+    with small_batches[0], small_batches[1]:
+        for given in (odds.tolist(), ra.shard(odds, over=comm, split=1)):
+            counts = ra.random.default_rng(0, over=comm).multinomial(trials, given)
+            assert_equal(counts, trials[..., None] * odds.astype(int))
+
+
+@pytest.mark.ranks(1)
+def test_normal_vectors_do_not_depend_on_rounding(comm):
+    """BLAS has fewer threads on more ranks, and eigenvectors then change beyond recognition."""
+    nudges = np.random.default_rng(0).normal(size=(2, 6, 6)) * 1e-15
+    first, second = (
+        ra.random.default_rng(0).multivariate_normal([0] * 6, np.eye(6) + 1 + x + x.T, over=comm)
+        for x in nudges
+    )
+    assert np.allclose(first, second)
+
+
+@pytest.mark.ranks(3)
+def test_a_parameter_may_be_replicated_over_more_ranks(comm):
+    rng = ra.random.default_rng(np.random.RandomState(0))
+    means, pair = ra.arange(4.0, over=comm, split=None), comm.split(comm.rank // 2)
+    if pair.size == 2:
+        scales = ra.zeros(4, over=pair)
+        assert_equal(rng.normal(means, scales), np.arange(4.0))
+        assert_equal(rng.normal(means[3], scales), np.full(4, 3.0))
+
+
 @pytest.mark.ranks(1, 3, 4)
 def test_orders_and_choices_do_not_depend_on_the_cut(comm, thinning):
     over, one = over_for(comm), alone(comm)
@@ -290,6 +320,11 @@ def test_bad_calls(comm):
         (TypeError, "must be an integer", lambda: rng.permutation(2.5)),
         (TypeError, "a list or an array", lambda: rng.shuffle("text")),
         (ValueError, "semidefinite", lambda: rng.multivariate_normal([0], [[-1]], 2, "raise")),
+        (
+            ValueError,
+            "at most 67108864",
+            lambda: rng.dirichlet(ra.empty(2**26 + 1, "i1", over=comm)),
+        ),
         (ValueError, "state must be", lambda: setattr(rng, "state", [1, 2])),
     ]:
         with pytest.raises(error, match=text):

@@ -42,8 +42,9 @@ class Call(NamedTuple):
         return np.random.Generator(np.random.PCG64DXSM(seed))
 
     def placed(self, placing: Placing, arguments: Sequence[Any]) -> Placing:
-        """With `over` filled in."""
-        overs = [each.over for each in arguments if isinstance(each, ShardedArray)]
+        """With `over` filled in. A replicated argument may lie over more ranks than the others."""
+        arrays = [each for each in arguments if isinstance(each, ShardedArray)]
+        overs = [each.over for each in sorted(arrays, key=lambda each: each._shard.ranks.size)]
         over = next((o for o in (placing.get("over"), *overs) if o is not None), self.over)
         return {**placing, "over": over}
 
@@ -60,6 +61,13 @@ class Law(NamedTuple):
     parameters: Sequence[Any] = ()
     constants: Sequence[Any] = ()
     item: Shape = ()  # Of one draw.
+    takes_items: bool = False  # Whether the last parameter ends with the axes of an item too.
+
+    @property
+    def cores(self) -> list[Shape]:
+        """The shape that each parameter has for one draw."""
+        last = [self.item] * self.takes_items
+        return [*[()] * (len(self.parameters) - len(last)), *last]
 
 
 def _fingerprint(value: Any) -> object:
@@ -76,9 +84,11 @@ def draw(call: Call, law: Law, size: Any, out: Any, placing: Placing) -> Any:
     ranks = maker.ranks
     with maker.checking():
         parameters = [_as_parameter(each, ranks) for each in law.parameters]
-        draws = _shape_of_draws(parameters, size, out)
+        pairs = list(zip(parameters, law.cores, strict=True))
+        stacks = [shape_of(each)[: -len(core) or None] for each, core in pairs]
+        draws = _shape_of_draws(stacks, size, out)
         shape = (*draws, *law.item)
-        blanks = [np.ones(0, each.dtype) if shape_of(each) else each for each in parameters]
+        blanks = [np.ones((0, *core), p.dtype) if shape_of(p) else p for p, core in pairs]
         dtype = law.sampler(call.stream(0), *blanks, size=0).dtype
         if out is None:
             array = maker.allocate(_placing(maker, shape, law.parameters, placing), dtype)
@@ -105,7 +115,7 @@ def draw(call: Call, law: Law, size: Any, out: Any, placing: Placing) -> Any:
 
 def _as_parameter(value: Any, ranks: Ranks) -> Any:
     if isinstance(value, ShardedArray):
-        return value._shard.among(ranks) if value.shape else value.gather()[()]
+        return value._shard.among(ranks) if value.shape else np.asarray(value)[()]
     if value is None or np.isscalar(value):
         return value
     array = np.asarray(value)
@@ -118,8 +128,8 @@ def _copied(shard: Shard) -> Shard:
     return shard._replace(local=shard.local.copy())
 
 
-def _shape_of_draws(parameters: Sequence[Any], size: Any, out: Any) -> Shape:
-    common = np.broadcast_shapes(*map(shape_of, parameters))
+def _shape_of_draws(stacks: Sequence[Shape], size: Any, out: Any) -> Shape:
+    common = np.broadcast_shapes(*stacks)
     shape = common if size is None else read_shape(size)
     if out is not None:
         if size is not None and shape != check_out(out).shape:
@@ -132,7 +142,8 @@ def _shape_of_draws(parameters: Sequence[Any], size: Any, out: Any) -> Shape:
 
 def _placing(maker: Maker, shape: Shape, parameters: Sequence[Any], given: Placing) -> Distribution:
     """Unless the call says, it is that of the first sharded parameter, if it has that shape."""
-    first = next((each for each in parameters if isinstance(each, ShardedArray)), None)
+    arrays = [each for each in parameters if isinstance(each, ShardedArray)]
+    first = next((each for each in arrays if each.over is maker.ranks.over), None)
     if first is None or first.shape != shape or given.keys() - {"ghost"}:
         return maker.distribute(shape)
     return first._shard.distribution
@@ -154,10 +165,17 @@ def _fill(call: Call, law: Law, target: Shard, draws: Shape, tag: int) -> None:
         else each
         for each in law.parameters
     ]
-    sources = [broadcast(each, draws) if shape_of(each) else each for each in sources]
+
+    def part_of(source: Any, core: Shape, runs: Distribution) -> Any:
+        if not isinstance(source, Shard):
+            return source
+        size = math.prod(core)
+        flat = flattened(broadcast(source, draws + core), _scaled(runs, size, count * size), tag)
+        return flat.local.reshape(-1, *core)
+
     for batches in in_rounds(even_runs(-(-count // length), ranks.size), 8 * length * width):
         runs = _scaled(batches, length, count)
-        parts = [flattened(s, runs, tag).local if isinstance(s, Shard) else s for s in sources]
+        parts = [part_of(*pair, runs) for pair in zip(sources, law.cores, strict=True)]
         values = allocate(ranks, _scaled(runs, width, count * width), target.dtype)
         rows = values.local.reshape(-1, *law.item)
         [own] = batches.box(ranks.rank)

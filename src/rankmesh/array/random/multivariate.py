@@ -12,7 +12,10 @@ from rankmesh.array.random.drawing import Law
 from rankmesh.array.random.streams import Streams
 from rankmesh.array.random.univariate import Size
 from rankmesh.array.ranks import Ranks
+from rankmesh.array.sharded import ShardedArray
 from rankmesh.buffers.dtypes import Array
+
+MOST_CONSTANTS = 8192**2  # The largest matrix that `linalg` works on alone.
 
 
 class Multivariate(Streams):
@@ -28,14 +31,8 @@ class Multivariate(Streams):
             placing, [pvals] = self._constants("multinomial", placing, [pvals], [n])
             law = Law(lambda s, n, size: s.multinomial(n, pvals, size), [n], [pvals], pvals.shape)
             return self._draw("multinomial", law, size, placing)
-
-        def sampler(stream: np.random.Generator, n: Any, *odds: Array, size: int) -> Array:
-            return stream.multinomial(n, np.stack(odds, -1), size)
-
-        columns = list(np.moveaxis(pvals, -1, 0))
-        return self._draw(
-            "multinomial", Law(sampler, [n, *columns], [], (len(columns),)), size, placing
-        )
+        law = Law(np.random.Generator.multinomial, [n, pvals], [], np.shape(pvals)[-1:], True)
+        return self._draw("multinomial", law, size, placing)
 
     def multivariate_hypergeometric(
         self,
@@ -76,7 +73,7 @@ class Multivariate(Streams):
             checker = self._call(name).stream(0)
             checker.multivariate_normal(mean, cov, 0, check_valid, tol, method=method)
             factor = _square_root(cov.astype(float), method) if comm.rank == 0 else None
-        factor = comm.broadcast_object(factor)  # Other processors might find other signs.
+        factor = comm.broadcast_object(factor)  # Other processors might round it otherwise.
 
         def sampler(stream: np.random.Generator, size: int) -> Any:
             return stream.standard_normal((size, len(mean))) @ factor.T + mean.astype(float)
@@ -88,13 +85,22 @@ class Multivariate(Streams):
     ) -> tuple[Placing, list[Array]]:
         """Where to draw, and the values as plain arrays."""
         placing = self._call(name).placed(placing, [*others, *values])
+        comm = Ranks(placing["over"]).comm
+        with refusing(comm, name):
+            for each in values:
+                if isinstance(each, ShardedArray) and each.size > MOST_CONSTANTS:
+                    raise ValueError(
+                        f"{name} has to bring {each!r} to every rank, and takes at most "
+                        f"{MOST_CONSTANTS} elements; gather() it if they have the memory"
+                    )
         whole = [as_plain(each) for each in values]
-        with refusing(Ranks(placing["over"]).comm, name):
+        with refusing(comm, name):
             return placing, [np.asarray(each) for each in whole]
 
 
 def _square_root(cov: Array, method: str) -> Any:
+    """Either is unique, unlike eigenvectors, which may change with BLAS's number of threads."""
     if method == "cholesky":
         return np.linalg.cholesky(cov)
     values, vectors = np.linalg.eigh(cov)
-    return vectors * np.sqrt(abs(values))
+    return vectors * np.sqrt(abs(values)) @ vectors.T
