@@ -106,6 +106,15 @@ def test_one_placing_serves_all_arrays(comm, tmp_path):
 
 
 @pytest.mark.ranks(3)
+def test_a_checkpoint_of_some_ranks(comm, tmp_path):
+    step, pair = ra.full((), 7, over=comm), comm.split(comm.rank // 2)
+    if pair.size == 2:
+        ra.savez(tmp_path / "a.npz", step=step, a=(a := ra.arange(5, over=pair)))
+        with ra.load(tmp_path / "a.npz", device=a.device) as saved:
+            assert (int(saved["step"]), saved["a"].tolist()) == (7, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.ranks(3)
 def test_numpys_functions_save_too(comm, tmp_path):
     a = ra.arange(7, over=comm)
     np.save(tmp_path / "a", a)

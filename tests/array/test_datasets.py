@@ -120,6 +120,8 @@ def test_hdf5_that_one_rank_has_open(comm, tmp_path):
         for name in kinds:
             assert_equal(ra.read(file[name], over=comm, split=1), x, name)
         assert_equal(ra.read(file["number"], over=comm), np.array(4))
+        if hasattr(view := file["packed"].astype("f4"), "dtype"):  # Only in recent h5py.
+            assert_equal(ra.read(view, over=comm), x.astype("f4"))
 
 
 @pytest.mark.ranks(3)

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import resource
 import signal
 import stat
 import warnings
@@ -78,6 +79,35 @@ def test_a_bad_file_gives_all_ranks_the_same_error(comm, tmp_path):
         ra.save(tmp_path / "none/a.npy", ra.zeros(3, over=comm))
     with pytest.raises(TypeError, match="cannot name dtype bfloat16"):
         ra.save(tmp_path / "a.npy", ra.zeros(3, "bfloat16", over=comm))
+
+
+@pytest.mark.ranks(3)
+def test_ranks_that_do_not_see_the_same_file(comm, tmp_path):
+    (own := tmp_path / str(comm.rank)).mkdir()
+    with contextlib.chdir(own):
+        np.save("a.npy", x := np.ones(6, "f8" if comm.rank else "i8"))
+        with pytest.raises(rm.MismatchError, match=r"here has int64\[6\] in 176 bytes"):
+            ra.load("a.npy", over=comm)
+        with pytest.raises(FileNotFoundError, match=r"'a\.npy'\nAll ranks must see the same"):
+            ra.save("a.npy", ra.ones(9, over=comm))
+        comm.barrier()
+        assert os.listdir() == ["a.npy"]
+        assert_equal(np.load("a.npy"), x)
+
+
+@pytest.mark.ranks(3)
+def test_the_longest_name_and_a_disk_that_is_full_on_one_rank(comm, tmp_path):
+    path, limits = tmp_path / ("é" * 125 + "a.npy"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    ra.save(path, ra.arange(5, over=comm))
+    try:
+        if comm.rank == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+        with pytest.raises(OSError, match=r"too large: .*éa\.npy'"):
+            ra.save(path, ra.ones(200_000, over=comm))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_equal(ra.load(path, over=comm), np.arange(5))
+    assert os.listdir(tmp_path) == [path.name]
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

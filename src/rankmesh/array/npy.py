@@ -25,6 +25,7 @@ def header_for(shape: Shape, dtype: DType) -> bytes:
     """As `np.save` writes it, in the oldest version that can hold it."""
     if npy.descr_to_dtype(npy.dtype_to_descr(dtype)) != dtype:
         raise TypeError(f"a .npy file cannot name dtype {dtype}; use astype first")
+    shape = tuple(map(int, shape))  # NumPy's integers would show their type.
     text = f"{{'descr': {npy.dtype_to_descr(dtype)!r}, 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (_SPARE_DIGITS - len(str(shape[0])) if shape else 0)
 

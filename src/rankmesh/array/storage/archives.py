@@ -11,11 +11,11 @@ from typing import IO, Any, Self, Unpack
 from rankmesh.array.agreement import agree, sharing_errors
 from rankmesh.array.making import Maker, Placing
 from rankmesh.array.npy import read_header
-from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.storage.checksums import Part, joined
 from rankmesh.array.storage.loading import load_array
 from rankmesh.array.storage.zip_records import data_offset
+from rankmesh.comm.communicator import Communicator
 
 
 class Archive(Mapping[str, ShardedArray]):
@@ -27,10 +27,9 @@ class Archive(Mapping[str, ShardedArray]):
     __module__ = "rankmesh.array"
     __eq__, __hash__ = object.__eq__, object.__hash__  # A mapping's would read every array.
 
-    def __init__(self, path: str, file: IO[bytes], placing: Placing) -> None:
-        self._path, self._file, self._placing = path, file, placing
+    def __init__(self, comm: Communicator, path: str, file: IO[bytes], placing: Placing) -> None:
+        self._comm, self._path, self._file, self._placing = comm, path, file, placing
         self._close = weakref.finalize(self, file.close)
-        self._comm = Ranks(placing.get("over")).comm
         names = None
         with sharing_errors(self._comm), _naming(path):
             if self._comm.rank == 0:

@@ -9,6 +9,7 @@ import stat
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import IO
 
 import numpy as np
 
@@ -26,12 +27,39 @@ Piece = tuple[int, bytes]  # With its offset in the file.
 # An NFS client may widen a write to whole pages, and so undo another host's write to the same page.
 # Each page of a file therefore has one writer. This is the largest page size in use.
 _PAGE = 2**16
+_LONGEST_STEM = 200  # In bytes. With its suffix, the name of a draft must not pass 255.
 
 
 class Draft:
     def __init__(self, comm: Communicator, path: str) -> None:
-        self._comm, self._path, self._has_written = comm, path, False
+        self._comm, self._name, self._has_written = comm, path, False
+        self._final = os.path.realpath(path)
+        directory, stem = os.path.split(self._final)
+        while len(os.fsencode(stem)) > _LONGEST_STEM:
+            stem = stem[:-1]
+        mark = comm.broadcast_object(os.urandom(4).hex())
+        self._path = os.path.join(directory, f"{stem}.{mark}.partial")
         self.pieces: list[Piece] = []  # Rank 0 writes those of all ranks at the end.
+
+    def start(self, nbytes: int) -> None:
+        with sharing_errors(self._comm):
+            if self._comm.rank == 0:
+                check_regular(self._name, "save")
+                with self._open("wb") as file:
+                    file.truncate(nbytes)
+
+    @contextlib.contextmanager
+    def _open(self, mode: str) -> Iterator[IO[bytes]]:
+        """Errors name the file that the program asked for."""
+        try:
+            with open(self._path, mode) as file:
+                yield file
+        except OSError as error:
+            if error.errno:
+                error.filename = self._name
+            if error.errno == errno.ENOENT and self._comm.rank:
+                error.add_note(f"All ranks must see the same {os.path.dirname(self._path)}.")
+            raise
 
     def write_array(self, offset: int, source: Shard, tag: int, is_summed: bool) -> Part:
         """Collective. Returns this rank's part, whose CRC is 0 unless `is_summed`."""
@@ -58,7 +86,7 @@ class Draft:
         return Part(offset + own.start * size, (own.stop - own.start) * size, crc)
 
     def _write(self, pieces: Iterable[tuple[int, bytes | memoryview]], sync: bool = False) -> None:
-        with open(self._path, "r+b") as file:
+        with self._open("r+b") as file:
             for position, data in pieces:
                 file.seek(position)
                 file.write(data)
@@ -66,7 +94,7 @@ class Draft:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def finish(self, final: str) -> None:
+    def finish(self) -> None:
         with sharing_errors(self._comm):
             if self._has_written:
                 self._write([], sync=True)
@@ -75,8 +103,12 @@ class Draft:
             if pieces is not None:
                 self._write(chain(*pieces), sync=True)
                 with contextlib.suppress(FileNotFoundError):
-                    shutil.copymode(final, self._path)
-                os.replace(self._path, final)
+                    shutil.copymode(self._final, self._path)
+                os.replace(self._path, self._final)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
 
 
 def _runs_to_write(blocks: Distribution) -> Distribution:
@@ -87,18 +119,13 @@ def _runs_to_write(blocks: Distribution) -> Distribution:
 
 @contextlib.contextmanager
 def replacing(comm: Communicator, path: str, nbytes: int) -> Iterator[Draft]:
-    final = os.path.realpath(path)
-    partial = f"{final}.{comm.broadcast_object(os.urandom(4).hex())}.partial"
+    draft = Draft(comm, path)
     try:
-        with sharing_errors(comm):
-            if comm.rank == 0:
-                check_regular(path, "save")
-                _start_file(path, partial, nbytes)
-        yield (draft := Draft(comm, partial))
-        draft.finish(final)
+        draft.start(nbytes)
+        yield draft
+        draft.finish()
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+        draft.discard()
         raise
 
 
@@ -112,11 +139,3 @@ def check_regular(path: str, call: str) -> None:
             raise ValueError(
                 f"{path} is a {kind}, and {call} needs a regular file, in which each rank can seek"
             )
-
-
-def _start_file(path: str, partial: str, nbytes: int) -> None:
-    try:
-        with open(partial, "wb") as file:
-            file.truncate(nbytes)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, path) from None

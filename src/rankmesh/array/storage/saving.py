@@ -12,6 +12,7 @@ from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import whole_on
 from rankmesh.array.elementwise import as_operand
 from rankmesh.array.npy import header_for
+from rankmesh.array.operands import ranks_of
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard
@@ -46,8 +47,7 @@ def save(path: PathLike, a: ShardedArray) -> None:
 
 def savez(path: PathLike, /, *unnamed: Any, **arrays: Any) -> None:
     """Collective: writes sharded arrays, plain arrays and numbers to one .npz file of that name."""
-    sharded = [each for each in (*unnamed, *arrays.values()) if isinstance(each, ShardedArray)]
-    ranks = sharded[0]._shard.ranks if sharded else Ranks(None)
+    ranks = ranks_of(*unnamed, *arrays.values())
     comm = ranks.comm
     with refusing(comm, "savez"):
         path = read_path(path)

@@ -44,7 +44,7 @@ def several_writers(path: str) -> ValueError:
 
 def check_writable(dataset: Any) -> None:
     """Parallel HDF5 would raise an error too, but then hang when the file is closed."""
-    is_parallel = _is_from("h5py", dataset) and dataset.file.driver == "mpio"
+    is_parallel = _is_hdf5(dataset) and dataset.file.driver == "mpio"
     if is_parallel and dataset.id.get_create_plist().get_nfilters():
         raise ValueError(
             "the mpio driver cannot write to a dataset with compression or other filters in slabs; "
@@ -54,14 +54,14 @@ def check_writable(dataset: Any) -> None:
 
 def flush(dataset: Any) -> None:
     """For HDF5 the whole file, whose header must say how long it now is."""
-    owner = dataset.file if _is_from("h5py", dataset) else dataset
+    owner = dataset.file if _is_hdf5(dataset) else dataset
     if hasattr(owner, "flush"):
         owner.flush()
 
 
 def check_same_addresses(comm: Communicator, dataset: Any) -> None:
     """HDF5 gives a contiguous dataset its address at the first write, in each process anew."""
-    is_on_disk = _is_from("h5py", dataset) and dataset.file.driver not in _IN_MEMORY
+    is_on_disk = _is_hdf5(dataset) and dataset.file.driver not in _IN_MEMORY
     own = (os.path.realpath(dataset.file.filename), dataset.name) if is_on_disk else None
     found = {
         each for each in comm.all_gather_object(own and (own, dataset.id.get_offset())) if each
@@ -75,6 +75,11 @@ def _is_from(library: str, dataset: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == library for kind in type(dataset).__mro__)
 
 
+def _is_hdf5(dataset: Any) -> bool:
+    """The views from `astype` and `fields` have no file, and can only be read."""
+    return _is_from("h5py", dataset) and hasattr(dataset, "file")
+
+
 def _place_of(dataset: Any) -> tuple[str | None, bool]:
     if isinstance(dataset, np.ndarray):
         owner = dataset
@@ -84,7 +89,7 @@ def _place_of(dataset: Any) -> tuple[str | None, bool]:
             return None, False
         offset = owner.offset + dataset.ctypes.data - owner.ctypes.data
         return f"{os.path.realpath(owner.filename)} at {offset} by {dataset.strides}", False
-    if _is_from("h5py", dataset):
+    if _is_hdf5(dataset):
         file = dataset.file
         if file.driver == "mpio":
             return f"{os.path.realpath(file.filename)}:{dataset.name}", False
