@@ -84,7 +84,7 @@ def tables():
         ours, standard = getattr(ra, name), dir(getattr(xp, name, None))
         functions = [n for n in ours.__all__ if is_function(getattr(ours, n))]
         lines.append(row(f"[`ra.{name}`]({page})", functions, standard))
-    shared = counterparts()
+    shared = counterparts() | {"sliding_window_view": np.lib.stride_tricks.sliding_window_view}
     only_numpy = {numpy_name(each) for each in FUNCTIONS if each not in shared.values()}
     only_ours = [n for n, f in shared.items() if f not in FUNCTIONS and not isinstance(f, np.ufunc)]
     lines += [

@@ -28,12 +28,13 @@ from sklearn.metrics import pairwise
 from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import (
     GridSearchCV,
+    RandomizedSearchCV,
     cross_val_predict,
     cross_val_score,
     train_test_split,
 )
 from sklearn.naive_bayes import GaussianNB
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 
 import rankmesh as rm
 import rankmesh.array as ra
@@ -103,6 +104,7 @@ CASES = {
     "StandardScaler/weights": fitting(pre.StandardScaler(), "x", sample_weight="w"),
     "StandardScaler/single": fitting(pre.StandardScaler(), "single"),
     "PCA": fitting(PCA(3), "x"),
+    "PCA/default": fitting(PCA(), "x"),
     "PCA/covariance": fitting(PCA(3, svd_solver="covariance_eigh"), "x"),
     "PCA/full": fitting(PCA(3, svd_solver="full", whiten=True), "x"),
     "PCA/share": fitting(PCA(0.9, svd_solver="full"), "x"),
@@ -143,6 +145,10 @@ CASES = {
     "GridSearchCV": fitting(
         GridSearchCV(Ridge(solver="svd"), {"alpha": [1, 9]}, cv=2, error_score="raise"), "x", "y"
     ),
+    "RandomizedSearchCV": fitting(
+        RandomizedSearchCV(Ridge(), {"alpha": [1, 3, 9]}, n_iter=2, cv=2, random_state=0), "x", "y"
+    ),
+    "FeatureUnion": fitting(make_union(pre.StandardScaler(), PCA(2)), "x"),
     "train_test_split": calling(train_test_split, "x", "y", random_state=0),
     "cross_val_score": calling(
         lambda *a: cross_val_score(Ridge(solver="svd"), *a, cv=2, error_score="raise"), "x", "y"

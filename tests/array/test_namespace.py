@@ -160,7 +160,7 @@ def test_copies_and_views(comm):
     assert a.split == 0
     assert not np.shares_memory(a.local, x)
     assert ra.asarray(a) is ra.astype(a, ra.float64, copy=False) is a.to_device(a.device) is a
-    ra.asarray(a, copy=True)[...] = ra.reshape(a, x.shape, copy=True)[...] = -1
+    ra.array(a)[...] = ra.asarray(a, copy=True)[...] = ra.reshape(a, x.shape, copy=True)[...] = -1
     assert_equal(a, x)
     ra.reshape(a, (1, 4, 3), copy=False)[0, 3] = x[3] = 5
     assert_equal(a, x)

@@ -4,7 +4,8 @@ import warnings
 
 import numpy as np
 import pytest
-from array_cases import MESHES, assert_equal, draw_array, draw_shape, numbered, pick
+from array_cases import MESHES, assert_equal, draw_array, draw_shape, has_same_bits, numbered, pick
+from ordering_cases import assert_same, place
 
 import rankmesh as rm
 import rankmesh.array as ra
@@ -64,6 +65,37 @@ a.compress([True], axis=axis)
 np.sort(n, axis=None).searchsorted([5, 50])
 a.diagonal(1)
 n.trace()
+np.take_along_axis(n, n.argpartition(0, 0), 0)[:1]
+a.view("int64")
+a.flat[::-3]
+a.flat[m.ravel()] + a.flat[n.ravel()[:1] % 2].sum() + a.flat[-1]
+n == "text"
+np.subtract.reduce(n.astype("m8[s]"), axis=0)
+np.polyval(n.ravel()[:3], a)
+np.interp(a, np.sort(n, axis=None), np.sort(a, axis=None) * (1 - 2j), left=-1)
+np.interp([-9, 3.5, 1e3], np.unique(n), np.unique(n) ** 2, period=101.5)
+np.interp(a.sum() / 99, np.unique(n), np.where(np.unique(n) > 50, np.inf, 1))
+np.union1d(n, a[:1] + 1)
+np.intersect1d(n, a)
+np.intersect1d(n, [7, 14, 50, 7], return_indices=True)
+np.setdiff1d(n, a[:1])
+np.setdiff1d(np.unique(n)[::-1], a, assume_unique=True)
+np.setxor1d(n, a)
+np.ravel_multi_index((n, m[..., :1] + 0), (101, 2), order="F")
+np.ravel_multi_index((n, 3), (99, 4))
+a[np.ix_(m.reshape(len(m), -1)[:, 0], n.ravel()[:3] % 1)]
+np.correlate(a.ravel(), n.ravel()[:4] * 1j, "same")
+np.correlate([1, 2j], a.ravel(), "same")
+np.lib.stride_tricks.sliding_window_view(a, (2, 3), (0, -1))
+np.lib.stride_tricks.sliding_window_view(n, 2, 0).max(axis=-1)
+np.unwrap(a, axis=axis or 0)
+np.unwrap(n, period=10)
+np.gradient(np.append(a, [1, 5]), np.append(n + 1, [2, 1]).cumsum(), edge_order=2)
+np.gradient(np.append(a, [1, 5]), np.append(n * 0 + 2, [2, 2]).cumsum())
+np.add.reduceat(m, np.sort(n.ravel()[:4] % max(len(m), 1)))
+np.subtract.reduceat(a, [0, 1, 1, 4], axis=-1)
+np.maximum.reduceat(n.ravel(), np.flatnonzero(m), dtype=float)
+np.vander(n.ravel(), 3, increasing=True)
 """
 
 
@@ -85,7 +117,7 @@ def test_expressions(comm, thinning):
                         eval(text, names | ours)
                 else:
                     found = eval(text, names | ours)
-                    assert_equal(found, expected, f"{text} {seed} {names['axis']}", rounding=True)
+                    assert_same(found, expected, f"{text} {seed} {names['axis']}", rounding=True)
         for a, x in pairs:
             assert_equal(a, x)
 
@@ -101,6 +133,9 @@ def test_methods_that_write_or_give_plain_values(comm):
         np.nan_to_num(each, copy=False, nan=4)
         each.real.sort(axis=0)
         each.put([1, 17], [-1, -2])
+        each.flat[3::5] = [7, 8]
+        each[4].flat = 6
+        each[:2].imag.partition(0, axis=0)
     assert_equal(a, x)
     for ask in (
         lambda a: (a.itemsize, a.tolist(), -2 in a, 0.5 in a, np.size(a, 1)),
@@ -109,14 +144,58 @@ def test_methods_that_write_or_give_plain_values(comm):
         assert ask(a) == ask(x)
 
 
+@pytest.mark.ranks(1, 3, 4)
+def test_fitting_polynomials(comm):
+    rng = np.random.default_rng(comm.size)
+    over = comm.mesh(**MESHES[4]) if comm.size == 4 else comm
+    for keywords in {}, {"full": True}, {"cov": True}, {"cov": "unscaled", "w": rng.random(20)}:
+        x, y = rng.normal(size=20), rng.normal(size=pick(rng, [20, (20, 2)]))
+        found = np.polyfit(place(rng, over, x), place(rng, over, y), 2, **keywords)
+        assert_same(found, np.polyfit(x, y, 2, **keywords), str(keywords), rounding=True)
+    with pytest.warns(np.exceptions.RankWarning):
+        np.polyfit(ra.ones(5, over=over), x[:5], 2)
+
+
+@pytest.mark.ranks(3)
+def test_operators_where_they_differ_from_their_ufuncs(comm):
+    x = np.array([-np.inf, -0.0, 1 / 3, np.inf, 7])
+    for values in x, x + 0.1j, x.astype("f2"):
+        a = ra.shard(values, over=comm)
+        for exponent in 2, 0.5, -1:
+            with np.errstate(all="ignore"):
+                assert has_same_bits((a**exponent).gather(), values**exponent)
+    records = np.array([(1, 2.5), (3, 2.5), (1, 2.5), (1, 0)], "i4,f8")
+    a = ra.shard(records, over=comm)
+    assert_equal(a == a[::-1], records == records[::-1])
+    assert_equal(a != a, records != records)
+    assert np.array_equal(records, a)
+
+
+@pytest.mark.ranks(3)
+def test_a_short_operand_does_not_draw_a_long_one_onto_its_rank(comm):
+    column, scale = ra.ones((300_000, 1), over=comm), ra.full(1, 2, over=comm)
+    assert (scale * column).bounds == column.bounds
+    assert (column[:2] * column[:, 0]).local.shape == (2, 100_000)
+
+
 REFUSALS = {
+    "np.broadcast_to(a, a.shape)[0].fill(1)": (ValueError, "read-only"),
+    "np.broadcast_to(a, a.shape)[0].__iadd__(1)": (ValueError, "read-only"),
+    "np.broadcast_to(a, a.shape).put(0, 1)": (ValueError, "read-only"),
+    "np.add.reduceat(a, [2, 1])": (ValueError, "never fall"),
+    "np.add.reduceat(a, [-1])": (IndexError, "negative"),
+    "a.view('f4')": (ValueError, "of its size"),
+    "a.flat[1, 2]": (IndexError, "one axis"),
+    "a.flat[comm.rank : comm.rank + 2]": (rm.MismatchError, "flat"),
+    "np.interp(a, a[:, 0], a[0])": (ValueError, "same length"),
+    "np.polyfit(a[:, 0], a[0], 1)": (TypeError, "as many y"),
+    "np.lib.stride_tricks.sliding_window_view(a, 2, 0, writeable=True)": (ValueError, "a copy"),
     "a.max(where=a > 1)": (ValueError, "initial"),
     "a.sum(where=a)": (TypeError, "bool"),
     "a.sum(where=np.ones(3, bool))": (ValueError, "broadcast"),
     "np.subtract.reduce(a, axis=None)": (ValueError, "one axis"),
     "np.power.reduce(a.astype(int) - 30, axis=0)": (ValueError, "negative"),
     "np.choose(a.astype(int), [1, 2])": (ValueError, "one of the 2 choices"),
-    "np.interp(a, a[:, 0], a[:, 1])": (TypeError, "gather"),
     "a.ravel('K')": (ValueError, "order is C or F"),
     "a.astype(int, casting='safe')": (TypeError, "safe"),
     "a[0].mT": (ValueError, "two axes"),

@@ -13,7 +13,11 @@ exhaustive = pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("ranks", "cut", "cases"),
     [
-        (2, "rows", [*MAIN, "Pipeline", "RidgeClassifier", "r2_score"]),
+        (
+            2,
+            "rows",
+            [*MAIN, "PCA/default", "Ridge/auto", "Pipeline", "RidgeClassifier", "r2_score"],
+        ),
         pytest.param(4, "memory", MAIN, marks=exhaustive),
         pytest.param(1, "rows", [], marks=exhaustive),
         pytest.param(3, "rows", [], marks=exhaustive),

@@ -13,6 +13,8 @@ from rankmesh.buffers.array_kinds import ArrayKind, view_of
 from rankmesh.buffers.buffer import describe_array
 from rankmesh.buffers.dtypes import Array, DType
 
+_SMALL_BLOCK = 2**16  # Elements.
+
 
 def as_operand(value: Any, ranks: Ranks | None = None) -> Any:
     """Python numbers stay as they are, since NumPy promotes them differently."""
@@ -64,12 +66,18 @@ def part_of(operand: Any, result: Distribution, rank: int, tag: int) -> Any:
 def _placing_for(shards: Sequence[Shard], shape: Shape) -> tuple[Ranks, Distribution]:
     """That of the first operand that is split, unless broadcasting leaves all to a few ranks."""
     candidates = [each for each in shards if not each.distribution.is_replicated] or shards[:1]
+    if candidates[0].shape == shape:
+        return candidates[0][:2]
+    options = []
     for ranks, own, _ in candidates:
         added = len(shape) - len(own.shape)
         if own.shape == shape:
-            return ranks, own
-        if own.cuts and all(own.shape[axis] == shape[axis + added] for axis in own.cuts.values()):
-            return ranks, own.matched_to(shape)
+            options.append((ranks, own))
+        elif own.cuts and all(own.shape[at] == shape[at + added] for at in own.cuts.values()):
+            options.append((ranks, own.matched_to(shape)))
+    if options:  # A short vector's few blocks must not draw a large array onto their ranks.
+        most = max(2 * min(each.tiles.largest for _, each in options), _SMALL_BLOCK)
+        return next(option for option in options if option[1].tiles.largest <= most)
     ranks, own, _ = candidates[0]
     added = len(shape) - len(own.shape)
     cuts = {name: axis + added for name, axis in own.cuts.items()} or own.cuts_to_inherit
@@ -154,6 +162,11 @@ def beside(source: Shard, name: str, operand: Any) -> Any:
     )
 
 
+def check_writable(target: Shard) -> None:
+    if not target.local.flags.writeable:
+        raise ValueError("assignment destination is read-only")
+
+
 def check_broadcast(given: Shape, shape: Shape) -> None:
     pairs = zip(reversed(given), reversed(shape), strict=False)
     if len(given) > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
@@ -171,6 +184,7 @@ def assignable(source: Any, shape: Shape) -> Any:
 def assign(target: Shard, value: Any) -> None:
     ranks = target.ranks
     with refusing(ranks.comm, "assignment"):
+        check_writable(target)
         if np.isscalar(value):  # So that it overflows on all ranks or none.
             scalar, value = value, np.empty((), target.dtype)
             value[()] = scalar

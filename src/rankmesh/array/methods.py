@@ -16,6 +16,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Methods:
+    argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     choose = _method(np.choose)
     clip = _method(np.clip)
@@ -59,6 +60,12 @@ class Methods:
         if axis is None:
             raise TypeError("sorting in place takes an axis, not None")
         self[...] = np.sort(self, axis, *args, **keywords)
+
+    def partition(self: Any, kth: Any, axis: int = -1, *args: Any, **keywords: Any) -> None:
+        """Partitions in place, by way of a copy."""
+        if axis is None:
+            raise TypeError("partitioning in place takes an axis, not None")
+        self[...] = np.partition(self, kth, axis, *args, **keywords)
 
     def __contains__(self: Any, value: Any) -> bool:
         return bool((self == value).any())

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from operator import eq, ne
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from rankmesh.array.elementwise import apply
 from rankmesh.array.shards import Shard
 from rankmesh.array.shifted import apply_ufunc
 from rankmesh.array.temporaries import LEAST_BYTES, is_temporary
@@ -13,10 +15,11 @@ from rankmesh.array.temporaries import LEAST_BYTES, is_temporary
 T = TypeVar("T")
 _divmod: Callable[[Any, Any], tuple[Any, Any]] = np.divmod
 _matmul: Any = np.matmul
+_POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 _NUMBERS = frozenset([bool, int, float, complex, *(np.dtype(c).type for c in "?bhilBHILefdFD")])
 
 
-def on_blocks(ufunc: np.ufunc, inputs: Sequence[Any], out: Any = None) -> Any:
+def on_blocks(ufunc: Any, inputs: Sequence[Any], out: Any = None) -> Any:
     """Calls a ufunc of one result on this rank's blocks, with no word to the other ranks.
 
     It gives None unless the operands are numbers and arrays that are cut alike. Small blocks
@@ -97,6 +100,31 @@ def _in_place(ufunc: Any) -> Callable[[T, Any], T]:
     return operator
 
 
+def _equality(ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
+    """Unlike the ufunc, NumPy's operator also compares records, and dtypes that do not mix."""
+
+    def operator(self: Any, other: Any) -> Any:
+        if (result := on_blocks(compare, (self, other))) is not None:
+            return result
+        try:
+            return ufunc(self, other)
+        except TypeError as error:
+            if not hasattr(error, "ufunc"):  # Which it has if there is no loop for the dtypes.
+                raise
+        operands = [self._shard, other._shard if isinstance(other, Operators) else other]
+        return type(self)(apply(ufunc.__name__, compare, operands)[0])
+
+    return operator
+
+
+def power(base: Any, exponent: Any, **out: Any) -> Any:
+    """NumPy's `**` takes these short cuts, whose bits can differ from those of `np.power`."""
+    is_plain = type(exponent) in (int, float) and base.dtype.kind in "fc"
+    if is_plain and (shortcut := _POWERS.get((type(exponent), exponent))):
+        return shortcut(base, **out)
+    return np.power(base, exponent, **out)
+
+
 def _unary(ufunc: Any) -> Callable[[T], T]:
     return lambda self: on_blocks(ufunc, (self,))
 
@@ -108,8 +136,8 @@ class Operators:
     __le__ = _forward(np.less_equal)
     __gt__ = _forward(np.greater)
     __ge__ = _forward(np.greater_equal)
-    __eq__ = _forward(np.equal)  # type: ignore[assignment]
-    __ne__ = _forward(np.not_equal)  # type: ignore[assignment]
+    __eq__ = _equality(np.equal, eq)  # type: ignore[assignment]
+    __ne__ = _equality(np.not_equal, ne)  # type: ignore[assignment]
     __neg__ = _unary(np.negative)
     __pos__ = _unary(np.positive)
     __abs__ = _unary(np.absolute)
@@ -126,8 +154,8 @@ class Operators:
     __ifloordiv__ = _in_place(np.floor_divide)
     __mod__, __rmod__ = _forward(np.remainder), _reflected(np.remainder)
     __imod__ = _in_place(np.remainder)
-    __pow__, __rpow__ = _forward(np.power), _reflected(np.power)
-    __ipow__ = _in_place(np.power)
+    __pow__, __rpow__ = _forward(power), _reflected(np.power)
+    __ipow__ = _in_place(power)
     __lshift__, __rlshift__ = _forward(np.left_shift), _reflected(np.left_shift)
     __ilshift__ = _in_place(np.left_shift)
     __rshift__, __rrshift__ = _forward(np.right_shift), _reflected(np.right_shift)

@@ -19,6 +19,11 @@ Axes = tuple[int, ...]
 _SMALL_BYTES = 2**16
 
 
+def for_ufunc(dtype: DType) -> Any:
+    """As its `dtype` argument, which takes neither a unit nor a byte order."""
+    return None if dtype.kind in "mM" else dtype.type
+
+
 def read_axes(axis: Any, ndim: int) -> Axes:
     return tuple(range(ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
@@ -112,8 +117,7 @@ def reduce(
         )
         # NumPy's own sums of float16 are carried in float32.
         carry = np.dtype(np.float32) if sample.dtype == np.float16 else sample.dtype
-        named = None if carry.kind in "mM" else carry  # A ufunc takes no unit.
-        fold = partial(ufunc.reduce, axis=axes, dtype=named, keepdims=True)
+        fold = partial(ufunc.reduce, axis=axes, dtype=for_ufunc(carry), keepdims=True)
         partials = _partials(source, axes, lambda: fold(source.local, **in_block), carry)
     tag = _begin(source, name, axes, sample.dtype, *map(str, start.values()))
     if 0 not in source.shape:
@@ -177,7 +181,7 @@ def reduce_in_order(source: Shard, ufunc: np.ufunc, axis: int, dtype: Any, initi
     with refusing(ranks.comm, ufunc.__name__):
         dtype = ufunc.reduce(stand_in(source), axis, dtype, keepdims=True, **start).dtype
     if 0 in source.shape:
-        return reduce(source, ufunc.__name__, ufunc, (axis,), dtype, initial)
+        return reduce(source, ufunc.__name__, ufunc, (axis,), for_ufunc(dtype), initial)
     tag, total = _begin(source, ufunc.__name__, (axis,), dtype, str(initial)), None
     edges = np.unique(source.distribution.tiles.starts[:, axis]).tolist()
     kept = [None if each == axis else each for each in range(len(source.shape))]
@@ -189,7 +193,9 @@ def reduce_in_order(source: Shard, ufunc: np.ufunc, axis: int, dtype: Any, initi
         with sharing_errors(ranks.comm):
             if piece.is_filled:
                 values = np.concatenate([*before, piece.local.astype(dtype, copy=False)], axis)
-                total.local[...] = ufunc.reduce(values, axis, dtype, keepdims=True, **start)
+                total.local[...] = ufunc.reduce(
+                    values, axis, for_ufunc(dtype), keepdims=True, **start
+                )
         start = {}
     assert total is not None
     return moved_to(total, result, tag)

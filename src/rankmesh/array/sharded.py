@@ -151,6 +151,17 @@ class ShardedArray(Operators, Reducing, Methods, Conversions):
             raise ValueError(f"a matrix transpose needs two axes or more, not shape {self.shape}")
         return self.transpose([*range(self.ndim - 2), -1, -2])
 
+    @property
+    def flat(self) -> Any:
+        """The elements in C order, to read or assign by an integer, a slice, indices or a mask."""
+        from rankmesh.array.advanced_indexing.flat_view import FlatView
+
+        return FlatView(self)
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[:] = values
+
     def __repr__(self) -> str:
         return f"<ShardedArray {self._shard} over {self._shard.ranks.comm.name!r}>"
 
@@ -256,6 +267,13 @@ class ShardedArray(Operators, Reducing, Methods, Conversions):
             return self
         return self._with_memory(own.astype(dtype, order=order, casting=casting))
 
+    def view(self, dtype: DTypeLike | None = None) -> ShardedArray:
+        """The same memory, as elements of another dtype that has the same size."""
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        if dtype.itemsize != self.itemsize or dtype.shape:
+            raise ValueError(f"a view of {self.dtype} needs a dtype of its size, not {dtype}")
+        return ShardedArray(self._shard._replace(local=self._shard.local.view(dtype)))
+
     def _with_memory(self, padded: Array) -> ShardedArray:
         """An array with the same cuts and margin."""
         elementwise.check_dtype(padded.dtype)
@@ -353,7 +371,10 @@ def replicated(values: Any, ranks: Ranks | None = None) -> ShardedArray:
 
 def check_out(out: Any) -> ShardedArray:
     if not isinstance(out, ShardedArray):
-        raise TypeError(f"out must be a sharded array too, not {type(out).__name__}")
+        raise TypeError(
+            f"out must be a sharded array too, not {type(out).__name__}; to update a plain array, "
+            "as in x += a, use a.gather()"
+        )
     return out
 
 

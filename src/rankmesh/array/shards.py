@@ -52,7 +52,9 @@ class Shard(NamedTuple):
         rank = self.ranks.rank
         view, local = apply_index(self.distribution, parse_index(key, self.shape), rank)
         if not view.holds[rank]:
-            return allocate(self.ranks, view, self.dtype)
+            nothing = allocate(self.ranks, view, self.dtype)
+            nothing.local.flags.writeable = self.local.flags.writeable  # So that all ranks refuse.
+            return nothing
         return Shard(self.ranks, view, self.local[local])
 
     def transpose(self, axes: Sequence[int]) -> Shard:

@@ -114,6 +114,7 @@ def write(a: Any, key: Any, value: Any) -> None:
     ranks = ranks_for(a, *_items(key), value)
     with refusing(ranks.comm, "assignment"):
         selection = select(as_shard(a, ranks), _items(key))
+        elementwise.check_writable(selection.source)
         dtype = selection.source.dtype
         values = as_values(value, dtype, ranks) if selection.indices else None
     if values is None:

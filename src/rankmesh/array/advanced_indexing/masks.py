@@ -92,8 +92,6 @@ def write_masked(selection: Selection, values: Shard, tag: int) -> None:
         source, mine, rows = _in_runs(target, mask, tag)
         data = apart_from(block_of(selection.arrange(values, rows.shape[:1]), rows, tag), source)
     with sharing_errors(target.ranks.comm):
-        if not target.local.flags.writeable:
-            raise ValueError("assignment destination is read-only")
         if source.is_filled and data.size:
             _assign(source.local, apart_from(mine, source), data)
     if source is not target:

@@ -7,9 +7,9 @@ import numpy as np
 from rankmesh.array.advanced_indexing.masks import true_indices, true_positions, unraveled
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
-from rankmesh.array.elementwise import agree_on
+from rankmesh.array.elementwise import agree_on, compute, prepare
 from rankmesh.array.manipulation.joining import stack
-from rankmesh.array.operands import as_array, as_shard, ranks_of
+from rankmesh.array.operands import as_array, as_arrays, as_plain, as_shard, ranks_of
 from rankmesh.array.ranks import read_shape
 from rankmesh.array.sharded import ShardedArray
 
@@ -52,6 +52,37 @@ def unravel_index(indices: Any, shape: Any, order: Any = "C") -> tuple[Any, ...]
         found = np.unravel_index(source.local.ravel(), shape, order)
     return tuple(
         ShardedArray(source._replace(local=each.reshape(source.local.shape))) for each in found
+    )
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: Any = "C") -> Any:
+    """The indices into the flattened shape that those for each of its axes stand for."""
+    name, indices = "ravel_multi_index", list(multi_index)
+    ranks = ranks_of(*indices)
+    with refusing(ranks.comm, name):
+        operands, dims = [as_shard(each, ranks) for each in indices], read_shape(dims)
+        if len(operands) != len(dims) or not dims:
+            raise ValueError(f"shape {dims} takes an index for each axis, not {len(operands)}")
+    agree_on(ranks, name, operands, dims=dims, mode=mode, order=order)
+    call = prepare(name, operands, ())
+    with sharing_errors(ranks.comm):
+        [result] = compute(call, lambda *own: np.ravel_multi_index(own, dims, mode, order), ())
+    return ShardedArray(result) if result.shape else as_plain(ShardedArray(result))
+
+
+@implements(np.ix_)
+def ix_(*args: Any) -> tuple[ShardedArray, ...]:
+    """Vectors of indices or masks, shaped so that as a key they pick all their combinations."""
+    lines = [each if isinstance(each, ShardedArray) else np.ix_(each)[0] for each in args]
+    if shapes := [each.shape for each in lines if each.ndim != 1]:
+        raise ValueError(f"ix_ takes vectors, not shape {shapes[0]}")
+    axes = range(len(lines))
+    return tuple(
+        (flatnonzero(line) if line.dtype == np.bool else line)[
+            tuple(slice(None) if each == axis else None for each in axes)
+        ]
+        for axis, line in enumerate(as_arrays("ix_", *lines))
     )
 
 

@@ -1,8 +1,8 @@
 """Joining, splitting, repeating, shifting and padding arrays, and users' functions on blocks."""
 
 from rankmesh.array.manipulation.broadcasting import broadcast_arrays, broadcast_to
-from rankmesh.array.manipulation.convolution import convolve
-from rankmesh.array.manipulation.differences import diff, gradient
+from rankmesh.array.manipulation.convolution import convolve, correlate
+from rankmesh.array.manipulation.differences import diff, gradient, unwrap
 from rankmesh.array.manipulation.joining import (
     append,
     column_stack,
@@ -32,6 +32,7 @@ from rankmesh.array.manipulation.views import (
     unstack,
     vsplit,
 )
+from rankmesh.array.manipulation.windows import sliding_window_view
 
 __all__ = [
     "append",
@@ -46,6 +47,7 @@ __all__ = [
     "concat",
     "concatenate",
     "convolve",
+    "correlate",
     "diff",
     "dsplit",
     "dstack",
@@ -60,11 +62,13 @@ __all__ = [
     "repeat",
     "roll",
     "rot90",
+    "sliding_window_view",
     "split",
     "squeeze",
     "stack",
     "tile",
     "unstack",
+    "unwrap",
     "vsplit",
     "vstack",
 ]

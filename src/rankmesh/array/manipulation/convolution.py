@@ -8,7 +8,7 @@ from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on
 from rankmesh.array.manipulation.windows import fetch_window
-from rankmesh.array.operands import as_shard, checksum, ranks_of, with_ndim
+from rankmesh.array.operands import as_arrays, as_shard, checksum, ranks_of, with_ndim
 from rankmesh.array.placing import placed_like
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import allocate
@@ -61,3 +61,15 @@ def convolve(a: Any, v: Any, mode: str = "full") -> ShardedArray:
             full = np.convolve(window[start - origin : high - origin], kernel)
             result.local[low - first : high - first] = full[low - start : high - start]
     return ShardedArray(result)
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> ShardedArray:
+    """The cross-correlation of two vectors. Every rank gets the whole of the shorter one."""
+    a, v = as_arrays("correlate", a, v)
+    with refusing(a._shard.ranks.comm, "correlate"):
+        if (a.ndim, v.ndim) != (1, 1):
+            raise ValueError(f"correlate takes two vectors, not shapes {a.shape} and {v.shape}")
+    if len(a) < len(v):  # NumPy then cuts the mode "same" from the other end.
+        return convolve(v.conj(), a[::-1], mode)[::-1]
+    return convolve(a, v[::-1].conj(), mode)

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rankmesh.array.agreement import refusing, sharing_errors
 from rankmesh.array.dispatch import implements
-from rankmesh.array.elementwise import agree_on
+from rankmesh.array.elementwise import agree_on, apply
 from rankmesh.array.manipulation.broadcasting import broadcast_to
 from rankmesh.array.manipulation.joining import concat
 from rankmesh.array.manipulation.windows import fetch_window, slide
@@ -16,10 +16,12 @@ from rankmesh.array.operands import (
     as_arrays,
     as_plain,
     as_shard,
+    cast,
     checksum,
-    ranks_of,
+    ranks_for,
     with_length,
 )
+from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate
 from rankmesh.buffers.dtypes import Array
@@ -63,24 +65,33 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
     return diff(a, axis=axis, n=n, prepend=prepend, append=append)
 
 
-def _read_spacing(spacing: Any, length: int) -> Any:
-    """A distance, or coordinates that are not evenly spaced."""
+def _read_spacing(spacing: Any, length: int, ranks: Ranks) -> Any:
+    """A distance, or a shard of coordinates."""
     if not np.ndim(spacing):
-        return spacing
-    coordinates = np.asarray(spacing)
+        return as_plain(spacing)
+    coordinates = as_shard(spacing, ranks)
     if coordinates.shape != (length,):
         raise ValueError(
             f"a spacing must be a number, or the {length} coordinates along its axis, "
             f"and has shape {coordinates.shape}"
         )
-    steps = np.diff(coordinates.astype(float) if coordinates.dtype.kind in "iu" else coordinates)
-    return steps[0] if (steps == steps[0]).all() else coordinates
+    return coordinates
+
+
+def _distance_if_even(spacing: Any) -> Any:
+    if not isinstance(spacing, Shard):
+        return spacing
+    steps = diff(
+        ShardedArray(cast(spacing, np.dtype(float)) if spacing.dtype.kind in "iu" else spacing)
+    )
+    first = as_plain(steps[0])
+    return first if (steps == first).all() else spacing
 
 
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     """Central differences along each axis, and one-sided ones at the ends."""
-    ranks = ranks_of(f, *varargs)
+    ranks = ranks_for(f, *varargs)
     with refusing(ranks.comm, "gradient"):
         source = as_shard(f, ranks)
         ndim = len(source.shape)
@@ -92,28 +103,38 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
                 f"shape {source.shape} is too small for a gradient with edge_order={edge_order}, "
                 f"which needs {edge_order + 1} elements along each of its axes"
             )
-        given = as_plain(varargs) or (1.0,)
+        given = varargs or (1.0,)
         given = given * len(axes) if len(given) == 1 and not np.ndim(given[0]) else given
         if len(given) != len(axes):
             raise TypeError(f"gradient takes one spacing or {len(axes)}, and got {len(given)}")
-        spacings = [_read_spacing(h, source.shape[n]) for h, n in zip(given, axes, strict=True)]
-        sums = [checksum(as_shard(each, ranks)) for each in spacings]
+        spacings = [
+            _read_spacing(h, source.shape[n], ranks) for h, n in zip(given, axes, strict=True)
+        ]
+        shards = [as_shard(each, ranks) for each in spacings]
         dtype = np.gradient(np.zeros(2, source.dtype)).dtype
-    tag = agree_on(ranks, f"gradient[axis={axes}]", [source], edge_order, sums)
+    tag = agree_on(
+        ranks, "gradient", [source, *shards], edge_order, [*map(checksum, shards)], axis=axes
+    )
     results = [allocate(ranks, source.distribution, dtype) for _ in axes]
     for result, each, spacing in zip(results, axes, spacings, strict=True):
-        _differentiate(result, source, each, spacing, edge_order, tag)
+        _differentiate(result, source, each, _distance_if_even(spacing), edge_order, tag)
     return ShardedArray(results[0]) if len(axes) == 1 else tuple(map(ShardedArray, results))
 
 
 def _differentiate(
     result: Shard, source: Shard, axis: int, spacing: Any, order: Any, tag: int
 ) -> None:
+    own, length = source.distribution, source.shape[axis]
+    if has_coordinates := isinstance(spacing, Shard):
+        lows = np.maximum(own.starts[:, axis] - order, 0)
+        highs = np.minimum(own.stops[:, axis] + order, length)
+        boxes = own.only_filled().with_axes([axis], [length])
+        spacing, origin = fetch_window(spacing, boxes, 0, lows, highs, tag), lows[source.ranks.rank]
+
     def by_numpy(window: Array, start: int, rows: slice, edge_order: Any) -> Any:
-        near = spacing[start : start + window.shape[axis]] if np.ndim(spacing) else spacing
+        near = spacing[start - origin :][: window.shape[axis]] if has_coordinates else spacing
         return np.gradient(window, near, axis=axis, edge_order=edge_order)[along(axis, rows)]
 
-    own, length = source.distribution, source.shape[axis]
     ends = []
     for has_end, start, row in (
         (own.starts[:, axis] == 0, 0, slice(1)),
@@ -124,7 +145,7 @@ def _differentiate(
     pieces = slide(result, source, axis, 1, 1, tag)
     with sharing_errors(source.ranks.comm):
         for window, rows, start in pieces:
-            if np.ndim(spacing) or source.dtype.kind not in "iufc":
+            if has_coordinates or source.dtype.kind not in "iufc":
                 rows[...] = by_numpy(window, start, slice(1, -1), 1)
             else:  # The same bits, without a temporary array.
                 later, earlier = window[along(axis, slice(2, None))], window[along(axis, slice(-2))]
@@ -133,3 +154,23 @@ def _differentiate(
         for end, start, row in ends:
             if end is not None:
                 result.local[along(axis, row)] = by_numpy(end, start, row, order)
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> ShardedArray:
+    """The values, plus the multiples of the period that remove their jumps along the axis."""
+    [p] = as_arrays("unwrap", p)
+    axis = normalize_axis_index(axis, p.ndim)
+    agree_on(p._shard.ranks, "unwrap", [p._shard], discont=discont, period=period)
+
+    def corrections(steps: Array) -> Array:
+        """NumPy's own, from a line of two elements for each step."""
+        pairs = np.stack([np.zeros_like(steps), steps], -1)
+        found: Array = np.unwrap(pairs, discont, period=period)[..., 1] - steps
+        return found
+
+    steps = diff(p, axis=axis)
+    [jumps] = apply("unwrap", corrections, [steps._shard])
+    result: ShardedArray = p.astype(jumps.dtype)
+    result[along(axis, slice(1, None))] += np.cumsum(ShardedArray(jumps), axis)
+    return result

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from rankmesh.array.agreement import refusing
+from rankmesh.array.dispatch import implements
 from rankmesh.array.distribution import Distribution
-from rankmesh.array.operands import along
+from rankmesh.array.elementwise import agree_on
+from rankmesh.array.operands import along, as_shard, ranks_of
+from rankmesh.array.placing import cut_like
 from rankmesh.array.planner import Corners, Tiles, part
-from rankmesh.array.shards import Shard, bind, tiled
+from rankmesh.array.ranks import read_shape
+from rankmesh.array.sharded import ShardedArray
+from rankmesh.array.shards import Shard, allocate, bind, tiled
 from rankmesh.buffers.dtypes import Array
+
+_windows = np.lib.stride_tricks.sliding_window_view
 
 
 def fetch_window(
@@ -18,10 +28,15 @@ def fetch_window(
 
     Unlike the boxes of a distribution, the ranks' windows may overlap.
     """
-    own, rank = source.distribution, source.ranks.rank
     starts, stops = boxes.starts.copy(), boxes.stops.copy()
     starts[:, axis], stops[:, axis] = lows, highs
-    wants = boxes.is_filled & (lows < highs)
+    return _fetch_box(source, starts, stops, boxes.is_filled & (lows < highs), tag)
+
+
+def _fetch_box(
+    source: Shard, starts: Corners, stops: Corners, wants: Array, tag: int
+) -> Array | None:
+    own, rank = source.distribution, source.ranks.rank
     lacks = wants & ~((own.starts <= starts) & (stops <= own.stops)).all(axis=1)
     arrays = [np.empty(stops[rank] - starts[rank], source.dtype)] if lacks[rank] else []
     if lacks.any():
@@ -55,3 +70,31 @@ def slide(
             rows = slice(lows[rank] - own_starts[rank], highs[rank] - own_starts[rank])
             pieces.append((window, target.local[along(axis, rows)], int(lows[rank]) - before))
     return pieces
+
+
+@implements(_windows)
+def sliding_window_view(
+    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> ShardedArray:
+    """Every window of that shape, along new last axes. It is a read-only view of a copy."""
+    ranks = ranks_of(x)
+    with refusing(ranks.comm, "sliding_window_view"):
+        source, window = as_shard(x, ranks), read_shape(window_shape)
+        if writeable:
+            raise ValueError("the windows of a sharded array view a copy, so are not writeable")
+        shape = _windows(np.broadcast_to(False, source.shape), window, axis).shape
+    tag = agree_on(ranks, "sliding_window_view", [source], window_shape=window, axis=axis)
+    if 0 in shape:
+        return ShardedArray(allocate(ranks, cut_like(source, shape), source.dtype))
+    corners = shape[: len(source.shape)]
+    firsts = source.view(tuple(map(slice, corners))).distribution
+    placed = firsts.with_axes([*range(len(corners)), *[None] * len(window)], shape)
+    stops = firsts.stops + np.subtract(source.shape, corners)
+    block = _fetch_box(source, firsts.starts, stops, firsts.is_filled, tag)
+    if block is None:
+        local = np.broadcast_to(np.empty((), source.dtype), placed.block_shape(ranks.rank))
+    else:  # A copy on every rank, or later writes to the source would show on some.
+        local = _windows(
+            block.copy() if np.may_share_memory(block, source.local) else block, window, axis
+        )
+    return ShardedArray(Shard(ranks, placed, local))

@@ -1,6 +1,7 @@
 """The array API standard's makers, dtypes, inspection, elementwise functions and reductions."""
 
 from rankmesh.array.standard.creation import (
+    array,
     asarray,
     copy,
     empty_like,
@@ -53,7 +54,6 @@ from rankmesh.array.standard.elements import (
     clip,
     copyto,
     imag,
-    interp,
     isclose,
     iscomplex,
     isneginf,
@@ -173,6 +173,7 @@ __all__ = [
     "argmax",
     "argmin",
     "around",
+    "array",
     "array_equal",
     "asarray",
     "asin",
@@ -228,7 +229,6 @@ __all__ = [
     "int16",
     "int32",
     "int64",
-    "interp",
     "isclose",
     "iscomplex",
     "iscomplexobj",

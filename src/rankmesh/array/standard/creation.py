@@ -39,8 +39,8 @@ def asarray(
     if isinstance(obj, ShardedArray):
         if placing:
             raise TypeError("obj is sharded already; use its redistribute()")
-        array = obj if device is None else obj.to_device(device)
-        return array.astype(obj.dtype if dtype is None else dtype, copy=bool(copy))
+        moved = obj if device is None else obj.to_device(device)
+        return moved.astype(obj.dtype if dtype is None else dtype, copy=bool(copy))
     ranks = Ranks(read_device(device, placing.pop("over", None)))
     with refusing(ranks.comm, "asarray"):
         whole = np.asarray(obj, dtype) if not isinstance(obj, np.ma.MaskedArray) else obj
@@ -48,6 +48,13 @@ def asarray(
         return replicated(whole.copy(), ranks)
     placing["over"] = ranks.over
     return shard(whole, **placing)
+
+
+def array(
+    object: Any, dtype: DTypeLike | None = None, *, copy: bool | None = True, **keywords: Any
+) -> ShardedArray:
+    """As `asarray`, but a copy also of a sharded array."""
+    return asarray(object, dtype, copy=copy, **keywords)
 
 
 def from_dlpack(

@@ -8,6 +8,7 @@ import numpy as np
 
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import apply
+from rankmesh.array.operands import as_plain
 from rankmesh.array.sharded import ShardedArray, check_out, deliver, replicated, unwrap
 
 
@@ -127,19 +128,10 @@ def nan_to_num(
     return _into(None if copy or not isinstance(x, ShardedArray) else x, result)
 
 
-@implements(np.interp)
-def interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
-) -> ShardedArray:
-    """Linear interpolation in a table, which is plain or replicated."""
-    table = {"xp": np.asarray(xp), "fp": np.asarray(fp)}
-    return _on_elements(np.interp, x, **table, left=left, right=right, period=period)
-
-
 @implements(np.polyval)
 def polyval(p: Any, x: Any) -> ShardedArray:
-    """A polynomial's values. Its coefficients, highest first, are plain or replicated."""
-    coefficients = np.asarray(p)
+    """A polynomial's values. Every rank gets all its coefficients, which are highest first."""
+    coefficients = np.asarray(as_plain(p))
 
     def polyval(part: Any) -> Any:
         return np.polyval(coefficients, part)
@@ -202,7 +194,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     """Whether the shapes and all elements are equal."""
     if np.shape(a1) != np.shape(a2):
         return False
-    same = np.equal(a1, a2)
+    same = a2 == a1 if isinstance(a2, ShardedArray) else replicated(a1) == a2
     return bool((same | (np.isnan(a1) & np.isnan(a2)) if equal_nan else same).all())
 
 

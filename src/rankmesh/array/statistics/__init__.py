@@ -1,5 +1,6 @@
 """Scans, quantiles, histograms and reductions that skip NaN."""
 
+from rankmesh.array.statistics import segments  # noqa: F401  # It has only a ufunc method.
 from rankmesh.array.statistics.averages import average, trapezoid
 from rankmesh.array.statistics.histograms import (
     bincount,
@@ -8,6 +9,7 @@ from rankmesh.array.statistics.histograms import (
     histogram_bin_edges,
     histogramdd,
 )
+from rankmesh.array.statistics.polynomials import polyfit, vander
 from rankmesh.array.statistics.quantiles import (
     median,
     nanmedian,
@@ -63,6 +65,8 @@ __all__ = [
     "nansum",
     "nanvar",
     "percentile",
+    "polyfit",
     "quantile",
     "trapezoid",
+    "vander",
 ]

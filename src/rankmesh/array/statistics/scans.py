@@ -20,6 +20,7 @@ from rankmesh.array.operands import along, as_shard, ranks_for
 from rankmesh.array.ordering.lines import computed, dealt_lines
 from rankmesh.array.placing import from_whole, raveled
 from rankmesh.array.planner import part
+from rankmesh.array.reductions import for_ufunc
 from rankmesh.array.sharded import ShardedArray, check_out, deliver
 from rankmesh.array.shards import Shard, allocate, fetch
 from rankmesh.array.statistics.skipping_nan import without_nan
@@ -64,9 +65,7 @@ class _Scan:
                 work()
 
     def _scanned(self, values: Array, out: Array | None = None) -> Array:
-        dtype = self._target.dtype
-        named = None if dtype.kind in "mM" else dtype.type  # A ufunc takes no unit.
-        return self._ufunc.accumulate(values, self._axis, named, out)
+        return self._ufunc.accumulate(values, self._axis, for_ufunc(self._target.dtype), out)
 
     def _scan_block(self) -> None:
         self._scanned(self._source.local, self._target.local)
