@@ -104,6 +104,8 @@ def assert_same(actual, expected, context="", rounding=False):
         assert len(actual) == len(expected), context
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, context, rounding)
+    elif type(expected) in (bool, int):
+        assert (type(actual), actual) == (type(expected), expected), context
     else:
         assert_equal(actual, expected, context, rounding)
 

@@ -137,17 +137,27 @@ def test_makers_and_views(comm, thinning):
             **{each: {} for each in ("zeros_like", "ones_like", "matrix_transpose", "asarray")},
             "full_like": {"fill_value": x.dtype.type(7).item()},
             "permute_dims": {"axes": axes},
+            "roll": {"shift": k, "axis": pick(rng, [None, axes[0]])},
             "flip": {"axis": axes[1:]},
             "reshape": {"shape": pick(rng, [shape[::-1], (1, *shape, 1), (x.size,)])},
         }.items():
             assert compare_with_strict(name, [pair], **keywords), name
         assert compare_with_strict("where", [(a != 1, x != 1), pair, (a[..., :1], x[..., :1])])
+        assert compare_with_strict("diff", [pair], axis=axes[0], n=2) or x.dtype == bool
+        assert_equal(ra.empty_like(a, dtype=ra.bool) | True, np.ones(shape, bool))
+        assert_equal(ra.astype(a != 1, ra.int8), (x != 1).astype(np.int8))
+        assert_equal(ra.take(a, ra.asarray([], int, device=over), axis=1), x[:, :0])
+        assert_equal(ra.repeat(a, 2, axis=axes[0]), np.repeat(x, 2, axes[0]))
+        assert_equal(ra.tile(a, (2, 1)), np.tile(x, (2, 1)))
+        assert_equal(ra.squeeze(a[:, None], 1), x)
         assert_equal(ra.moveaxis(a, 0, -1), np.moveaxis(x, 0, -1))
         assert_equal(
             ra.eye(*shape[:2], k=k, device=a.device, split=seed % 2), np.eye(*shape[:2], k)
         )
         lines, indexing = [draw_array(rng, over, (n,)) for n in shape], pick(rng, ["xy", "ij"])
-        ours, theirs = (np.meshgrid(*each, indexing=indexing) for each in zip(*lines, strict=True))
+        ours, theirs = zip(*lines, strict=True)
+        ours = (np, ra)[seed % 2].meshgrid(*ours, indexing=indexing)
+        theirs = np.meshgrid(*theirs, indexing=indexing)
         for grid, expected in zip(ours, theirs, strict=True):
             assert_equal(grid, expected)
         assert_equal(a, x)

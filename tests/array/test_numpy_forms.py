@@ -65,6 +65,11 @@ a.compress([True], axis=axis)
 np.sort(n, axis=None).searchsorted([5, 50])
 a.diagonal(1)
 n.trace()
+np.isclose(a, n, atol=m * 30), np.allclose(a, a + 1e-9), np.array_equal(a, n), np.amax(a, axis)
+np.copyto(b := np.copy(a), n, where=m) or b
+np.real(a * (1 + 2j)), np.imag(a * 2j), np.round(a / 7, 1), np.ravel(n), np.swapaxes(a, 0, 1)
+np.transpose(a), np.squeeze(a[None]), np.roll(a, 4, axis), np.broadcast_to(n, (2, *n.shape))
+np.shape(np.empty_like(a, int)), np.ndim(a), np.size(a), np.can_cast(n, "f4"), np.ones_like(m)
 np.take_along_axis(n, n.argpartition(0, 0), 0)[:1]
 a.view("int64")
 a.flat[::-3]

@@ -49,7 +49,8 @@ def scans(rng, over):
         if has_initial := rng.random() < 0.6:
             widths = [(int(at == (axis or 0) % x.ndim), 0) for at in range(x.ndim)]
             expected = np.pad(expected, widths, constant_values="prod" in name)
-        result = getattr(ra, name)(pair[0], axis=axis, include_initial=has_initial)
+        namespace = pick(rng, [ra, np if hasattr(np, name) else ra])  # NumPy 2.0 lacks them.
+        result = getattr(namespace, name)(pair[0], axis=axis, include_initial=has_initial)
         assert_equal(result, expected, f"{name} of {a}", rounding=True)
 
 
