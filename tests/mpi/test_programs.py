@@ -100,9 +100,12 @@ def test_a_set_of_names_is_reduced_to_one_order(tmp_path):
     assert first == second and first.count("-") == 18
 
 
-def test_a_dropped_receive_that_fails_warns_and_an_awaited_one_raises(tmp_path):
-    source = """
+@pytest.mark.parametrize("pause", [0, 0.05])  # In which a thread takes the receive over.
+def test_a_dropped_receive_that_fails_warns_and_an_awaited_one_raises(tmp_path, pause):
+    source = f"""
+        import time
         comm.Irecv(np.zeros(1), 0)
+        time.sleep({pause})
         held = comm.Irecv(np.zeros(2), 0)
         for n in (3, 4):
             comm.Send(np.ones(n), 0)

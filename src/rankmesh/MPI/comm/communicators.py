@@ -1,5 +1,6 @@
 """Intracommunicators and intercommunicators, and the ways to make one kind of the other."""
 
+import atexit
 import os
 from collections.abc import Sequence
 from pickle import dumps, loads
@@ -17,6 +18,7 @@ from rankmesh.MPI.collectives import reductions as reductions
 from rankmesh.MPI.comm import spawning
 from rankmesh.MPI.comm import topology_making as making
 from rankmesh.MPI.comm.base import CLASSES, Comm
+from rankmesh.MPI.completion.under_way import catch_up
 from rankmesh.MPI.completion.variants import variants
 from rankmesh.MPI.context import Context, send_tag
 from rankmesh.MPI.exceptions import MPIException
@@ -204,3 +206,4 @@ def _predefined(name: str, ranks: Ranks) -> Intracomm:
 CLASSES.update(intra=Intracomm, inter=Intercomm)
 COMM_WORLD = _predefined("COMM_WORLD", range(world().size))
 COMM_SELF = _predefined("COMM_SELF", [world().rank])
+atexit.register(catch_up)  # A dropped request may fail after the program's last call.
