@@ -57,7 +57,9 @@ def test_program(tmp_path, code, shown):
         assert result.code == 1
         assert shown in result.err
     else:
-        assert (result.code, result.err) == (0, ""), result.out
+        # A program that shows how to outlive a rank loses one, and the launcher says so.
+        said = "rankmesh: rank .* replacing it .*\n" if "--on-failure replace" in code else ""
+        assert result.code == 0 and re.fullmatch(said, result.err), result
         assert not shown or result.out == shown
 
 
