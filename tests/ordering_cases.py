@@ -77,6 +77,7 @@ def treated_as_large():
     """Small arrays then take the paths of large ones, with samples so small that they mislead."""
     with (
         mock.patch.object(lines, "SMALL_BYTES", 0),
+        mock.patch("rankmesh.array.exchange.SLAB_BYTES", 64),
         mock.patch.object(selection, "SAMPLE_SIZE", 8),
         mock.patch.object(stable, "LONG", 2),
         mock.patch.object(searching, "ROUND", 16),

@@ -11,8 +11,8 @@ import rankmesh.array as ra
 
 LENGTH = 24 * 10**6
 CASES = {  # With the blocks allowed, the result included.
-    "sort": (np.sort, 2.3),
-    "sort of ties": (lambda a: np.sort(np.minimum(a, 0.01, out=a)), 2.3),
+    "sort": (np.sort, 1.5),
+    "sort of ties": (lambda a: np.sort(np.minimum(a, 0.01, out=a)), 1.5),
     "argsort": (np.argsort, 4.5),
     "unique": (np.unique, 4.2),
     "median": (np.median, 0.2),

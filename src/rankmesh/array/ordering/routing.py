@@ -5,10 +5,21 @@ from itertools import pairwise
 
 import numpy as np
 
-from rankmesh.array.exchange import SLAB_BYTES, Exchange
-from rankmesh.array.planner import Piece, Route
+from rankmesh.array import exchange
+from rankmesh.array.planner import Piece, Route, part
 from rankmesh.array.ranks import Ranks
 from rankmesh.buffers.dtypes import Array
+
+
+def _fill(holes: list[Array], values: Array) -> Array:
+    """Uses up holes, and gives the values for which there was none."""
+    while holes and len(values):
+        hole = holes.pop()
+        count = min(len(hole), len(values))
+        hole[:count], values = values[:count], values[count:]
+        if count < len(hole):
+            holes.append(hole[count:])
+    return values
 
 
 class Routing:
@@ -46,12 +57,37 @@ class Routing:
         """Takes an answer for each value that arrived, and gives one for each that was sent."""
         return self._run(answers, self._received, self._sent, self._lengths[0])
 
+    def forward_in_place(self, values: Array) -> None:
+        """For ranks that each get as many values as they have. Those arrive in no order.
+
+        Each round moves the same share of every stretch, so about as many come as have left.
+        """
+        rounds = -(-self._longest * values.itemsize // exchange.SLAB_BYTES)
+        holes, waiting = [], values[:0]
+        for turn in range(rounds):
+            leaving = self._shares(self._sent, turn, rounds)
+            coming = self._shares(self._received, turn, rounds)
+            edges = np.cumsum([len(waiting), *(piece.size for piece in coming)]).tolist()
+            places = self._pieces([piece.peer for piece in coming], edges)
+            arrived = self._run(values, leaving, places, edges[-1])
+            arrived[: len(waiting)] = waiting
+            holes += [part(values, piece.where) for piece in leaving]
+            waiting = _fill(holes, arrived)
+
+    def _shares(self, pieces: list[Piece], turn: int, rounds: int) -> list[Piece]:
+        shares = []
+        for peer, _, (start, stop) in pieces:
+            first, beyond = (start + (stop - start) * n // rounds for n in (turn, turn + 1))
+            if peer != self._ranks.rank and first < beyond:
+                shares.append(Piece(peer, 0, (first, beyond)))
+        return shares
+
     def _run(self, source: Array, sends: list[Piece], receives: list[Piece], length: int) -> Array:
         target, dtype = np.empty(length, source.dtype), source.dtype
         route = Route(sends, receives, [])
         if sends and sends[0].peer == self._ranks.rank:
             route = Route(sends[1:], receives[1:], [(receives[0], sends[0])])
-        is_paced = self._longest * dtype.itemsize > SLAB_BYTES
-        channel = self._ranks.channel
-        Exchange(channel, self._tag, route, [target], [source], dtype, is_paced=is_paced).run()
+        is_paced = self._longest * dtype.itemsize > exchange.SLAB_BYTES
+        channel, tag = self._ranks.channel, self._tag
+        exchange.Exchange(channel, tag, route, [target], [source], dtype, is_paced=is_paced).run()
         return target

@@ -28,7 +28,8 @@ def _routing(line: Shard, values: Array, tag: int, is_sorted: bool) -> Routing:
 def _unordered_piece(line: Shard, tag: int) -> Array:
     """This rank's elements of the sorted line, in any order."""
     values = line.local.copy()
-    return _routing(line, values, tag, False).forward(values)
+    _routing(line, values, tag, False).forward_in_place(values)
+    return values
 
 
 def _stable_piece(line: Shard, tag: int, gives_indices: bool) -> Array:
