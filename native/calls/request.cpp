@@ -117,7 +117,8 @@ bool RequestState::has_failed() {
 nb::object RequestState::result() {
   if (!has_ended_) settle();
   if (!error_.is_valid()) return to_python(value_);
-  PyErr_SetObject(error_.type().ptr(), error_.ptr());
+  const nb::object error = callback<"to_raise">(error_);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }
 

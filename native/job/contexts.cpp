@@ -151,7 +151,7 @@ void Segment::discard(sys::Run region) const {
 bool Segment::is_open(u64 context_id, int rank) const {
   if (context_id >> 63) return true;  // A Span's key: its communicator may be yet to come.
   const Context& context = control_->contexts[context_id % kMaxContexts];
-  return !context.freed.has(rank) && context.context_id.load() == context_id;
+  return !context.freed.has(rank) && !context.revoked && context.context_id.load() == context_id;
 }
 
 void Segment::revoke(Context& context, i64 reason) {

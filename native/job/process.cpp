@@ -142,6 +142,7 @@ bool Process::inspect() {
   next_inspection_ = now + kInspectionGap;
   next_inspection_ += mailbox_.inspect() * kInspectionGapPerTransfer;
   for_each_active([](Team& team) { team.collectives().inspect(); });
+  if (awaits_exits_) release_dead();
   if (segment_.reclaimed() != reclaimed_seen_) disconnect_reclaimed();
   return true;
 }
@@ -152,9 +153,14 @@ void Process::fail_revoked() {
 }
 
 void Process::release_dead() {
+  bool is_any_exiting = false;
   for (int index = 0; index < segment_.slot_count(); ++index) {
-    if (segment_.slot(index).state != SlotState::finished) segment_.reclaim(index);
+    const ProcessSlot& other = segment_.slot(index);
+    if (other.state == SlotState::finished) continue;
+    segment_.reclaim(index);
+    is_any_exiting |= other.gone() && !other.is_reclaimed;
   }
+  awaits_exits_ = is_any_exiting && !options_.supervised;
   disconnect_reclaimed();
 }
 

@@ -63,6 +63,7 @@ class Process : public std::enable_shared_from_this<Process> {
   // Fails all that is pending on revoked teams, so that nothing touches its arrays afterwards.
   void fail_revoked();
   // Gives back what the processes that have died held, and this one's ends of their channels.
+  // With no launcher to do it, `inspect` does the same for those that are still exiting.
   void release_dead();
   // Sleeps until a peer has news, unless `wanted` turns false. False if a signal came.
   bool sleep(i64 timeout_ns, const std::function<bool()>& wanted);
@@ -117,6 +118,7 @@ class Process : public std::enable_shared_from_this<Process> {
   std::mutex disconnecting_;
   std::vector<bool> is_disconnected_;  // By slot.
   std::atomic<int> reclaimed_seen_ = 0;
+  std::atomic<bool> awaits_exits_ = false;
 
   std::thread liveness_thread_;
   std::atomic<u32> closed_ = 0;

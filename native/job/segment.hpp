@@ -41,6 +41,7 @@ struct alignas(128) ProcessSlot {
   std::atomic<i64> world;   // On a replacement's: the offset of the repair that has taken it in.
   std::atomic<bool> has_closed;    // It has left the job, and may live on with its pool's arrays.
   std::atomic<bool> is_reclaimed;  // It has died, and what it held has been given back.
+  std::atomic<bool> is_outlived;   // It was lost, and the survivors have regrouped since.
 
   alignas(kLine) std::atomic<u32> futex_word;  // All of the process's threads sleep on this futex.
   std::atomic<u32> asleep;
@@ -181,7 +182,7 @@ class Segment {
   void close_context(Context& context, int place, Holdings& holdings);
   // Breaks it and all that derives from it, now or later. `reason` is the offset of a note.
   void revoke(Context& context, i64 reason);
-  bool is_open(u64 context_id, int rank) const;
+  bool is_open(u64 context_id, int rank) const;  // Whether that rank may yet receive on it.
 
  private:
   static constexpr int kBuckets = 4096, kMostCpus = 1024;

@@ -293,7 +293,11 @@ void Inbox::sweep() {
 void Inbox::forget(u64 context_id) {
   const auto found = messages_.find(context_id);
   if (found == messages_.end()) return;
-  for (size_t left = found->second.size(); left > 0; --left) erase(found->second.front());
+  // On a context that has only just been revoked, a receive may still hold one.
+  auto next = found->second.begin();
+  for (size_t left = found->second.size(); left > 0; --left) {
+    if (Message& message = *next++; !message.claimer) erase(message);
+  }
 }
 
 void Inbox::drop(Receive& receive, Failure failure) {

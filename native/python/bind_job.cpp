@@ -24,6 +24,7 @@ void bind_slot(nb::module_& module) {
   bind_word(slot, "verdict", &ProcessSlot::verdict);
   bind_word(slot, "trace", &ProcessSlot::trace);
   bind_word(slot, "spawn_spec", &ProcessSlot::spawn_spec);
+  bind_word(slot, "is_outlived", &ProcessSlot::is_outlived);
   bind_word(slot, "last_call", &ProcessSlot::last_call);
   slot.def_prop_ro("rank", [](ProcessSlot& self) { return self.rank.load(); })
       .def_prop_ro("newest", [](ProcessSlot& self) { return self.newest.load(); })

@@ -51,11 +51,6 @@ OperationHandle start_receive(TeamHandle& self, nb::handle out, int source, i64 
   return launch(std::move(receive), out);
 }
 
-Identity read_identity(nb::bytes name) {
-  if (name.size() != sizeof(Identity)) throw nb::value_error("an identity has 32 bytes");
-  return read_as<Identity>(name.c_str());
-}
-
 void make_team(TeamHandle* self, Process& process, nb::bytes name, std::vector<int> slots,
                TeamHandle* source, bool is_successor) {
   const Lineage lineage{source ? &source->get()->context() : nullptr, is_successor};

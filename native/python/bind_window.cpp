@@ -14,10 +14,11 @@ int checked_rank(const WindowHandle& self, int rank) {
   return rank;
 }
 
-void make_window(WindowHandle* self, TeamHandle& team, i64 region, const Window::Layout& layout,
+void make_window(WindowHandle* self, TeamHandle& team, nb::bytes name, const Window::Layout& layout,
                  nb::object wait_long) {
   if (int(layout.sizes.size()) != team.get()->size()) throw nb::value_error("a part is missing");
-  new (self) WindowHandle(std::make_shared<Window>(team.get(), region, layout), wait_long);
+  new (self)
+      WindowHandle(std::make_shared<Window>(team.get(), read_identity(name), layout), wait_long);
 }
 
 // The array keeps the part's pages, even once the window is freed.
@@ -107,8 +108,7 @@ void bind_exporter(nb::module_& module) {
 void bind_window(nb::module_& module) {
   using Self = WindowHandle;
   nb::class_<Window::Layout>(module, "WindowLayout")
-      .def(nb::init<std::vector<i64>, std::vector<i64>, i64>())
-      .def_ro("nbytes", &Window::Layout::bytes);
+      .def(nb::init<std::vector<i64>, std::vector<i64>, i64>());
   nb::class_<WindowLock>(module, "WindowLock")
       .def("__enter__",
            [](WindowLock& self) {

@@ -95,6 +95,11 @@ OperationHandle start_unless_inline(const std::shared_ptr<Team>& team, Call& cal
 
 void read_call(nb::handle source, Call& call, Array& out);  // From a rankmesh Call.
 
+inline Identity read_identity(nb::bytes name) {
+  if (name.size() != sizeof(Identity)) throw nb::value_error("an identity has 32 bytes");
+  return read_as<Identity>(name.c_str());
+}
+
 inline i64 nanoseconds(double seconds) { return i64(std::clamp(seconds, 0.0, 1e6) * 1e9); }
 
 void bind_consensus(nb::module_& module);

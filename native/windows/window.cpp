@@ -29,11 +29,24 @@ Window::Layout::Layout(std::vector<i64> part_sizes, std::vector<i64> own_address
   }
 }
 
-Window::Window(std::shared_ptr<Team> team, i64 region, Layout layout)
+Window::Region::Region(Team& team, const Identity& identity, i64 bytes)
+    : team(team),
+      context(team.process().segment().open_context(
+          {identity, team.size(), team.rank(), {}, round_up(bytes, kWindowPage), {&team.context()}},
+          team.process().holdings())) {
+  context.region_used = true;
+}
+
+Window::Region::~Region() {
+  Process& process = team.process();
+  if (!process.forked()) process.segment().close_context(context, team.rank(), process.holdings());
+}
+
+Window::Window(std::shared_ptr<Team> team, const Identity& identity, Layout layout)
     : team_(std::move(team)),
-      region_(region),
       layout_(std::move(layout)),
-      mapping_(process_.segment().map(region, layout_.bytes, "a window")) {
+      region_(*team_, identity, layout_.bytes),
+      mapping_(process_.segment().map(region_.context.region, layout_.bytes, "a window")) {
   const bool is_own = !layout_.addresses.empty();
   for (int rank = 0; rank < size_; ++rank) {
     const i64 address = is_own ? layout_.addresses[rank] : 0;
@@ -49,10 +62,11 @@ Window::Window(std::shared_ptr<Team> team, i64 region, Layout layout)
 Window::~Window() {
   if (process_.forked()) return;
   release();
-  header().unmapped.add(rank_);
-  if (has_all(header().unmapped)) {
-    process_.segment().file().discard(region_, round_up(layout_.bytes, kWindowPage));
-  }
+  // A rank that has finished may have exited without closing the context.
+  Context& context = region_.context;
+  context.freed.add(rank_);
+  if (has_all(context.freed))
+    process_.segment().file().discard(context.region, context.region_bytes);
 }
 
 void Window::release() {
@@ -82,7 +96,8 @@ bool Window::has_all(const RankSet& ranks) const {
 
 void Window::discard_if_unused(int rank) {
   if (layout_.offsets.empty() || target(rank).views > 0 || !parts_[rank].bytes) return;
-  process_.segment().file().discard(region_ + layout_.offsets[rank], parts_[rank].bytes);
+  process_.segment().file().discard(region_.context.region + layout_.offsets[rank],
+                                    parts_[rank].bytes);
 }
 
 bool Window::is_recent(const WindowWait& wait) {

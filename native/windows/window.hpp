@@ -47,7 +47,8 @@ class Window {
     i64 requests, bytes;
   };
 
-  Window(std::shared_ptr<Team> team, i64 region, Layout layout);
+  // Waits for nobody: members that pass the same identity find the same region.
+  Window(std::shared_ptr<Team> team, const Identity& identity, Layout layout);
   Window(const Window&) = delete;
   ~Window();
   // Once all ranks have, the parts that no array refers to go back to the system.
@@ -103,8 +104,16 @@ class Window {
   bool wait(const WindowWait& wait, i64 timeout_ns, bool eager);
 
  private:
-  struct Header {
-    RankSet released, unmapped;
+  // A context of its own, since arrays keep the region after the team has been let go. So a rank
+  // that dies gives up its share as it does a communicator's.
+  struct Region {
+    Region(Team& team, const Identity& identity, i64 bytes);
+    ~Region();
+    Team& team;
+    Context& context;
+  };
+  struct alignas(RankLock) Header {
+    RankSet released;
   };
   struct Target {
     RankLock locks[2];  // By WindowWait::Reason.
@@ -139,8 +148,8 @@ class Window {
   const std::shared_ptr<Team> team_;
   Process& process_ = team_->process();
   const int rank_ = team_->rank(), size_ = team_->size();
-  const i64 region_;
   const Layout layout_;
+  const Region region_;
   const sys::Mapping mapping_;
   std::vector<Part> parts_;
   // By target, and one more than the rank.

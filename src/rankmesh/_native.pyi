@@ -99,6 +99,7 @@ class ProcessSlot:
     trace: int
     spawn_spec: int
     last_call: int
+    is_outlived: bool
     rank: int
     newest: int
     world: int
@@ -361,8 +362,6 @@ class WindowLayout:
     def __init__(
         self, sizes: Sequence[int], addresses: Sequence[int], alignment: int, /
     ) -> None: ...
-    @property
-    def nbytes(self) -> int: ...
 
 class WindowWait:
     target: int
@@ -385,7 +384,7 @@ class Window:
     def __init__(
         self,
         team: Team,
-        region: int,
+        identity: bytes,
         layout: WindowLayout,
         wait_long: Callable[[str, WindowWait], None],
         /,

@@ -32,9 +32,11 @@ class PeerError(Error):
     # Set when the rank finished or freed the communicator, rather than failed.
     _is_orderly = False
     _is_revocation = False
+    _latest = ""  # The last one's message, to explain a recovery loop that swallows it for ever.
 
     def __init__(self, message: str, rank: int = -1, cause: str = "") -> None:
         super().__init__(message)
+        PeerError._latest = message
         self.rank = rank
         self.cause = cause
 

@@ -26,6 +26,23 @@ def test_it_reaches_all_that_was_derived(comm):
     assert comm.all_reduce(1) == 4
 
 
+@pytest.mark.hosts_matter
+@pytest.mark.ranks(3)
+def test_a_revocation_that_reached_only_some_is_completed_by_them(comm):
+    own = comm.dup()
+    part = own.dup()
+    if comm.rank == 0:
+        if context := getattr(own._engine, "context", None):  # As if its sender had then died.
+            context.descendants.revoke({"text": "gone", "rank": 1, "cause": "gone"})
+        own.revoke()
+    elif comm.rank == 1:
+        with pytest.raises(rm.PeerError):
+            own.recv(2)
+    comm.barrier()
+    with pytest.raises(rm.PeerError):
+        part.barrier()
+
+
 @pytest.mark.ranks(2)
 def test_other_engines_point_to_checkpoints_and_revoke_nothing(comm):
     own = comm.dup()

@@ -225,7 +225,8 @@ def test_a_holder_that_leaves_gives_peer_error(comm):
         window.fence()
         with window.lock(2) if comm.rank else {}[0]:
             pass
-    assert comm.rank == 0 or (caught.value.rank == 0 and "held the lock" in str(caught.value))
+    fate = "held the lock, which is now free" if comm.engine == "shm" else "holds the lock"
+    assert comm.rank == 0 or (caught.value.rank == 0 and fate in str(caught.value))
 
 
 @has_windows

@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import subprocess
 
 import jobs
 import pytest
@@ -65,6 +66,7 @@ def test_repair_outlasts_replacements_that_die_while_they_start(tmp_path):
     ]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["pid"] for event in events} == {0, 1}
+    assert [(e["pid"], e["ph"]) for e in events if e["name"] == "repair"] == [(1, "B"), (1, "E")]
 
 
 @pytest.mark.parametrize("survivor", ["comm = comm.repair()", "time.sleep(100)"])
@@ -79,6 +81,46 @@ def test_a_rank_that_always_fails_ends_the_job_with_its_traceback(tmp_path, surv
     result = jobs.run(tmp_path, 2, source, *REPLACE, "--max-restarts", "2", "--grace", "0.2")
     assert result.code == 1 and result.err.count("replacing it") == 2
     assert "rank 1 failed:\nTraceback" in result.err and 'raise LookupError("no' in result.err
+
+
+def test_replacements_that_cannot_be_started_use_up_the_restarts(tmp_path):
+    source = """
+        import resource
+        comm = rm.world()
+        comm.barrier()
+        if comm.rank == 1:
+            resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (3, 3))
+            sys.exit(1)
+        comm.repair()
+    """
+    result = jobs.run(tmp_path, 2, source, *REPLACE, "--max-restarts", "1100")
+    assert result.code == 1 and result.err.count("rank 1 could not be started") == 1100
+
+
+def test_max_restarts_alone_is_refused(tmp_path):
+    result = jobs.run(tmp_path, 2, "", "--max-restarts", "5")
+    assert result.code == 2 and "without --on-failure replace" in result.err
+
+
+def test_with_no_launcher_a_rank_that_exits_after_the_shrink_is_cleared_up_too(tmp_path):
+    source = """
+        import atexit
+        atexit.register(lambda: rank and sys.stdin.read())
+        comm = rm.connect("store", rank, 2)
+        if rank == 1:
+            comm.empty(2**20)[:] = 1
+            raise KeyError("gone")
+        comm = comm.shrink()
+        print("shrunk")
+        request = comm.irecv(0)
+        while os.fstat(comm._engine.job.segment.fd).st_blocks * 512 > 2**20:
+            request.done()
+            time.sleep(0.01)
+    """
+    with jobs.start_each(tmp_path, [0, 1], source, stdin=subprocess.PIPE) as (survivor, lost):
+        survivor.expect("shrunk")
+        lost.stdin.close()
+        assert survivor.finish().code == 0
 
 
 def test_ctrl_c_and_abort_end_the_job_and_replace_nobody(tmp_path):
@@ -118,6 +160,10 @@ def test_the_adapter_recovers_as_fault_tolerant_mpi_does(tmp_path):
         from mpi4py import MPI
         comm = MPI.COMM_WORLD.Dup()
         assert not comm.Is_revoked() and comm.Agree(-1) == -1
+        assert comm.Shrink().size == 3 and not comm.Is_revoked()
+        window = MPI.Win.Allocate(8, comm=MPI.COMM_WORLD)
+        file = MPI.File.Open(MPI.COMM_WORLD, "file", MPI.MODE_CREATE | MPI.MODE_RDWR)
+        comm.Agree(0)
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
@@ -129,6 +175,11 @@ def test_the_adapter_recovers_as_fault_tolerant_mpi_does(tmp_path):
             comm.Revoke()
         assert comm.Is_revoked() and not MPI.COMM_WORLD.Is_revoked()
         assert comm.Get_failed().Translate_ranks([0], comm.group) == [1] and comm.Ack_failed() == 1
+        for call in (window.Fence, lambda: window.Lock(1), file.Close):
+            try:
+                sys.exit(f"{call} gave {call()}")
+            except MPI.Exception as error:
+                assert error.Get_error_class() == MPI.ERR_PROC_FAILED
         flags, shrunk = comm.Agree(6 if comm.rank else 3), comm.Shrink()
         print(kind, flags, shrunk.rank, shrunk.allreduce(comm.rank), type(shrunk).__name__)
     """

@@ -1,9 +1,12 @@
 """Jobs that go on after a rank has died."""
 
+import contextlib
+import gc
 import os
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -185,6 +188,48 @@ def test_all_that_a_lost_rank_held_is_given_back(end):
     assert rm.launch(main, 3, on_failure="continue")[0] < 2**20  # Its channel to itself stays.
 
 
+def test_a_window_is_given_back_if_the_last_rank_to_hold_it_dies():
+    def main(comm):
+        window = comm.window(2**20)
+        window.local[:] = 1
+        window.fence()
+        if comm.rank == 0:
+            del window
+        comm.agree(True)
+        if comm.rank == 1:
+            die()
+        return shared_bytes(comm.shrink())
+
+    assert rm.launch(main, 2, on_failure="continue")[0] < 2**20
+
+
+def test_a_handled_error_keeps_nothing_of_the_step_alive():
+    def step(call, seen):
+        activations = np.ones(3)
+        seen.append(weakref.ref(activations))
+        call(activations)
+
+    def main(comm):
+        if comm.rank == 1:
+            die()
+        gc.disable()
+        seen = []
+        for call in (
+            comm.all_reduce,
+            lambda x: comm.all_reduce(x, async_op=True).wait(),
+            lambda x: rm.wait_all([comm.irecv(1, out=x)]),
+            lambda x: comm.all_reduce(x, lambda a, b: a + b),
+            lambda x: comm.all_reduce({"x": x}),
+            lambda x: GradientSync(comm).reduce([x]),
+            comm.all_gather_object,
+        ):
+            with contextlib.suppress(rm.PeerError):
+                step(call, seen)
+        return [each() is None for each in seen]
+
+    assert rm.launch(main, 2, on_failure="continue")[0] == [True] * 7
+
+
 def test_a_call_that_raises_leaves_its_input_and_writes_nothing_later():
     def main(comm):
         x, out = np.full(3_000_000, comm.rank + 1.0), np.zeros(3_000_000)
@@ -263,6 +308,43 @@ def test_if_no_rank_finishes_launch_raises_the_root_cause(policy):
     with pytest.raises(KeyError) as caught:
         rm.launch(main, 2, on_failure=policy)
     assert caught.value.rank == 1
+
+
+@pytest.mark.parametrize("how", ["shrink", "repair"])
+def test_a_loss_that_was_outlived_is_not_the_cause_of_a_later_failure(how):
+    def main(comm):
+        if comm.rank == 1 and not comm.replaced:
+            die()
+        comm = comm if comm.replaced else getattr(comm, how)()
+        return comm.barrier() if comm.rank else {}["key"]
+
+    policy = "continue" if how == "shrink" else "replace"
+    with pytest.raises(KeyError) as caught:
+        rm.launch(main, 2, on_failure=policy, max_restarts=1)
+    assert caught.value.rank == 0
+
+
+def test_a_rank_that_died_of_a_peer_error_can_be_outlived_too():
+    def main(comm):
+        if comm.rank == 1:
+            comm.barrier()
+        return comm.shrink().size
+
+    size, error = rm.launch(main, 2, on_failure="continue")
+    assert size == 1 and error.cause.startswith("raised PeerError")
+
+
+def test_ctrl_c_ends_a_launch():
+    def main(comm):
+        os.kill(os.getppid(), signal.SIGUSR1)
+        time.sleep(100)
+
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            rm.launch(main, 1, on_failure="replace")
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 @pytest.mark.parametrize(

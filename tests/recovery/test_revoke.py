@@ -1,5 +1,6 @@
 """Revoking, agreeing and shrinking among ranks that all live."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -166,6 +167,28 @@ def test_nothing_writes_to_a_pending_calls_array_afterwards(comm):
             continue
     own.barrier()
     assert (out == -1).all()
+
+
+@pytest.mark.ranks(2, unexpected_bytes="1MiB")
+def test_messages_that_can_no_longer_be_received_take_no_room(comm):
+    old, x = comm.dup(), np.ones(100_000)
+    old.send(x, 1 - comm.rank)
+    comm.barrier()
+    new = old.shrink()
+    new.send(x, 1 - comm.rank)
+    assert new.recv(1 - comm.rank).sum() == len(x)
+
+
+@pytest.mark.ranks(1)
+def test_a_loop_that_keeps_using_an_old_communicator_is_warned(comm):
+    own = comm.dup()
+    stale = own.mesh(x=-1)["x"]
+    with pytest.warns(RuntimeWarning, match=r"anew.*barrier\(\) on 'world/dup/x'") as caught:
+        for _ in range(150):
+            with contextlib.suppress(rm.PeerError):
+                stale.barrier()
+            own = own.shrink()
+    assert [each.filename for each in caught] == [__file__]
 
 
 @pytest.mark.ranks(2)

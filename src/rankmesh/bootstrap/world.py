@@ -143,12 +143,12 @@ def _as_subprocess(settings: Settings, rank: int, size: int | None) -> ShmEngine
 
 
 def _take_launch_info(launch_info: LaunchInfo, settings: Settings) -> Communicator:
+    rank = launch_info.first_slot + launch_info.rank  # A replacement's slot is another.
     try:
         fd = launch_info.open()
     except OSError as error:
         raise errors.Error(
-            f"rank {launch_info.slot} cannot reach its launcher, "
-            f"process {launch_info.launcher}: {error}"
+            f"rank {rank} cannot reach its launcher, process {launch_info.launcher}: {error}"
         ) from None
     try:
         if launch_info.is_replacement:
@@ -161,7 +161,7 @@ def _take_launch_info(launch_info: LaunchInfo, settings: Settings) -> Communicat
         if slot.state is SlotState.running and os.getppid() != launch_info.launcher:
             return on_named_engine(_as_subprocess(settings, launch_info.rank, launch_info.size))
         raise errors.Error(
-            f"process {slot.pid} has already joined as rank {launch_info.slot}; a rank must call "
+            f"process {slot.pid} has already joined as rank {rank}; a rank must call "
             "rankmesh.world() before it starts a process that does"
         ) from None
     finally:

@@ -126,17 +126,18 @@ def plain_key(key: object) -> Any:
 def flatten(tree: Any) -> tuple[list[tuple[Path, Any]], Skeleton | None]:
     """Each leaf with its path, and what `unflatten` needs. A None is a leaf."""
     leaves: list[tuple[Path, Any]] = []
+    return leaves, _collect(tree, (), leaves)
 
-    def visit(x: Any, path: Path) -> Skeleton | None:
-        if type(x) is np.ndarray or not (node := open_node(x)):
-            leaves.append((path, x))
-            return None
-        if len(path) >= _DEEPEST:
-            raise ValueError(f"the tree is over {_DEEPEST} levels deep, or holds itself")
-        pairs = zip(node.keys, node.children, strict=True)
-        return Skeleton(node.rebuild, [visit(child, (*path, key)) for key, child in pairs])
 
-    return leaves, visit(tree, ())
+def _collect(x: Any, path: Path, leaves: list[tuple[Path, Any]]) -> Skeleton | None:
+    """As a closure it would refer to itself, and keep the leaves until the next collection."""
+    if type(x) is np.ndarray or not (node := open_node(x)):
+        leaves.append((path, x))
+        return None
+    if len(path) >= _DEEPEST:
+        raise ValueError(f"the tree is over {_DEEPEST} levels deep, or holds itself")
+    pairs = zip(node.keys, node.children, strict=True)
+    return Skeleton(node.rebuild, [_collect(child, (*path, key), leaves) for key, child in pairs])
 
 
 def unflatten(skeleton: Skeleton | None, leaves: Iterator[Any]) -> Any:

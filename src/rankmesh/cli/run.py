@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from rankmesh import settings
 from rankmesh.bootstrap.commands import MAX_RANKS
@@ -107,6 +108,9 @@ def run(
     """
     if not is_module and not os.path.exists(script):
         raise click.UsageError(f"there is no script {script!r}; give a Python file, or -m MODULE")
+    source_of = click.get_current_context().get_parameter_source
+    if source_of("max_restarts") is ParameterSource.COMMANDLINE and on_failure == "stop":
+        raise click.UsageError("--max-restarts has no effect without --on-failure replace")
     given = {name: value for name, value in flags.items() if value is not None}
     policy = FailurePolicy(on_failure, max_restarts)
     try:

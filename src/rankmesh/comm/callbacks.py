@@ -34,6 +34,7 @@ from rankmesh.core.arguments import ANY, counts_of, listed, tag_of
 from rankmesh.core.request import Request, Status, wait_for_all
 from rankmesh.diagnostics.autograd import refuse_tracing, warn_of_cut_gradient
 from rankmesh.engines.background import background
+from rankmesh.engines.contract import to_raise
 
 __all__ = [
     "ANY",
@@ -66,6 +67,7 @@ __all__ = [
     "refuse_tracing",
     "report_trees",
     "tag_of",
+    "to_raise",
     "trace_state",
     "traced_form",
     "wait_for_all",

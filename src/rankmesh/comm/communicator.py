@@ -213,14 +213,14 @@ class Communicator(Calls):
 
         It waits for slow ranks, and all get the same members, whoever dies meanwhile.
         """
-        return Communicator._from(recovery.regroup(self, replaces=False))
+        return Communicator._from(recovery.regroup(self, "shrink"))
 
     def repair(self) -> Communicator:
         """Like `shrink`, but each lost rank's number goes to the launcher's replacement for it.
 
         The result is the replacements' world, and takes this one's place as the survivors' world.
         """
-        repaired = Communicator._from(recovery.regroup(self, replaces=True))
+        repaired = Communicator._from(recovery.regroup(self, "repair"))
         for hook in recovery.after_repair:
             hook(self, repaired)
         return repaired

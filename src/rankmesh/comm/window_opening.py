@@ -122,10 +122,8 @@ def _open_on_shm(
     engine.descend_from(parent)
     engine.label = f"{comm.name}/window"
     own = WindowCommunicator(engine, identity)
-    region = parent.job.segment.allocate(layout.nbytes) if own.rank == 0 else None
-    region = own._objects(Kind.broadcast, region, purpose=Purpose.window)
     with own._refusing(Kind.all_gather, Purpose.window):
-        memory = ShmWindow(engine, sizes, region, layout)
+        memory = ShmWindow(engine, sizes, own._next_identity("region"), layout)
     own._objects(Kind.all_gather, None, purpose=Purpose.window)
     return own, memory
 

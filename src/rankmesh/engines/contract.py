@@ -85,9 +85,12 @@ class Transfer(ABC, Generic[T]):
         """Of a transfer that has succeeded."""
 
     def result(self) -> T:
-        if (error := self.error()) is not None:
+        if (error := self.error()) is None:
+            return self.result_value()
+        try:
             raise error
-        return self.result_value()
+        finally:
+            del error  # Or its traceback would be a cycle, which keeps all the caller's variables.
 
     @abstractmethod
     def abandon(self, reason: BaseException) -> None:
@@ -173,6 +176,7 @@ class Engine(ABC):
     team: Team | None = None
     message_team: Team | None = None
     tracer: Tracer | None = None
+    descendants: Descendants | None = None  # Its own, if it has no shared file to find them in.
     waits_for_others: ClassVar[bool] = False  # Its `wait` also takes other engines' leaves.
     stages_for_itself: ClassVar[bool] = False  # Its collectives take CUDA tensors uncopied.
     origin: object = None  # The same for all engines whose members are ranks of one world.
@@ -241,8 +245,10 @@ class Engine(ABC):
 
     def descend_from(self, parent: Engine, is_successor: bool = False) -> None:
         """A successor takes the place of its parent, and has only the ancestors that are whole."""
+        self.adapt_error = parent.adapt_error
         for descendants in parent.ancestry:
-            if not (descendants.is_closed or (is_successor and descendants.revocation)):
+            is_left_behind = descendants.revocation or descendants is parent.descendants
+            if not (descendants.is_closed or (is_successor and is_left_behind)):
                 self.ancestry.append(descendants)
                 descendants.add(self)
 

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from rankmesh._native import SlotState
+from rankmesh._native import Segment, SlotState
 from rankmesh.bootstrap.torch_variables import RESTART_VARIABLES
 from rankmesh.engines.shm import notes
 from rankmesh.engines.shm.notes import Ending
@@ -30,36 +30,36 @@ class LossSupervisor(Supervisor):
         self._restart = restart
         self._max_restarts, self._restarts = max_restarts, 0
         self._ranks = process_set.slots
-        self._segment = process_set.segment
         self._dying: dict[int, float] = {}  # When each is killed, if it has not exited by then.
         self._dismissed: set[int] = set()
         self._newest_losses: dict[int, int] = {}  # Slots, by rank, until a replacement has joined.
         if restart:
             self._segment.replaceable = len(self._ranks) if max_restarts else -1
 
+    @property
+    def _segment(self) -> Segment:
+        return self.process_set.segment
+
     def watch(self, satisfied: Callable[[], bool] = lambda: False) -> None:
-        try:
-            super().watch(satisfied)
-            self._judge()
-        finally:
-            del self._segment  # A traceback may keep this object, and must not keep the memory.
+        super().watch(satisfied)
+        self._judge()
 
     def unrepaired(self) -> dict[int, Ending]:
-        segment = self.process_set.segment
         return {
             rank: self.losses[slot]
             for rank, slot in self._newest_losses.items()
-            if (newest := segment.slot(rank).newest) == slot or newest in self._dismissed
+            if (newest := self._segment.slot(rank).newest) == slot or newest in self._dismissed
         }
 
     def _is_stopping(self) -> bool:
-        return bool(self.failures or self._signals or self.process_set.screens[0].is_closed)
+        is_cut_off = self.process_set.screens[0].is_closed
+        return bool(self.failures or self._signals or self._segment.abort_note or is_cut_off)
 
     def _survives(self, slot: int, ending: Ending) -> bool:
         if slot in self._dismissed:
             return True
         is_last_try = self._segment.slot(slot).rank != slot and self._segment.replaceable < 0
-        if ending.get("aborts") or is_last_try or self._is_stopping():
+        if is_last_try or self._is_stopping():
             return False
         self.losses[slot] = ending
         self._newest_losses[self._segment.slot(slot).rank] = slot
@@ -67,6 +67,14 @@ class LossSupervisor(Supervisor):
         return True
 
     def _collect_failures(self) -> None:
+        self._handle_losses()
+        while self.process_set.exits.keys() - self.ranks.keys():  # A replacement did not start.
+            self.process_set.pump(0)  # It closes that one's pipes.
+            self._handle_losses()
+        if self._restarts and not self._dying:
+            self._end_vain_waits()
+
+    def _handle_losses(self) -> None:
         super()._collect_failures()
         process_set = self.process_set
         if self._is_stopping():
@@ -79,10 +87,6 @@ class LossSupervisor(Supervisor):
             elif time.monotonic() >= deadline:
                 self._dying[slot] = math.inf
                 process_set.send_signal(signal.SIGKILL, [slot])
-        if process_set.exits.keys() - self.ranks.keys():  # A replacement could not be started.
-            self._collect_failures()
-        elif self._restarts and not self._dying:
-            self._end_vain_waits()
 
     def _stop_replacing(self) -> None:
         if self._restart:
@@ -93,7 +97,8 @@ class LossSupervisor(Supervisor):
         process_set.remove(slot)
         segment.reclaim(slot)
         rank = segment.slot(slot).rank
-        loss = f"rank {rank} {ending['cause']}" + f" ({ending.get('site')})" * ("site" in ending)
+        cause, site = ending["cause"], ending.get("site", "")
+        loss = f"rank {rank} {cause}" + f" ({site})" * (site not in cause)
         if rank >= segment.replaceable or segment.slot(slot).state is not SlotState.failed:
             is_spent = self._restart and self._restarts == self._max_restarts
             process_set.say(loss + "; no restart is left" * bool(is_spent))
@@ -131,28 +136,36 @@ class LossSupervisor(Supervisor):
 
     def _choose_root(self, candidates: list[int]) -> None:
         """If the job ends of errors that only follow from a loss, that loss is its cause."""
-        is_vague = self.root is None and all(self.failures[s].get("secondary") for s in candidates)
-        if candidates and is_vague and (causes := self._causes()):
-            self.failures[causes[0]] = self.losses[causes[0]]
-            candidates = causes[:1]
+        if self.root is None and candidates and all(self._is_secondary(s) for s in candidates):
+            causes = [slot for slot in self._open_losses() if not self._is_secondary(slot)][:1]
+            self.failures |= {slot: self.losses[slot] for slot in causes}
+            candidates = causes or candidates
         super()._choose_root(candidates)
 
-    def _causes(self) -> list[int]:
-        """The losses that are no reaction to another. Each rank's last comes ahead of the rest."""
+    def _is_secondary(self, slot: int) -> bool:
+        return bool((self.failures.get(slot) or self.losses[slot]).get("secondary"))
+
+    def _open_losses(self) -> list[int]:
+        """Those that the job has not recovered from, with the likeliest root cause first."""
         last = set(self._newest_losses.values())
         return sorted(
-            (slot for slot, ending in self.losses.items() if not ending.get("secondary")),
-            key=lambda slot: (slot not in last, self.losses[slot]["time"]),
+            (slot for slot in self.losses if not self._segment.slot(slot).is_outlived),
+            key=lambda slot: (
+                self._is_secondary(slot),
+                slot not in last,
+                self.losses[slot]["time"],
+            ),
         )
 
     def _judge(self) -> None:
         """The job has failed if no rank finished, or if one did not handle the loss of another."""
-        unrepaired = self.unrepaired()
-        if self.root is not None or self._signals or not unrepaired:
+        if self.root is not None or self._signals or not (unrepaired := self.unrepaired()):
             return
-        unhandled = [rank for rank, ending in unrepaired.items() if ending.get("secondary")]
-        states = {self._segment.slot(self._segment.slot(r).newest).state for r in self._ranks}
-        if unhandled or SlotState.finished not in states:
-            slot = [*self._causes(), *self._newest_losses.values()][0]
+        open_losses, segment = self._open_losses(), self._segment
+        last = {self._newest_losses[rank] for rank in unrepaired}
+        is_unhandled = any(map(self._is_secondary, last.intersection(open_losses)))
+        states = {segment.slot(segment.slot(rank).newest).state for rank in self._ranks}
+        if is_unhandled or SlotState.finished not in states:
+            slot = [*open_losses, *last][0]
             self.failures[slot] = self.losses[slot]
             super()._choose_root([slot])

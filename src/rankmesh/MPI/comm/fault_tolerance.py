@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from rankmesh.comm import recovery
+from rankmesh.comm.communicator import Communicator
 from rankmesh.MPI.context import Context, HasContext
 from rankmesh.MPI.groups import Group
 from rankmesh.MPI.unsupported import refusing
@@ -26,8 +27,10 @@ class FaultTolerance(HasContext):
         return (recovery.agree(self._live().core, number % _INT_RANGE) + half) % _INT_RANGE - half
 
     def Shrink(self: Any) -> Any:
+        """Unlike the communicator's own `shrink`, it revokes nothing."""
         context: Context = self._live()
-        shrunk = self._derived(context.core.shrink())
+        regrouped = recovery.regroup(context.core, "shrink", revokes=False)
+        shrunk = self._derived(Communicator._from(regrouped))
         shrunk._live().errhandler = context.errhandler
         return shrunk
 

@@ -37,6 +37,7 @@ class Context:
         self.on_desertion: Callable[[], None] = lambda: None  # Once all members have let go.
         self.is_closed = False
         self.descendants = Descendants()
+        self.has_sent_revocation = False
         self.ballots: dict[int, Ballots] = {}  # By round.
         self.rounds = 0
         self.deciding = threading.Lock()

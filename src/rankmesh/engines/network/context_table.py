@@ -119,12 +119,13 @@ class ContextTable:
                 context.break_with(note)
 
     def revoke_with_derived(self, context: Context, note: Breakage) -> None:
+        """It tells all even if it has been told, since that rank may have died halfway through."""
         with self._endpoint.lock:
-            if not context.descendants.revocation:
+            if not context.has_sent_revocation:
+                note = frames.abridged(context.descendants.revocation or note)
                 for peer in [*(context.others or ()), self._endpoint.rank]:
-                    self._endpoint.post(
-                        peer, frames.REVOKED, context.identity, frames.abridged(note)
-                    )
+                    self._endpoint.post(peer, frames.REVOKED, context.identity, note)
+                context.has_sent_revocation = True
 
     def close(self, context: Context) -> None:
         native = self._native_breakage(context)

@@ -27,6 +27,7 @@ class MessageEngine(TransportEngine):
         super().__init__(network.endpoint, members, context)
         self.name = network.name
         self.network = network
+        self.descendants = context.descendants
         self.ancestry.append(context.descendants)
 
     def _make_team(self) -> None:

@@ -65,6 +65,9 @@ class Recovery:
                 f"{failed()}: the replacement of rank {segment.slot(taken[0]).rank} has joined "
                 "another communicator; repair the world, and derive the others from the result"
             )
+        for slot in set(engine.slots) - set(outcome["slots"]):
+            if segment.slot(slot).state is not SlotState.running:  # It may only have freed it.
+                segment.slot(slot).is_outlived = True
         return outcome
 
     def _decide(self, engine: TeamEngine, call: _Call, flags: int) -> tuple[int, Callable[[], str]]:

@@ -92,7 +92,7 @@ class MpiWindow(EngineWindow):
         if note := engine.context.breakage:
             site, own = name_site(*find_site()), engine.members[engine.rank]
             failed = failures.name_failure(f"{call}(rank={rank})", engine.label, site, own)
-            raise failures.broken(failed, note)
+            raise engine.adapt_error(failures.broken(failed, note))
 
     def read(self, call: str, rank: int, runs: Runs, out: Array) -> None:
         with self._accessing(call, rank, runs, MPI.BYTE) as pieces:

@@ -72,12 +72,12 @@ class ShmWindow(EngineWindow):
     native: _native.Window
 
     def __init__(
-        self, engine: ShmWindowEngine, sizes: Sequence[int], region: int, layout: WindowLayout
+        self, engine: ShmWindowEngine, sizes: Sequence[int], identity: bytes, layout: WindowLayout
     ) -> None:
-        """`region` is the offset of `layout.nbytes` of the shared file."""
+        """`identity` names its region of the shared file."""
         super().__init__(engine, sizes)
         wait_long = functools.partial(_wait_long, engine)
-        self.native = _native.Window(engine.team, region, layout, wait_long)
+        self.native = _native.Window(engine.team, identity, layout, wait_long)
 
     def view(self, rank: int) -> Array | None:
         return self.native.view(rank)

@@ -27,7 +27,7 @@ class WindowTransfer(Transfer[None]):
             if self._is_ready():
                 self._is_done = True
             elif error := self._find_failure():
-                self.abandon(error)
+                self.abandon(self.engine.adapt_error(error))
         return self._is_done
 
     def error(self) -> BaseException | None:
