@@ -17,7 +17,7 @@ import jobs
 import pytest
 import selection
 from configurations import CONFIGURATIONS, SHM
-from forking import ForkServer, forking_workers
+from forking import ForkServer, forking_ranks
 from rank_pool import RankPool
 
 import rankmesh as rm
@@ -148,7 +148,7 @@ def python_for(item):
 def pytest_runtest_call(item):
     if has_fresh_ranks(item):
         return (yield)
-    with forking_workers(functools.cache(lambda: server_for(item))):
+    with forking_ranks(functools.cache(lambda: server_for(item).address)):
         return (yield)
 
 
@@ -203,6 +203,14 @@ def python_with_torch(pytestconfig):
     if pytestconfig.option.every_engine:
         return [sys.executable]
     return get_server(pytestconfig, with_torch=True).python
+
+
+@pytest.fixture
+def launching_python(request):
+    """In the place of `sys.executable`, for a program that starts ranks, when how is no matter."""
+    if has_fresh_ranks(request.node):
+        return [sys.executable]
+    return server_for(request.node).python_with_forked_ranks
 
 
 @pytest.fixture

@@ -43,11 +43,11 @@ class ForkServer:
     def __init__(self, with_torch):
         # Not under tmp_path, which may be too long for a socket's address.
         self._directory = tempfile.TemporaryDirectory()
-        self._address = f"{self._directory.name}/socket"
+        self.address = f"{self._directory.name}/socket"
         script = Path(__file__).with_name("fork_server.py")
         modules = MODULES + TORCH_MODULES * with_torch
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(self._address)
+            listener.bind(self.address)
             listener.listen()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", script, str(listener.fileno()), *modules],
@@ -60,17 +60,12 @@ class ForkServer:
     @property
     def python(self):
         """A command to put in the place of `sys.executable`, ahead of a script."""
-        return [sys.executable, "-S", forked_python.__file__, self._address]
+        return [sys.executable, "-S", forked_python.__file__, self.address]
 
-    def start_process(self, command, environment, streams, pass_fds, directory, _leads_session):
-        """In the place of the launcher's own. The new process is a child of this one."""
-        descriptors = dict(enumerate(streams)) | {fd: fd for fd in pass_fds}
-        arguments = command[1:], environment, directory or os.getcwd(), descriptors
-        with adopting_orphans(), forked_python.request(self._address, *arguments, True) as server:
-            parent, child = map(int, server.recv(32).split())
-            jobs.wait_until(lambda: not jobs.state_of(parent), "the rank to be adopted")
-            server.send(b"!")
-        return child
+    @property
+    def python_with_forked_ranks(self):
+        """The same, for a script or a module that starts ranks itself."""
+        return [*self.python, str(Path(__file__).with_name("forked_launcher.py"))]
 
     def close(self):
         self._process.kill()
@@ -78,12 +73,29 @@ class ForkServer:
         self._directory.cleanup()
 
 
-def forking_workers(get_server):
-    """Within this context, the ranks of `rm.launch` and of the `ranks` mark are forked."""
-    start_fresh, worker_command = process_set.start_process, rank_command("worker")
+def fork_rank(address, command, environment, streams, pass_fds, directory, _leads_session):
+    """In the place of the launcher's `start_process`. The new process is a child of this one."""
+    descriptors = dict(enumerate(streams)) | {fd: fd for fd in pass_fds}
+    arguments = command[1:], environment, directory or os.getcwd(), descriptors
+    with adopting_orphans(), forked_python.request(address, *arguments, True) as server:
+        parent, child = map(int, server.recv(32).split())
+        jobs.wait_until(lambda: not jobs.state_of(parent), "the rank to be adopted")
+        server.send(b"!")
+    return child
+
+
+def is_worker_command(command):
+    """Of a rank of `rm.launch` or of the `ranks` mark."""
+    return list(command[:-1]) == rank_command("worker")
+
+
+def forking_ranks(get_address, is_forked=is_worker_command):
+    """A context in which the launcher forks the ranks of such commands."""
+    start_fresh = process_set.start_process
 
     def start_process(command, *arguments):
-        is_worker = list(command[:-1]) == worker_command
-        return (get_server().start_process if is_worker else start_fresh)(command, *arguments)
+        if is_forked(command):
+            return fork_rank(get_address(), command, *arguments)
+        return start_fresh(command, *arguments)
 
     return mock.patch.object(process_set, "start_process", start_process)

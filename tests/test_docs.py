@@ -48,12 +48,15 @@ def test_no_block_is_left_out(page):
 
 
 @pytest.mark.parametrize(("code", "shown"), PROGRAMS)
-def test_program(tmp_path, code, shown):
+def test_program(tmp_path, launching_python, code, shown):
     stated = COMMAND.match(code)
     arguments = ["-m", *stated[1].split()] if stated else ["program.py"]
     (tmp_path / arguments[-1]).write_text(code)
-    result = jobs.execute([sys.executable, *arguments], tmp_path)
-    if re.match(r"rankmesh\.\w+Error", shown):
+    fails = re.match(r"rankmesh\.\w+Error", shown)
+    # A rank reads its directory and the adapter's flag when it imports rankmesh.
+    python = [sys.executable] if fails or "--mpi4py" in code else launching_python
+    result = jobs.execute([*python, *arguments], tmp_path)
+    if fails:
         assert result.code == 1
         assert shown in result.err
     else:
