@@ -16,7 +16,7 @@ CPP := $(shell find native tests/native -name '*.?pp')
 .PHONY: demo test test-all conformance lint format docs install-check versions bench bench-calls \
 	bench-variants bench-engines bench-arrays bench-torch bench-gradients torch-suite mpi4py-suite \
 	bench-adapter bench-busy compiled-libraries bench-everyday-engines mistakes soak tsan asan clean \
-	bench-autograd bench-jit bench-recovery
+	bench-autograd bench-jit bench-recovery bench-array-peers
 
 demo: $(VENV)/demo
 	$(BIN)/rankmesh run -n 4 examples/digits.py
@@ -77,6 +77,9 @@ bench-everyday-engines: $(VENV)/tools
 
 bench-arrays: $(VENV)/tools
 	$(BIN)/python benchmarks/arrays.py $(ARGS)
+
+bench-array-peers: $(VENV)/tools
+	$(BIN)/python benchmarks/array_peers.py $(ARGS)
 
 bench-torch: $(VENV)/tools
 	$(BIN)/python benchmarks/training.py $(ARGS)
