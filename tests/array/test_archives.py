@@ -46,6 +46,7 @@ def test_checksums_of_parts_join():
 def test_numpy_reads_what_is_saved(comm, tmp_path, thinning):
     over, path = over_for(comm), tmp_path / "a.npz"
     plain = {"step": 7, "path": "a text", "température": 2.5, "a/b": [[1, 2]], "over": np.ones(0)}
+    plain |= {"records": np.ones(2, "i1, >f8"), "no fields": np.zeros(2, [])}
     for seed in range(12 if thinning == 1 else 2):
         rng = np.random.default_rng(seed)
         pairs = {name: draw_array(rng, over, draw_shape(rng, seed % 4)) for name in "uv"}

@@ -136,8 +136,9 @@ def test_frequencies_and_shifts(comm, thinning):
             assert_equal(getattr(ra.fft, name)(n, d=d, **placing), expected, seed)
         a, x = draw_array(rng, over, draw_shape(rng))
         axes = pick(rng, [None, 0, -1, (0, -1)])
-        assert_equal(ra.fft.fftshift(a, axes=axes), np.fft.fftshift(x, axes), seed)
-        assert_equal(np.fft.ifftshift(a, axes), np.fft.ifftshift(x, axes), seed)
+        first, second = (ra.fft, np.fft)[:: 1 - seed % 2 * 2]
+        assert_equal(first.fftshift(a, axes=axes), np.fft.fftshift(x, axes), seed)
+        assert_equal(second.ifftshift(a, axes), np.fft.ifftshift(x, axes), seed)
     single = ra.fft.fftfreq(5, dtype=np.float32, device=a.device)
     assert (single.dtype, single.over) == (np.float32, over)
 
@@ -150,6 +151,7 @@ def test_out_plain_arrays_and_values_that_are_not_finite(comm):
     assert np.fft.fft2(a, out=out) is out
     assert_equal(out, np.fft.fft2(x), rounding=True)
     assert_equal(np.fft.ifft2(out, out=out), x.astype(complex), rounding=True)
+    assert_equal(ra.fft.fftn(a, axes=()), np.fft.fftn(x, axes=()))
     assert_equal(ra.fft.rfft(x), np.fft.rfft(x), rounding=True)
     line = ra.zeros(16_411, over=comm)
     line[5] = np.inf
@@ -168,6 +170,7 @@ def test_bad_calls(comm):
         (ValueError, "out of bounds", lambda: ra.fft.fft(a, axis=2)),
         (ValueError, "norm", lambda: ra.fft.fftn(a, norm="both")),
         (ValueError, "1 lengths, and there are 2 axes", lambda: ra.fft.fft2(a, s=[3])),
+        (ValueError, "at least one axis", lambda: ra.fft.rfftn(a, axes=())),
         (TypeError, "rfft", lambda: ra.fft.rfft(a + 1j)),
         (TypeError, "cannot cast", lambda: np.fft.fft(a, out=a)),
         (ValueError, "out has shape", lambda: np.fft.rfft(a, out=a)),

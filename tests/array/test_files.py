@@ -65,6 +65,9 @@ def test_a_bad_file_gives_all_ranks_the_same_error(comm, tmp_path):
         (b"1,2,3\n4,5,6\n", "is not a .npy file: it starts with b'1,2,3"),
         (written(np.savez, np.arange(3))[:-30], "is truncated or damaged"),
         (written(np.save, np.array([{}])), "Python objects"),
+        (whole.replace(b"NUMPY\1", b"NUMPY\4"), "unknown version"),
+        (whole.replace(b"NUMPY\1", b"NUMPY\2"), "its header has"),
+        (whole.replace(b"(100,)", b"(-10,)"), "its shape is"),
         (whole.replace(b"descr", b"other"), "cannot be read"),
     ]:
         comm.barrier()

@@ -232,6 +232,8 @@ def test_single_precision_is_factored_in_double(comm):
             case.compare(f"linalg.{name}", [kernel])
         case.compare("linalg.solve", [kernel, kernel[3]])
         case.compare("linalg.pinv", [repeated], 1e-12)
+        case.compare("linalg.qr", [kernel[:, ::9]], "complete")
+        case.compare("linalg.matrix_power", [kernel], 0)
 
 
 @pytest.mark.ranks(3)
@@ -295,6 +297,11 @@ REFUSALS = {
     "np.linalg.norm(a, 1 + 2 * odd)": (ValueError, "Invalid norm order"),
     "ra.linalg.vector_norm(a, axis=2 * odd)": (np.exceptions.AxisError, "axis 2"),
     "np.linalg.matrix_power(a, [2, 0.5][odd])": (TypeError, "integer"),
+    "np.linalg.matrix_power(a[odd:], 2)": (np.linalg.LinAlgError, "square matrices"),
+    "np.linalg.matrix_rank(a, [None, 1][odd], rtol=0.1)": (ValueError, "cannot both"),
+    "np.linalg.tensorsolve(a, np.ones(4 + odd))": (np.linalg.LinAlgError, "no square system"),
+    "np.linalg.tensorinv(a, 1 - odd)": (ValueError, "at least 1"),
+    "np.linalg.multi_dot([a, a[0] if odd else a, a])": (np.linalg.LinAlgError, "takes matrices"),
     "np.linalg.pinv(a, [None, 0.1][odd], rtol=0.1)": (ValueError, "cannot both"),
     "np.linalg.multi_dot([a, a[odd:], a])": (ValueError, "equal inner lengths"),
     "ra.linalg.eigh(huge if odd else a)": (ValueError, "8193 rows on one rank"),
@@ -336,6 +343,29 @@ def test_plain_operands_need_no_other_rank(comm):
                     assert (a.over, a.split) == (rm.world(), None), name
                     a = a.local
                 assert a is b or np.allclose(a, b), name
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_the_standards_extensions_equal_array_api_stricts(comm, dtype):
+    strict, case = pytest.importorskip("array_api_strict"), Case(comm, 0)
+    x = case.normal((2, 3, 3), dtype)
+    x = x @ adjoint(x) + np.eye(3, dtype=dtype)
+    arguments = dict.fromkeys(["matmul", "vecdot", "cross", "solve"], (x, x))
+    arguments |= {"outer": x[0, :2], "tensordot": x, "matrix_power": (x, 2)}
+    arguments |= dict.fromkeys(["rfft", "rfftn", "ihfft"], (x.real,))
+    arguments |= dict.fromkeys(
+        ["irfft", "irfftn", "hfft", "fft", "ifft", "fftn", "ifftn"], (x + 0j,)
+    )
+    for ours, theirs in [(ra.linalg, strict.linalg), (ra.fft, strict.fft)]:
+        for name in (each for each in theirs.__all__ if not each.endswith("freq")):
+            args = arguments.get(name, (x,))
+            results = [
+                getattr(xp, name)(*(put(each) if np.ndim(each) else each for each in args))
+                for xp, put in [(ours, case.place), (theirs, strict.asarray)]
+            ]
+            for a, b in zip(*(r if isinstance(r, tuple) else [r] for r in results), strict=True):
+                case.check(a, np.from_dlpack(b), 10)
 
 
 def test_every_function_of_the_standard_has_its_signature():

@@ -230,6 +230,9 @@ REFUSALS = {
     "np.fill_diagonal(a.astype('u1'), -odd)": (OverflowError, "out of bounds"),
     "np.cross(a[:, : 3 + odd], a[:, :3])": (ValueError, "length 3"),
     "np.cov(a, a[:, odd:])": (ValueError, "m has 4 observations, and y has 3"),
+    "np.cov(a[None] if odd else a)": (ValueError, "at most 2 axes"),
+    "np.cov(a, ddof=[1, 0.5][odd])": (ValueError, "ddof must be an integer"),
+    "np.fill_diagonal(a[0] if odd else a.copy(), 1)": (ValueError, "a matrix or equal axes"),
     "np.cov(a, fweights=np.ones(4 + odd))": (RuntimeError, "fweights has shape"),
 }
 
@@ -242,6 +245,13 @@ def test_bad_input_raises_on_every_rank(comm):
         np.einsum("ij->" + "iij"[comm.rank], a)
     with pytest.raises(ValueError, match="aweights cannot be negative"):
         np.cov(a.T, aweights=ra.arange(4, -2, -1, over=comm))
+    with pytest.raises(TypeError, match="fweights must be integers"):
+        np.cov(a, fweights=[1, 1, 1, 0.5])
+    with pytest.raises(ZeroDivisionError, match="add up to zero"):
+        np.cov(a, aweights=np.zeros(4))
+    with pytest.warns(RuntimeWarning, match="Degrees of freedom") as caught:
+        assert np.isnan(np.cov(a[:, :1])).all()
+    assert caught[0].filename == __file__
     a[-1, -1] = 1e200
     with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow"):
         a.T @ a

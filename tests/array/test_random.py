@@ -136,6 +136,8 @@ def test_what_a_seed_gives_stays_the_same(comm):
     """A checkpoint's state must mean the same to later versions."""
     key = np.random.SeedSequence(7).generate_state(4).tolist()
     rng = ra.random.default_rng(7, over=comm)
+    assert ra.random.default_rng(rng) is rng
+    assert (ra.random.default_rng(ra.full((), 7, over=comm)).state == rng.state).all()
     rng.random()
     streams = [np.random.SeedSequence(key, spawn_key=(1, batch)) for batch in range(3)]
     batches = [np.random.Generator(np.random.PCG64DXSM(each)).random(65536) for each in streams]
@@ -239,6 +241,9 @@ def test_orders_and_choices_do_not_depend_on_the_cut(comm, thinning):
         placing = draw_placing(rng, over, (expected := x.take(index, axis)).shape)
         assert_equal(ours.choice(a, size, replace, weights, axis, **placing), expected, seed)
 
+        assert ours.permuted(a, axis=along, out=a) is a
+        assert_equal(a, x := single.permuted(x, axis=along).gather(), seed)
+
         ours.shuffle(a, axis)
         single.shuffle(x, axis)
         assert_equal(a, x, seed)
@@ -311,6 +316,11 @@ def test_bad_calls(comm):
         (TypeError, "Unsupported dtype", lambda: rng.random(3, int)),
         (TypeError, "out has dtype", lambda: rng.random(dtype="f4", out=scales)),
         (TypeError, "out must be a sharded", lambda: rng.random(out=np.ones(3))),
+        (TypeError, "cut as out is", lambda: rng.random(out=scales, split=None)),
+        (ValueError, "out has shape", lambda: rng.random(3, out=scales)),
+        (ValueError, "out must have the shape", lambda: rng.permuted([1.0], out=scales)),
+        (ValueError, "must not be negative", lambda: rng.permutation(-1)),
+        (ValueError, "must not be negative", lambda: rng.spawn(-1)),
         (ValueError, "5 of 4 without", lambda: rng.choice(4, 5, False)),
         (ValueError, "1 of 0", lambda: rng.choice([])),
         (ValueError, "add up to 1", lambda: rng.choice(2, p=[0.5, 0.6])),

@@ -52,7 +52,7 @@ def cov(
         dtype = np.cov(np.ones(2), dtype=dtype).dtype
     weights, freedom = _read_weights(shards, count, ddof)
     if freedom <= 0:
-        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
+        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=4)
         freedom = 0.0
 
     data = ShardedArray(_joined(groups, dtype, call.tag))

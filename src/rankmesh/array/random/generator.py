@@ -32,8 +32,10 @@ def default_rng(seed: Any = None, *, over: Over = None) -> Generator:
         comm = Ranks(over).comm
         agree(comm, "default_rng(None)")
         seed = comm.broadcast_object(np.random.SeedSequence().entropy)
-    elif isinstance(seed, np.random.Generator | np.random.BitGenerator | np.random.RandomState):
+    elif isinstance(seed, np.random.Generator | np.random.BitGenerator):
         seed = np.random.default_rng(seed).integers(2**32, size=4)
+    elif isinstance(seed, np.random.RandomState):
+        seed = seed.randint(2**32, size=4)
     elif isinstance(seed, ShardedArray):
         seed = seed.gather().tolist()
     is_ready = isinstance(seed, np.random.SeedSequence)
