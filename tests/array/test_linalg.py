@@ -234,6 +234,7 @@ def test_single_precision_is_factored_in_double(comm):
         case.compare("linalg.pinv", [repeated], 1e-12)
         case.compare("linalg.qr", [kernel[:, ::9]], "complete")
         case.compare("linalg.matrix_power", [kernel], 0)
+        case.compare("linalg.cond", [kernel[::9, ::9]], "nuc")
 
 
 @pytest.mark.ranks(3)

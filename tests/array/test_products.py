@@ -250,7 +250,7 @@ def test_bad_input_raises_on_every_rank(comm):
     with pytest.raises(ZeroDivisionError, match="add up to zero"):
         np.cov(a, aweights=np.zeros(4))
     with pytest.warns(RuntimeWarning, match="Degrees of freedom") as caught:
-        assert np.isnan(np.cov(a[:, :1])).all()
+        assert np.isnan(ra.cov(a[:, :1])).all()
     assert caught[0].filename == __file__
     a[-1, -1] = 1e200
     with np.errstate(over="raise"), pytest.raises(FloatingPointError, match="overflow"):

@@ -126,7 +126,7 @@ def cond(x: Any, p: Any = None) -> Any:
     is_spectral = p in (None, 2, -2)
     with Call("cond", x, p=p) as call:
         m, n, dtype = read_matrices("cond", *call.operands, square=not is_spectral)
-        np.linalg.cond(stand_in(call.operands[0]), p)
+        np.linalg.cond(np.ones_like(stand_in(call.operands[0])), p)
         if is_spectral or p == "nuc":
             check_fits_one_rank("cond", min(m, n))
 
