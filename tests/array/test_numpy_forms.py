@@ -1,11 +1,12 @@
 """NumPy's keywords, its functions on elements, and the methods of `ndarray`."""
 
+import contextlib
 import warnings
 
 import numpy as np
 import pytest
 from array_cases import MESHES, assert_equal, draw_array, draw_shape, has_same_bits, numbered, pick
-from ordering_cases import assert_same, place
+from ordering_cases import assert_same, place, treated_as_large
 
 import rankmesh as rm
 import rankmesh.array as ra
@@ -114,7 +115,8 @@ def test_expressions(comm, thinning):
         ours, theirs = (dict(zip("anm", each, strict=True)) for each in zip(*pairs, strict=True))
         for text in EXPRESSIONS.strip().splitlines():
             names = {"np": np, "axis": pick(rng, [None, *range(-1, len(shape))])}
-            with warnings.catch_warnings(action="ignore"):
+            limits = treated_as_large() if seed % 2 else contextlib.nullcontext()
+            with limits, warnings.catch_warnings(action="ignore"):
                 try:
                     expected = eval(text, names | theirs)
                 except (ValueError, IndexError) as error:
@@ -174,6 +176,27 @@ def test_operators_where_they_differ_from_their_ufuncs(comm):
     assert_equal(a == a[::-1], records == records[::-1])
     assert_equal(a != a, records != records)
     assert np.array_equal(records, a)
+
+
+# `one` lies over the world, as every array that is made without a device does.
+BESIDE_THE_WORLD = """
+np.searchsorted(np.sort(a), one), np.isin(one, a), np.quantile(a, one / 2), np.roll(a, one)
+np.pad(a, one), a.sum(initial=one), np.meshgrid(one, a), np.choose(one, [a, -a])
+np.insert(x, 1, a), np.sum(x, where=a > 9), xp.asarray([[a, x]]), xp.asarray([xp.sum(a), 3])
+"""
+
+
+@pytest.mark.ranks(3)
+def test_a_part_of_the_job_never_waits_for_the_rest(comm):
+    if comm.rank:
+        x = numbered(5)
+        a = ra.shard(x, over=comm.subgroup([2, 1]))
+        for text in BESIDE_THE_WORLD.strip().splitlines():
+            found, expected = (
+                eval(text, {"np": np, "xp": xp, "a": each, "x": x, "one": xp.asarray(1)})
+                for xp, each in ((ra, a), (np, x))
+            )
+            assert_same(found, expected, text)
 
 
 @pytest.mark.ranks(3)

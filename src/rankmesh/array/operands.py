@@ -27,6 +27,16 @@ def leading(shards: Iterable[Shard]) -> Shard:
     return max(shards, key=lambda each: (is_split(each), -each.ranks.size, math.prod(each.shape)))
 
 
+def sharded_among(values: Iterable[Any]) -> list[ShardedArray]:
+    found = []
+    for value in values:
+        if isinstance(value, ShardedArray):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += sharded_among(value)
+    return found
+
+
 def ranks_of(*values: Any) -> Ranks:
     """Those of the leading operand, or the world if all are plain."""
     shards = [each for each in map(unwrap, values) if isinstance(each, Shard)]
@@ -64,10 +74,10 @@ def as_array(value: Any) -> ShardedArray:
 
 
 def as_plain(value: Any) -> Any:
-    """For arguments that every rank needs whole, such as shifts and widths."""
+    """For arguments that every rank needs whole, such as widths. Collective if one is split."""
     if isinstance(value, list | tuple):
         return type(value)(map(as_plain, value))
-    return value.gather()[()] if isinstance(value, ShardedArray) else value
+    return value._whole().copy()[()] if isinstance(value, ShardedArray) else value
 
 
 def checksum(shard: Shard) -> int | None:

@@ -6,18 +6,9 @@ from typing import Any
 import numpy as np
 
 from rankmesh.array.dispatch import FUNCTIONS
+from rankmesh.array.operands import sharded_among
 from rankmesh.array.sharded import ShardedArray, check_out, unwrap
 from rankmesh.array.shifted import apply_ufunc
-
-
-def _sharded_among(values: Iterable[Any]) -> list[ShardedArray]:
-    found = []
-    for value in values:
-        if isinstance(value, ShardedArray):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _sharded_among(value)
-    return found
 
 
 def _as_plain(value: Any) -> Any:
@@ -32,7 +23,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _needs_no_gather(args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-    arrays = _sharded_among([*args, *keywords.values()])
+    arrays = sharded_among([*args, *keywords.values()])
     return bool(arrays) and all(each._needs_no_gather() for each in arrays)
 
 
@@ -49,7 +40,7 @@ def _leave_to_numpy(
 
 
 def _check_not_only_out(name: str, inputs: Iterable[Any]) -> None:
-    if not _sharded_among(inputs):
+    if not sharded_among(inputs):
         raise TypeError(f"{name} of plain arrays takes no sharded out; assign its result instead")
 
 
@@ -57,13 +48,13 @@ def call_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
     outs = keywords.pop("out", ())
-    if outs and not _sharded_among(outs) and _needs_no_gather(inputs, keywords):
+    if outs and not sharded_among(outs) and _needs_no_gather(inputs, keywords):
         plain = {key: _as_plain(value) for key, value in keywords.items()}
         return getattr(ufunc, method)(*_as_plain(inputs), out=outs, **plain)
     if method == "__call__" and not ufunc.signature and ufunc not in FUNCTIONS:
         return _call_on_elements(ufunc, inputs, outs, keywords)
     name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
-    _check_not_only_out(name, inputs)
+    _check_not_only_out(name, [*inputs, *keywords.values()])
     given = {**keywords, "out": outs[0]} if outs else keywords
     if method == "__call__" and ufunc in FUNCTIONS:
         return FUNCTIONS[ufunc](*inputs, **given)

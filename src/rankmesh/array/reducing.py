@@ -256,7 +256,9 @@ class Reducing(ABC):
 
         def work(a: Shard, axes: Shape, initial: Any = None, where: Any = True) -> Shard:
             if isinstance(initial, Shard):
-                initial = gather(initial, None)
+                initial = (
+                    initial.local if initial.distribution.is_replicated else gather(initial, None)
+                )
             return reductions.reduce(a, name, ufunc, axes, dtype, initial, where)
 
         return self._reduce(work, axis, out, keepdims, *options)

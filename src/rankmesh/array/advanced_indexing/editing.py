@@ -25,8 +25,10 @@ from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import Shard, allocate
 
 
-def _read(name: str, arr: Any, obj: Any, axis: int | None) -> tuple[ShardedArray, Any, int]:
-    ranks = ranks_of(arr, obj)
+def _read(
+    name: str, arr: Any, obj: Any, axis: int | None, *values: Any
+) -> tuple[ShardedArray, Any, int]:
+    ranks = ranks_of(arr, obj, *values)
     with refusing(ranks.comm, name):
         array = ShardedArray(as_shard(arr, ranks))
         where = obj if isinstance(obj, slice) else ShardedArray(as_index(obj, ranks))
@@ -57,7 +59,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> ShardedArray:
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> ShardedArray:
     """A copy with values before those indices along the axis, or of the flattened array."""
-    array, where, axis = _read("insert", arr, obj, axis)
+    array, where, axis = _read("insert", arr, obj, axis, values)
     source, length = array._shard, array.shape[axis]
     ranks = source.ranks
     with refusing(ranks.comm, "insert"):

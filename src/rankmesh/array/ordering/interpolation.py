@@ -1,4 +1,4 @@
-"""Linear interpolation in a table. One that is split stays so: a point fetches only two rows."""
+"""Linear interpolation in a table. A large one stays split: a point fetches only two rows."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import agree_on, apply
 from rankmesh.array.manipulation.joining import concat
-from rankmesh.array.operands import as_plain, as_shard, is_split, ranks_for
+from rankmesh.array.operands import as_plain, as_shard, ranks_for
+from rankmesh.array.ordering.searching import fits_everywhere
 from rankmesh.array.ordering.sorts import argsort
 from rankmesh.array.sharded import ShardedArray
 from rankmesh.array.shards import gathered
@@ -58,7 +59,7 @@ def interp(
         samples: Any = [np.zeros(1, each.dtype) for each in operands]
         np.interp(*samples, *options)
     tag = agree_on(ranks, "interp", operands, options)
-    if any(map(is_split, table)) and table[0].shape != (1,):
+    if not all(fits_everywhere(each, points) for each in table) and table[0].shape != (1,):
         result = _in_split_table(*map(ShardedArray, operands), *options)._shard
     else:
         rest: Any = [*(gathered(each, tag) for each in table), *options]

@@ -28,7 +28,7 @@ Side: TypeAlias = Literal["left", "right"]
 ROUND = 2**18  # The queries that a rank sends at a time, unless its block is far larger.
 
 
-def _fits_everywhere(table: Shard, queries: Shard) -> bool:
+def fits_everywhere(table: Shard, queries: Shard) -> bool:
     nbytes = math.prod(table.shape) * table.dtype.itemsize
     block_bytes = queries.distribution.tiles.largest * queries.dtype.itemsize
     return table.distribution.is_replicated or lines.is_small(nbytes) or nbytes <= block_bytes
@@ -69,7 +69,7 @@ def _ask_owners(
 
 
 def _search(table: Shard, queries: Shard, side: Side, tag: int) -> Shard:
-    if _fits_everywhere(table, queries):
+    if fits_everywhere(table, queries):
         return _locally(queries, INDEX, partial(np.searchsorted, gathered(table, tag), side=side))
 
     def answer(piece: Array, asked: Array) -> Array:
@@ -126,7 +126,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
         ShardedArray(table),
     )
     side: Side = "left" if right else "right"
-    if _fits_everywhere(table, queries):
+    if fits_everywhere(table, queries):
         whole = gathered(table, tag)
         np.digitize(0, whole)  # Which checks the edges, also if there are no queries.
         result = _locally(queries, INDEX, partial(np.digitize, bins=whole, right=right))
@@ -155,14 +155,14 @@ def _numpy_isin(
         queries, table = as_shard(element, ranks), as_shard(test_elements, ranks)
         np.isin(stand_in(queries), stand_in(table), kind=kind)
     tag = agree_on(ranks, "isin", [queries, table], invert=bool(invert))
-    if not _fits_everywhere(table, queries):
+    if not fits_everywhere(table, queries):
         table = distinct(raveled(table, tag), Wanted(equal_nan=True), tag)["values"]
 
     def answer(piece: Array, asked: Array) -> Array:
         is_found: Array = piece.take(np.searchsorted(piece, asked), mode="clip") == asked
         return ~is_found if invert else is_found
 
-    if _fits_everywhere(table, queries):
+    if fits_everywhere(table, queries):
         work = partial(np.isin, test_elements=gathered(table, tag), invert=invert, kind=kind)
         return ShardedArray(_everywhere_if_single(_locally(queries, boolean, work), tag))
     result = _ask_owners(table, queries, "left", answer, boolean, tag)

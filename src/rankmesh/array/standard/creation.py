@@ -10,15 +10,17 @@ from rankmesh.array.agreement import refusing
 from rankmesh.array.device import Device, DeviceLike, read_device
 from rankmesh.array.dispatch import implements
 from rankmesh.array.making import Maker, Placing, empty, linspace, shard, zeros
+from rankmesh.array.operands import as_shard, ranks_of, sharded_among
 from rankmesh.array.ranks import Ranks
 from rankmesh.array.sharded import ShardedArray, replicated
 from rankmesh.geometry import integer
 
 
-def _has_split_array(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_split_array, value))
-    return isinstance(value, ShardedArray) and not value._needs_no_gather()
+def _stacked(value: Any) -> Any:
+    """Nested lists that have sharded arrays, as one array."""
+    if not isinstance(value, list | tuple) or not sharded_among(value):
+        return value
+    return np.stack([_stacked(each) for each in value])
 
 
 def asarray(
@@ -34,8 +36,11 @@ def asarray(
     is_ready = isinstance(obj, ShardedArray) and (dtype is None or obj.dtype == dtype)
     if copy is False and not is_ready:
         raise ValueError("copy is False, which takes a sharded array that has the dtype already")
-    if isinstance(obj, list | tuple) and _has_split_array(obj):
-        obj = np.stack([asarray(each, device=device) for each in obj])
+    if isinstance(obj, list | tuple) and (arrays := sharded_among(obj)):
+        if not all(each._needs_no_gather() for each in arrays):
+            obj = _stacked(obj)
+        elif device is None:
+            placing.setdefault("over", ranks_of(*arrays).over)
     if isinstance(obj, ShardedArray):
         if placing:
             raise TypeError("obj is sharded already; use its redistribute()")
@@ -173,11 +178,11 @@ def _meshgrid(
 ) -> tuple[ShardedArray, ...]:
     if not xi:
         return ()
-    ranks = next((x._shard.ranks for x in xi if isinstance(x, ShardedArray)), None) or Ranks(None)
+    ranks = ranks_of(*xi)
     with refusing(ranks.comm, "meshgrid"):
         if indexing not in ("xy", "ij"):
             raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
-        arrays = [replicated(x, ranks) for x in xi]
+        arrays = [ShardedArray(as_shard(x, ranks)) for x in xi]
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]

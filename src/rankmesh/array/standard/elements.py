@@ -8,7 +8,7 @@ import numpy as np
 
 from rankmesh.array.dispatch import implements
 from rankmesh.array.elementwise import apply
-from rankmesh.array.operands import as_plain
+from rankmesh.array.operands import as_plain, as_shard, ranks_for
 from rankmesh.array.sharded import ShardedArray, check_out, deliver, replicated, unwrap
 
 
@@ -95,7 +95,8 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 @implements(np.choose)
 def choose(a: Any, choices: Sequence[Any], out: Any = None, mode: Any = "raise") -> Any:
     """For each element of `a`, that of the choice which it numbers."""
-    if mode == "raise" and np.any((np.less(a, 0)) | np.greater_equal(a, len(choices))):
+    a = ShardedArray(as_shard(a, ranks_for(a, *choices)))
+    if mode == "raise" and ((a < 0) | (a >= len(choices))).any():
         raise ValueError(f"each element of a must number one of the {len(choices)} choices")
 
     def choose(index: Any, *parts: Any) -> Any:

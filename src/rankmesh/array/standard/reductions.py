@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from rankmesh.array.agreement import refusing
 from rankmesh.array.dispatch import implements
+from rankmesh.array.operands import ranks_for
 from rankmesh.array.reducing import Axis
 from rankmesh.array.reductions import reduce_in_order
 from rankmesh.array.sharded import ShardedArray, replicated
@@ -111,8 +112,8 @@ def _by_method(name: str) -> Callable[..., Any]:
             if keywords.get("ddof"):
                 raise ValueError("give either ddof or correction, not both")
             keywords["ddof"] = keywords.pop("correction")
-        others = [each._shard.ranks for each in keywords.values() if isinstance(each, ShardedArray)]
-        return getattr(replicated(a, *others[:1]), name)(*args, **keywords)
+        array = replicated(a, ranks_for(a, *keywords.values()))
+        return getattr(array, name)(*args, **keywords)
 
     return function
 
@@ -134,7 +135,7 @@ def _reduce(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
-    name = ufunc.__name__
+    name, array = ufunc.__name__, replicated(array, ranks_for(array, where))
     if ufunc in _REORDERABLE:
         return array._reduce_by(name, ufunc, axis, dtype, out, keepdims, initial, where)
     with refusing(array._shard.ranks.comm, name):
