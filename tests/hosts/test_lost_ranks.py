@@ -84,3 +84,9 @@ def test_a_rank_that_raises_is_lost_like_any_other(start, tmp_path, ranks):
     outcome = job.wait(60)
     assert outcome.stdout.count("left (True, False) [0, 2]") == 2, outcome
     assert "KeyError: 'gone'" in outcome.stderr
+
+
+def test_a_job_fails_if_its_ranks_raise_one_after_another(start, tmp_path):
+    source = "comm = rm.world(); comm.barrier(); time.sleep(comm.rank / 2); raise KeyError"
+    _, job = start((2, 1), jobs.write(tmp_path, source))
+    assert job.wait(60).codes == (1,)

@@ -196,7 +196,9 @@ class ProgressThread:
             context.note_departure(peer)
 
     def _deadline(self) -> float:
-        if self._code and self.transport.tolerates_losses and not self._unanswered:
+        """A failed rank makes way for those that go on. The last one stays, to give its code."""
+        is_outlived = len(self._contexts.endings) < len(self.transport.peers)
+        if self._code and self.transport.tolerates_losses and is_outlived and not self._unanswered:
             return 0
         return min(self._give_up_at, self._answers_due if self._unanswered else math.inf)
 

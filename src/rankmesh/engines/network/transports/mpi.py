@@ -181,9 +181,11 @@ class MpiTransport(Transport):
         MPI.COMM_WORLD.Abort(code)
 
     def desert(self, code: int) -> None:
-        if self.tolerates_losses:  # MPI then takes it for lost, where an abort would end all.
+        # MPI is to take it for lost. An abort would end all ranks, and Open MPI 5.0.11 does not
+        # tell the ranks of its own host of one that merely exits.
+        if self.tolerates_losses:
             flush_output()
-            os._exit(code)
+            os.kill(os.getpid(), signal.SIGKILL)
         self._is_closed = True
         self.link.close()
         signal.alarm(_SECONDS_FOR_ABORT)
