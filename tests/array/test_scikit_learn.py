@@ -16,7 +16,15 @@ exhaustive = pytest.mark.exhaustive
         (
             2,
             "rows",
-            [*MAIN, "PCA/default", "Ridge/auto", "Pipeline", "RidgeClassifier", "r2_score"],
+            [
+                *MAIN,
+                "PCA/default",
+                "Ridge/auto",
+                "Pipeline",
+                "RidgeClassifier",
+                "roc_curve",
+                "r2_score",
+            ],
         ),
         pytest.param(4, "memory", MAIN, marks=exhaustive),
         pytest.param(1, "rows", [], marks=exhaustive),

@@ -28,11 +28,12 @@ from rankmesh.buffers.dtypes import Array
 from rankmesh.geometry import integer
 
 
+@implements(np.diff)
 def diff(
-    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+    a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> ShardedArray:
     """The differences of neighbours along the axis, taken `n` times."""
-    array, *ends = as_arrays("diff", x, *(each for each in (prepend, append) if each is not None))
+    array, *ends = as_arrays("diff", a, *(each for each in (prepend, append) if each is not None))
     ranks = array._shard.ranks
     with refusing(ranks.comm, "diff"):
         if integer("n", n) < 0:
@@ -58,11 +59,6 @@ def diff(
             lower = np.diff(window, n - 1, axis)
             subtract(lower[later], lower[earlier], out=rows)
     return ShardedArray(result)
-
-
-@implements(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    return diff(a, axis=axis, n=n, prepend=prepend, append=append)
 
 
 def _read_spacing(spacing: Any, length: int, ranks: Ranks) -> Any:

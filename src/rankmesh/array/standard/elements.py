@@ -72,14 +72,14 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> ShardedArray:
     return _on_elements(np.clip, array, min, max).astype(array.dtype, copy=False)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> ShardedArray:
-    """The element of `x1` where the condition holds, and elsewhere that of `x2`."""
-    return _on_elements(np.where, condition, x1, x2)
-
-
 @implements(np.where)
-def _where(condition: Any, *choices: Any) -> Any:
-    return _on_elements(np.where, condition, *choices) if choices else np.nonzero(condition)
+def where(condition: Any, /, *choices: Any) -> Any:
+    """The first choice where the condition holds, or else the second. With none, `nonzero`."""
+    return (
+        _on_elements(np.where, condition, *choices)
+        if choices
+        else np.nonzero(replicated(condition))
+    )
 
 
 @implements(np.select)
