@@ -156,7 +156,9 @@ def test_a_call_that_cannot_go_into_the_graph_runs_as_it_is(comm):
 
     torch.compiler.reset()
     x = leaf([1.0 + comm.rank])
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    # Not as errors: at any graph break, the compiler gives a warning that it then hides.
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         y = torch.compile(lambda x: ag.broadcast(x, comm, Root()), backend="aot_eager")(x)
+    assert [str(each.message) for each in caught if each.category is UserWarning] == []
     y.backward()
     assert (y.item(), x.grad.item()) == (2, 2 * comm.rank)
