@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import time
 import warnings
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -339,6 +341,28 @@ def test_a_mismatch_has_its_own_class_and_the_traced_lines(comm):
         assert f"float32[{size + 1}]" in str(caught.value)
     assert function(np.eye(2, dtype=np.float32)).tolist() == [2, 0]
     jax.effects_barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_caught_error_does_not_keep_the_failed_steps_arrays(comm):
+    import jax
+
+    def step(size):
+        x = np.eye(size + comm.rank, dtype=np.float32)
+        state = np.ones(1)
+        held.append(weakref.ref(state))
+        jax.jit(lambda x: comm.all_reduce((x @ x)[0]))(x)
+
+    held = []
+    gc.disable()
+    try:
+        for size in (2, 200):
+            with contextlib.suppress(rm.MismatchError):
+                step(size)
+                pytest.fail("it must raise")
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 @exhaustive

@@ -90,13 +90,18 @@ def _run(
     except BaseException as error:
         failure = run.failure
         _stop(run, error)
+        # A cycle through a traceback would keep the arrays of a program that goes on.
+        run.failure = run.interruption = None
         if failure is None or not isinstance(error, _XLA_ERRORS):
             raise
     finally:
         runs.pop(thread, None)
         if outer:
             runs[thread] = outer
-    raise failure
+    try:
+        raise failure
+    finally:
+        del failure
 
 
 def run_to_end(
