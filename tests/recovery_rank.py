@@ -5,7 +5,6 @@
 With a rank and a size it connects by itself. It ends once the file "stop" exists.
 """
 
-import gc
 import os
 import random
 import sys
@@ -99,7 +98,16 @@ class Calls:
 CALLS = [each for name, each in vars(Calls).items() if not name.startswith("_")]
 
 
+def shared_bytes():
+    with os.scandir("/proc/self/fd") as entries:
+        return next(e.stat().st_blocks * 512 for e in entries if "memfd:rank" in os.readlink(e))
+
+
 def work(comm, seed):
+    comm.agree(True)  # All have dropped the old communicator, and none has used the new one.
+    if comm.rank == 0 and comm.engine == "shm":
+        print("holding", shared_bytes(), flush=True)
+    comm.agree(True)
     calls = Calls(comm)
     for step in range(sys.maxsize):
         rng = random.Random(f"{seed} {comm._identity} {step}")
@@ -125,7 +133,6 @@ def main(how, seed, rank=None, size=None):
         print(
             "regrouped", old, f"{comm._identity.hex()[:16]}/{members}/{comm.replaced}", flush=True
         )
-        gc.collect(1)
     print("finished", comm.group[comm.rank], flush=True)
 
 

@@ -29,6 +29,7 @@ class Log:
         self.files = {process._files[0].fileno(): 0 for process in processes}
         self.processes = processes
         self.ready, self.finished, self.outcomes, self.working = {}, set(), {}, 0
+        self.shared_bytes = 0  # Right after the latest recovery.
 
     def read(self):
         for fd, position in self.files.items():
@@ -41,6 +42,8 @@ class Log:
         assert word != "wrong", f"a wrong result of {first} {rest}"
         if word == "working":
             self.working += 1
+        elif word == "holding" and first:
+            self.shared_bytes = int(first)
         elif word == "ready" and rest:
             self.ready[int(rest)] = int(first)
         elif word == "finished" and first:
@@ -70,11 +73,6 @@ class Log:
 
 def children_of(pid):
     return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-
-
-def shared_bytes(pid):
-    paths = Path(f"/proc/{pid}/fd").iterdir()
-    return next(p.stat().st_blocks * 512 for p in paths if "memfd:rankmesh" in os.readlink(p))
 
 
 def private_bytes(pid):
@@ -123,7 +121,7 @@ def soak_replacing(directory, rng, size, kills):
             log.wait_for(lambda: not set(killed) & set(children_of(job.pid)), "the dead to go")
             log.wait_for(lambda: len(set(children_of(job.pid)) & log.ready.keys()) == size, "joins")
             log.wait_for_work()
-            sizes = shared_bytes(job.pid), private_bytes(spared or job.pid), private_bytes(job.pid)
+            sizes = log.shared_bytes, private_bytes(spared or job.pid), private_bytes(job.pid)
             samples.append((len(killed), *sizes))
         (directory / "stop").touch()
         result = job.finish()
@@ -135,7 +133,7 @@ def soak_replacing(directory, rng, size, kills):
     jobs.assert_gone([*log.ready, *killed])
     if not spared:
         return None
-    # A job uses the least right after a recovery, so the minima show what it keeps for good.
+    # Its use comes and goes, so the minima show what a job keeps for good.
     quarter = len(samples) // 4
     early, late = (
         [min(column) for column in zip(*rows, strict=True)]

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 
+import jobs
 import numpy as np
 import pytest
 
@@ -228,6 +229,24 @@ def test_a_handled_error_keeps_nothing_of_the_step_alive():
         return [each() is None for each in seen]
 
     assert rm.launch(main, 2, on_failure="continue")[0] == [True] * 7
+
+
+def test_recovery_lets_go_of_the_requests_that_a_step_dropped():
+    def main(comm):
+        arrays = [np.ones(2**18) for _ in range(3)]
+        if comm.rank == 0:
+            comm.irecv(1, out=arrays[0])
+            comm.all_reduce(arrays[1], async_op=True)
+            comm.all_reduce(arrays[2], lambda a, b: a + b, async_op=True)
+        seen = list(map(weakref.ref, arrays))
+        del arrays
+        comm.agree(True)
+        if comm.rank == 1:
+            die()
+        comm.shrink()
+        jobs.wait_until(lambda: all(each() is None for each in seen), "the arrays to be freed")
+
+    assert rm.launch(main, 2, on_failure="continue")[0] is None
 
 
 def test_a_call_that_raises_leaves_its_input_and_writes_nothing_later():

@@ -8,6 +8,7 @@ from rankmesh.comm.base import Base
 from rankmesh.diagnostics.failures import revocation
 from rankmesh.diagnostics.user_warnings import warn_caller
 from rankmesh.diagnostics.wording import name_site
+from rankmesh.engines.background import background
 from rankmesh.engines.contract import Engine, Regrouped
 from rankmesh.errors import PeerError
 
@@ -41,6 +42,7 @@ def regroup(comm: Base, call: Literal["shrink", "repair"], revokes: bool = True)
         revoke(comm)
     regrouped = _traced(engine, call, engine.regroup, replaces)
     regrouped.engine.label = comm.name if replaces else comm.name.removesuffix(_SHRUNK) + _SHRUNK
+    background.sweep()  # The failed step may have dropped requests.
     global _futile
     has_lost = regrouped.replaced or regrouped.engine.size < engine.size
     _futile = 0 if has_lost else _futile + is_futile

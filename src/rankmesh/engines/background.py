@@ -44,15 +44,19 @@ class _Background:
         transfer.detach()
         self._kept[transfer] = False
         if len(self._kept) >= self._sweep_at:
-            for each in list(self._kept):
-                if not isinstance(each, Task) and each.done():
-                    self.forget(each)
-            self._sweep_at = 16 + 2 * len(self._kept)
+            self.sweep()
         if isinstance(transfer, Task):
             with self._lock:
                 if not self.tasks:
                     ServiceThread(target=self._drive, name="rankmesh-tasks", daemon=True).start()
                 self.tasks = [*self.tasks, transfer]
+
+    def sweep(self) -> None:
+        """Lets go of those that have ended, and so of their arrays and communicators."""
+        for each in list(self._kept):
+            if not isinstance(each, Task) and each.done():
+                self.forget(each)
+        self._sweep_at = 16 + 2 * len(self._kept)
 
     def forget(self, transfer: Transfer[Any]) -> None:
         if self._kept.pop(transfer, False):
