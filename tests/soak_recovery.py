@@ -111,18 +111,26 @@ def soak_replacing(directory, rng, size, kills):
         log, killed, samples = Log([job]), [], []
         log.wait_for(lambda: len(log.ready) == size, "the ranks to start")
         spared = rng.choice(list(log.ready)) if kills >= 200 else None
+        # There all others are killed, since the pools and channels of living ranks vary by MBs.
+        checkpoints, shared = [kills // 3, kills - size + 1] if spared else [], []
 
         def candidates():
             living = children_of(job.pid)
             return [pid for pid in living if pid != spared and pid not in killed]
 
         while len(killed) < kills:
-            killed.extend(disturb(rng, candidates, kills - len(killed)))
+            if is_checkpoint := len(killed) in checkpoints:
+                for pid in candidates():
+                    os.kill(pid, signal.SIGKILL)
+                    killed.append(pid)
+            else:
+                until = min(each for each in [*checkpoints, kills] if each > len(killed))
+                killed.extend(disturb(rng, candidates, until - len(killed)))
             log.wait_for(lambda: not set(killed) & set(children_of(job.pid)), "the dead to go")
             log.wait_for(lambda: len(set(children_of(job.pid)) & log.ready.keys()) == size, "joins")
             log.wait_for_work()
-            sizes = log.shared_bytes, private_bytes(spared or job.pid), private_bytes(job.pid)
-            samples.append((len(killed), *sizes))
+            samples.append((len(killed), private_bytes(spared or job.pid), private_bytes(job.pid)))
+            shared += [log.shared_bytes] * is_checkpoint
         (directory / "stop").touch()
         result = job.finish()
         log.read()
@@ -133,13 +141,14 @@ def soak_replacing(directory, rng, size, kills):
     jobs.assert_gone([*log.ready, *killed])
     if not spared:
         return None
-    # Its use comes and goes, so the minima show what a job keeps for good.
+    # Its use comes and goes, so the minima show what a process keeps for good.
     quarter = len(samples) // 4
     early, late = (
         [min(column) for column in zip(*rows, strict=True)]
         for rows in (samples[quarter : 2 * quarter], samples[-quarter:])
     )
-    return [(b - a) / (late[0] - early[0]) for a, b in zip(early[1:], late[1:], strict=True)]
+    private = [(b - a) / (late[0] - early[0]) for a, b in zip(early[1:], late[1:], strict=True)]
+    return [(shared[1] - shared[0]) / (checkpoints[1] - checkpoints[0]), *private]
 
 
 def soak_shrinking(directory, rng, size, kills, has_launcher):

@@ -17,7 +17,7 @@
 namespace rankmesh {
 namespace {
 
-constexpr i64 kMostBytesOfAllHeads = 16 * kKiB;
+constexpr i64 kMostBytesOfAllHeads = 16 * kKiB, kMostPrefetchedBytes = 16 * kKiB;
 
 struct TreeHead {
   u64 digest, layout;
@@ -42,7 +42,8 @@ class TreeReduction {
   struct Part {
     Tree::Leaf* leaf;
     Operand x;
-    const char* data;  // Null if it goes on its own.
+    const char* data;           // Null if it goes on its own.
+    const char* first_element;  // Only to prefetch from.
     Dtype dtype;
     i64 count, first_extent;
     int ndim;
@@ -56,6 +57,7 @@ class TreeReduction {
   }
   void fold_heads();
   void reduce_in_buckets();
+  void reduce_one_by_one();
   void reduce_bucket(std::span<Part*> parts);
   nb::object call_plainly(nb::handle x) const;
   template <class Fill>
@@ -107,6 +109,7 @@ u64 TreeReduction::read(Part& part) {
     part.x.take_part(part.x.given, whole);
   }
   part.data = !is_short ? nullptr : array.data ? array.data : "";
+  part.first_element = array.data;
   part.dtype = array.dtype;
   part.count = array.count();
   part.ndim = array.ndim;
@@ -244,6 +247,20 @@ void TreeReduction::reduce_in_buckets() {
   }
 }
 
+// Fetching the next leaf meanwhile makes up for the time that it took to read the tree.
+void TreeReduction::reduce_one_by_one() {
+  if (!has_same_layouts_) sort_by_path(long_parts_);
+  for (auto each = long_parts_.begin(); each != long_parts_.end();) {
+    nb::object& value = (*each)->leaf->value;
+    if (++each != long_parts_.end() && (*each)->bytes() <= kMostPrefetchedBytes) {
+      const Part& next = **each;
+      for (i64 at = 0; at < next.bytes(); at += kLine)
+        __builtin_prefetch(next.first_element + at, 0, 2);
+    }
+    value = call_plainly(value);
+  }
+}
+
 nb::object TreeReduction::reduce() {
   const bool receives = root_ < 0 || root_ == plans_.rank;
   if (!rides_ || !long_parts_.empty()) {
@@ -252,8 +269,7 @@ nb::object TreeReduction::reduce() {
   }
   try {
     if (!rides_) reduce_in_buckets();
-    if (!has_same_layouts_) sort_by_path(long_parts_);
-    for (Part* part : long_parts_) part->leaf->value = call_plainly(part->leaf->value);
+    reduce_one_by_one();
   } catch (const std::exception&) {
     nb::python_error error = current_error();
     // All ranks refuse a leaf alike. After anything else, they would not be in step.

@@ -115,10 +115,8 @@ void Segment::recycle(u32 index) {
 
 void Segment::close_context(Context& context, int place, Holdings& holdings) {
   context.freed.add(place);
-  std::unique_lock lock(control_->registry_lock);
-  const sys::Run region = let_go(context, holdings);
-  lock.unlock();
-  discard(region);
+  std::lock_guard lock(control_->registry_lock);
+  discard(let_go(context, holdings));
 }
 
 sys::Run Segment::let_go(Context& context, Holdings& holdings) {
