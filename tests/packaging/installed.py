@@ -4,6 +4,7 @@ It runs a 4-rank job in both ways, and every command. The ranks run this file to
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,18 @@ def job(comm):
     assert comm.all_gather_object({comm.rank}) == [{rank} for rank in range(RANKS)]
     assert comm.mesh(dp=2, tp=2)["tp"].all_reduce(comm.rank) == (1, 5)[comm.rank // 2]
     assert (ra.arange(10, over=comm) * 2).sum() == 90
+    a = ra.random.default_rng(0).normal(size=(20_000, 8), over=comm)
+    x = a.gather()
+    assert np.median(a) == np.median(x)
+    assert np.allclose(np.fft.fft2(a).gather(), np.fft.fft2(x))
+    assert np.allclose(np.linalg.qr(a).R.gather(), np.linalg.qr(x).R)
     return comm.rank
+
+
+def job_that_loses_a_rank(comm):
+    if comm.rank == 0:
+        os._exit(1)
+    return comm.shrink().size
 
 
 def job_under_status(comm):
@@ -58,6 +70,7 @@ def main():
     assert rm.launch(job, RANKS, timeout=TIMEOUT) == ranks
     assert sorted(map(int, output_of("run", f"-n{RANKS}", script, "job").split())) == ranks
     assert output_of("run", f"-n{RANKS}", "--mpi4py", script, "mpi4py").split() == ["6"] * RANKS
+    assert rm.launch(job_that_loses_a_rank, 3, on_failure="continue", timeout=TIMEOUT)[1:] == [2, 2]
     rm.launch(job_under_status, 2, timeout=TIMEOUT)
     assert rm.__version__ in output_of("--version")
     assert json.loads(output_of("info", "--json"))["engines"]["shm"]["available"]
