@@ -230,6 +230,5 @@ def thinning(request, configuration):
     """What a property test divides its number of cases by."""
     if request.config.option.every_engine:
         return 1
-    if configuration != SHM:
-        return 6
-    return 2 if selection.parameters_of(request.node)["_rank_count"] <= 3 else 4
+    is_cheap = configuration == SHM and selection.parameters_of(request.node)["_rank_count"] <= 3
+    return 3 if is_cheap else 6

@@ -12,12 +12,12 @@ MARKERS = [
     "needs(*modules): skips unless they are installed",
 ]
 
-# Beside shm, the default run has every case on this one, which goes through the most code.
+# Beside shm, the default run has every test on this one, which goes through the most code.
 IN_FULL = "shm+mpi"
 # On these it has one case in so many.
 SAMPLED = ("mpi", "gloo")
 SAMPLED_IF_HOSTS_MATTER = ("shm+gloo-blocked",)
-CASES_PER_SAMPLE = 4
+CASES_PER_SAMPLE, CASES_PER_SAMPLE_IN_FULL = 4, 2
 
 # Three ranks are the fewest with unequal hosts and an order of folding; four make equal blocks.
 PREFERRED_COUNTS = [3, 4, 2, 5, 6, 7, 8, 1]
@@ -60,18 +60,23 @@ def is_in_default_run(item, configuration):
 
 
 def sample(items):
-    """Drops most of the cases that IN_FULL has too.
+    """Drops most of the cases that IN_FULL has too, and every other one of its own.
 
     It has no Gloo, so there the first case of every test stays, and not only of every file.
     """
     seen, kept = Counter(), []
     in_full = {each.function for each in items if configuration_name(each) == IN_FULL}
+    on_shm = {each.function for each in items if configuration_name(each) == SHM.name}
     for item in items:
         if configuration_name(item) not in (None, SHM.name, IN_FULL) and item.function in in_full:
             name = configuration_name(item)
             key = name, item.function if "gloo" in name else item.path
             seen[key] += 1
             if (seen[key] - 1) % CASES_PER_SAMPLE:
+                continue
+        elif configuration_name(item) == IN_FULL and item.function in on_shm:
+            seen[item.function] += 1
+            if (seen[item.function] - 1) % CASES_PER_SAMPLE_IN_FULL:
                 continue
         kept.append(item)
     return kept

@@ -6,7 +6,7 @@ import sys
 
 import jobs
 import pytest
-from forking import ForkServer, forking_workers
+from forking import ForkServer, forking_ranks
 
 import rankmesh as rm
 
@@ -24,7 +24,7 @@ def test_a_rank_is_the_launchers_child_and_has_done_its_imports(server, monkeypa
         return os.getppid(), os.getpgrp() == os.getpid(), "ml_dtypes" in sys.modules, os.getenv("A")
 
     monkeypatch.setenv("A", "set since")
-    with forking_workers(lambda: server):
+    with forking_ranks(lambda: server.address):
         assert rm.launch(main, 2) == [(os.getpid(), True, True, "set since")] * 2
         with pytest.raises(rm.PeerError, match="rank 0 was killed by SIGKILL"):
             rm.launch(lambda comm: os.kill(os.getpid(), signal.SIGKILL), 1)

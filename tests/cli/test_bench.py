@@ -101,6 +101,7 @@ def test_every_operation_as_json():
     assert report["host"]["cpus"] == len(os.sched_getaffinity(0)) and report["mpi"] is None
 
 
+@pytest.mark.exhaustive
 def test_the_report_names_the_algorithms_and_the_tree(monkeypatch):
     monkeypatch.setenv("RANKMESH_CORES", "1")
     monkeypatch.setenv("RANKMESH_ALGORITHM", "two_shot")
@@ -123,6 +124,7 @@ def test_an_installed_mpi_is_compared(tmp_path):
     assert float(speedup) == pytest.approx(float(theirs) / float(ours), rel=0.1, abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_an_mpi_that_fails_is_left_out(tmp_path):
     result = bench_on_loopback(tmp_path, MPIR_CVAR_BCAST_INTRA_ALGORITHM="none such")
     assert re.match("Leaving out MPI: MPICH .* stopped in barrier", result.err)
@@ -134,6 +136,7 @@ def test_table():
     assert last.split()[:3] == ["all_reduce", "4", "KiB"]
 
 
+@pytest.mark.exhaustive
 def test_the_plot_has_a_panel_for_each_operation(tmp_path):
     pytest.importorskip("matplotlib")
     arguments = [

@@ -229,6 +229,7 @@ def test_missing_module_is_reported_once(tmp_path):
     assert (result.code, result.err.count("No module named nowhere")) == (1, 1)
 
 
+@pytest.mark.exhaustive
 def test_many_more_ranks_than_cores_and_descriptors(tmp_path):
     jobs.write(tmp_path, "print('up')")
     command = f"ulimit -Sn 32; {shlex.join(jobs.RANKMESH)} run -n 24 job.py"

@@ -70,6 +70,7 @@ def reduce_over_five_axes(comm):
     return [[rank for rank in range(32) if total[0] >> rank & 1] for total in sums]
 
 
+@pytest.mark.exhaustive
 def test_five_axes_at_once_on_32_ranks():
     ranks = np.arange(32).reshape(2, 2, 2, 4)
     as_experts = ranks.transpose(1, 0, 2, 3).reshape(2, 2, 4, 2)

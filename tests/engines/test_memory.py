@@ -123,6 +123,7 @@ def test_arrays_and_objects_just_over_two_gib():
 
 @pytest.mark.measures_memory
 @pytest.mark.ranks(2)
+@pytest.mark.exhaustive
 def test_ten_thousand_communicators_leave_nothing(comm):
     def churn(count):
         for index in range(count):

@@ -21,6 +21,7 @@ def test_the_wave_equals_one_stepped_whole():
     np.testing.assert_allclose(actual, now, atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_the_wave_draws_a_picture_and_a_bar(run_example, tmp_path):
     from matplotlib.image import imread
 
@@ -41,6 +42,7 @@ def test_the_transform_equals_numpys(comm):
     np.testing.assert_allclose(spectrum.gather(), np.fft.fftn(x), atol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_the_transform_as_a_script(run_example):
     result = run_example("fft.py", 2, "--shape", "9", "4", "6")
     assert result.returncode == 0, result.stderr

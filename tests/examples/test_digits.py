@@ -44,6 +44,7 @@ def test_the_mesh_trains_as_scikit_learn_does(comm, data, expected):
         np.testing.assert_allclose(weight, wanted, rtol=0, atol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_the_demo_agrees_with_one_process_and_learns(run_example):
     result = run_example("digits.py", 4)
     assert result.returncode == 0, result.stderr

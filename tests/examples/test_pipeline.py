@@ -50,6 +50,7 @@ def test_the_schedule_alternates_and_bounds_what_a_stage_holds():
         assert max(held) == 4 - stage
 
 
+@pytest.mark.exhaustive
 def test_the_script_learns_the_same_on_any_number_of_stages(run_example):
     runs = [run_example("pipeline.py", ranks) for ranks in (1, 4)]
     assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]

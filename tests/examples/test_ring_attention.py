@@ -35,6 +35,7 @@ def test_ranks_cover_the_sequence_and_share_the_work_evenly():
     assert len({sum(share) for share in shares}) == 1
 
 
+@pytest.mark.exhaustive
 def test_the_script_gives_the_same_norm_on_any_number_of_ranks(run_example):
     runs = [run_example("ring_attention.py", ranks) for ranks in (1, 3)]
     assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]

@@ -264,6 +264,7 @@ def test_a_lost_rank_fails_the_stream_of_a_call_that_has_returned(tmp_path):
     assert survivor.out.splitlines() == ["CUDA error: device-side assert triggered", "1"], survivor
 
 
+@pytest.mark.exhaustive
 def test_a_process_ends_only_after_its_kernels(tmp_path):
     source = """
     from rankmesh.engines.nccl import group
@@ -284,6 +285,7 @@ def test_a_process_ends_only_after_its_kernels(tmp_path):
     ] * 2
 
 
+@pytest.mark.exhaustive
 def test_requests_that_can_never_match_do_not_keep_the_processes_from_ending(tmp_path):
     source = """
     comms = [comm, comm.dup()]

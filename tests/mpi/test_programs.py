@@ -191,6 +191,7 @@ def test_mpi4py_fft(tmp_path):
     assert run(tmp_path, 4, source).lines == ["rankmesh"] * 4
 
 
+@pytest.mark.exhaustive
 def test_only_a_programs_first_tensor_is_read_in_python(tmp_path):
     pytest.importorskip("torch")
     source = """

@@ -56,6 +56,7 @@ def test_likewise_on_the_mpi_engine(tmp_path, on_mpich):
         pytest.param("Create(np.zeros(1), comm=comm)", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_counter_loses_no_update_in_a_million(tmp_path, making):
     source = f"""
         win = MPI.Win.{making}

@@ -216,6 +216,7 @@ def test_a_worker_is_warned_at_its_own_line(tmp_path):
     assert result.err.count("job.py:4: RuntimeWarning: this process is a worker of rank 1") == 2
 
 
+@pytest.mark.exhaustive
 def test_ranks_that_torch_starts_in_a_slurm_step(tmp_path):
     """One process imports torch, and forks the ranks of each case."""
     source = """

@@ -49,6 +49,7 @@ def test_from_mpi4py_keeps_the_order_and_leaves_the_original_alone(tmp_path):
     ]
 
 
+@pytest.mark.exhaustive
 def test_what_is_dropped_is_given_back(tmp_path):
     """MPICH has room for about 2,000 communicators."""
     source = """
@@ -141,6 +142,7 @@ def test_an_exception_ends_ranks_that_never_communicate(tmp_path, engine):
         ("sys.excepthook = lambda *_: None; 1 / 0", "raised ZeroDivisionError: division by zero"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_failure_that_no_hook_sees_ends_a_wildcard(tmp_path, ending, cause):
     source = f"""
         comm = rm.world()
@@ -251,6 +253,7 @@ def test_each_host_has_its_own_trace_and_status_shows_the_whole_job(tmp_path):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.exhaustive
 def test_gloo_under_our_own_launcher_names_the_signal(tmp_path):
     source = """
         comm = rm.world()
@@ -325,6 +328,7 @@ def test_mpi_may_call_a_python_operation_while_it_is_polled(tmp_path):
 
 
 @pytest.mark.needs("torch")
+@pytest.mark.exhaustive
 def test_a_relay_that_is_killed_after_arriving_is_reported(tmp_path):
     source = """
         import socket, torch.distributed as dist

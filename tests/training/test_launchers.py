@@ -33,6 +33,7 @@ def test_rankmesh_run_reports_a_failure_once(tmp_path):
     assert "all_reduce(float32[3], op=sum)  job.py:6" in result.err
 
 
+@pytest.mark.exhaustive
 def test_torchrun(tmp_path):
     script = jobs.write(tmp_path, SUM_TWICE, prelude=PRELUDE)
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -61,7 +62,8 @@ def test_mpiexec(tmp_path):
     assert result.code == 0
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_rank_of_mp_spawn_is_killed_during_training(tmp_path, method):
     source = """
         def main(rank):
