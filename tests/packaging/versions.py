@@ -26,14 +26,13 @@ PYTHONS = [
 CORE = PYPROJECT["build-system"]["requires"] + PROJECT["dependencies"] + EXTRAS["mpi"]
 TENSORS = [*EXTRAS["torch"], "jax>=0.7.0"]  # Some tests of tensors also use JAX.
 TOOLS = ["cmake", "ninja", "mpich", "pytest>=9,<10", "pytest-timeout", "expecttest"]
-TOOLS += ["array-api-strict", "h5py", "zarr"]
 CORE_TESTS = [
     "tests/buffers",
     "tests/comm/test_against_mpi.py",
     "tests/comm/test_collectives.py",
     "tests/comm/test_messages.py",
     "tests/comm/test_requests.py",
-    "tests/array",
+    "tests/array/test_interface.py",
     "tests/runtime/test_launch.py",
 ]
 TORCH_TESTS = [

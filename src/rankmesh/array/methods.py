@@ -19,7 +19,6 @@ class Methods:
     argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     choose = _method(np.choose)
-    clip = _method(np.clip)
     cumprod = _method(np.cumprod)
     cumsum = _method(np.cumsum)
     diagonal = _method(np.diagonal)
@@ -38,6 +37,10 @@ class Methods:
     def flatten(self: Any, order: str = "C") -> Any:
         """A copy with one axis."""
         return self.reshape(-1, order=order)
+
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **keywords: Any) -> Any:
+        """`np.clip` of the array."""
+        return np.clip(self, min, max, out, **keywords)
 
     def compress(self: Any, condition: Any, *args: Any, **keywords: Any) -> Any:
         """`np.compress` of the array."""
