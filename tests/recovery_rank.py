@@ -5,6 +5,7 @@
 With a rank and a size it connects by itself. It ends once the file "stop" exists.
 """
 
+import contextlib
 import os
 import random
 import sys
@@ -103,6 +104,13 @@ def shared_bytes():
         return next(e.stat().st_blocks * 512 for e in entries if "memfd:rank" in os.readlink(e))
 
 
+def touch_own_memory(comm):
+    """A rank's pool and its channel to itself last as long as it does, and so are no leak."""
+    comm.empty(max(LENGTHS), np.int64)[:] = 1
+    for _ in range(600):
+        comm.sendrecv(np.ones(128), dest=comm.rank, source=comm.rank)
+
+
 def work(comm, seed):
     comm.agree(True)  # All have dropped the old communicator, and none has used the new one.
     if comm.rank == 0 and comm.engine == "shm":
@@ -121,6 +129,8 @@ def work(comm, seed):
 def main(how, seed, rank=None, size=None):
     comm = rm.world() if rank is None else rm.connect("store", int(rank), int(size))
     print("ready", comm.rank, os.getpid(), flush=True)
+    with contextlib.suppress(rm.PeerError):
+        touch_own_memory(comm)
     while True:
         try:
             work(comm, seed)

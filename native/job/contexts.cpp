@@ -178,6 +178,14 @@ void Segment::revoke(Context& context, i64 reason) {
   wake_all();
 }
 
+void Segment::record_channel(int writer, int reader, sys::Run region) {
+  constexpr i64 kMapped = 64 * kKiB;  // No page is larger.
+  static_assert(sizeof(Holdings) % kMapped == 0);
+  const i64 at = slot(writer).holdings + sizeof(Holdings) + reader * sizeof(sys::Run);
+  const sys::Mapping mapping = map(at - at % kMapped, kMapped, "the messages between two ranks");
+  *reinterpret_cast<sys::Run*>(mapping.data() + at % kMapped) = region;
+}
+
 void Segment::reclaim(int index) {
   ProcessSlot& dead = slot(index);
   if (dead.is_reclaimed || !dead.check_gone() || dead.liveness_lock.held() || dead.has_closed) {
@@ -186,7 +194,8 @@ void Segment::reclaim(int index) {
   std::lock_guard lock(control_->registry_lock);
   if (dead.is_reclaimed) return;
   if (const i64 offset = dead.holdings) {
-    const sys::Mapping mapping = map(offset, sizeof(Holdings), "a lost rank's communicators");
+    constexpr i64 kBytes = sizeof(Holdings) + sizeof(WrittenChannels);
+    const sys::Mapping mapping = map(offset, kBytes, "a lost rank's communicators");
     Holdings& holdings = *reinterpret_cast<Holdings*>(mapping.data());
     for (u32 held = 1; held <= control_->contexts_made; ++held) {
       if (holdings[held] == 0) continue;
@@ -195,7 +204,12 @@ void Segment::reclaim(int index) {
       context.freed.add(holdings[held] - 1);
       discard(let_go(context, holdings));
     }
-    discard({offset, sizeof(Holdings)});
+    // It may have written to a channel after that was given back with its reader.
+    const auto& written = *reinterpret_cast<WrittenChannels*>(&holdings + 1);
+    for (int reader = 0; reader < kMaxSlots; ++reader) {
+      if (written[reader].bytes > 0 && slot(reader).is_reclaimed) discard(written[reader]);
+    }
+    discard({offset, kBytes});
   }
   discard({dead.pool_offset, round_up(dead.pool_bytes, kHugePage)});
   discard({dead.wait_state, dead.wait_state ? kWaitStateBytes : 0});

@@ -33,7 +33,7 @@ struct alignas(128) ProcessSlot {
   // peer's finding that it is deadlocked, and its trace.
   std::atomic<i64> cause, wait_state, verdict, trace;
   std::atomic<i64> spawn_spec;  // On a spawned world's first slot: the offset of how to start it.
-  std::atomic<i64> holdings;    // The offset of its Holdings.
+  std::atomic<i64> holdings;    // The offset of its Holdings, which its WrittenChannels follow.
 
   // A replacement has a slot of its own, and the rank of the process that it replaces.
   std::atomic<i32> rank;
@@ -116,6 +116,8 @@ struct alignas(kLine) Context {
 
 // By a context's index: one more than the process's place among its members, while it has it open.
 using Holdings = std::array<u16, kMaxContexts>;
+// By a reader's slot: the region of the process's channel to it.
+using WrittenChannels = std::array<sys::Run, kMaxSlots>;
 
 // What a new context is revoked along with.
 struct Lineage {
@@ -179,6 +181,7 @@ class Segment {
 
   // The first member to ask decides the tuning and the lineage.
   Context& open_context(const ContextSpec& spec, Holdings& holdings);
+  void record_channel(int writer, int reader, sys::Run region);
   void close_context(Context& context, int place, Holdings& holdings);
   // Breaks it and all that derives from it, now or later. `reason` is the offset of a note.
   void revoke(Context& context, i64 reason);

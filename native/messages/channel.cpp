@@ -38,6 +38,7 @@ void Channel::discard(const Segment& segment) {
 
 ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
     : Channel(segment, 0, choose_ring(segment.present())), reader_(segment.slot(reader)) {
+  segment.record_channel(writer, reader, region());
   head_.writer = writer;
   head_.ring_bytes = ring_bytes_;
   std::atomic<i64>& newest = reader_.newest_channel;
