@@ -5,7 +5,7 @@
 namespace rankmesh {
 
 i64 Consensus::region_bytes(int members) {
-  return round_up((members + 1) * sizeof(Vote), 64 * kKiB);
+  return round_up((members + 1) * sizeof(Vote), kLargestPage);
 }
 
 Consensus::Consensus(std::shared_ptr<Team> team)

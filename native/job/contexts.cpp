@@ -142,8 +142,9 @@ sys::Run Segment::retire_if_unused(Context& context) {
   return region;
 }
 
+// A process that was killed may have recorded only half of a region.
 void Segment::discard(sys::Run region) const {
-  if (region.bytes > 0) file_.discard(region.start, region.bytes);
+  if (region.start > 0 && region.bytes > 0) file_.discard(region.start, region.bytes);
 }
 
 bool Segment::is_open(u64 context_id, int rank) const {
@@ -178,12 +179,11 @@ void Segment::revoke(Context& context, i64 reason) {
   wake_all();
 }
 
-void Segment::record_channel(int writer, int reader, sys::Run region) {
-  constexpr i64 kMapped = 64 * kKiB;  // No page is larger.
-  static_assert(sizeof(Holdings) % kMapped == 0);
-  const i64 at = slot(writer).holdings + sizeof(Holdings) + reader * sizeof(sys::Run);
-  const sys::Mapping mapping = map(at - at % kMapped, kMapped, "the messages between two ranks");
-  *reinterpret_cast<sys::Run*>(mapping.data() + at % kMapped) = region;
+void Segment::record_use(int user, int peer, sys::Run PeerRegions::* kind, sys::Run region) {
+  static_assert(sizeof(Holdings) % kLargestPage == 0 && kLargestPage % sizeof(PeerRegions) == 0);
+  const i64 at = slot(user).holdings + sizeof(Holdings) + peer * sizeof(PeerRegions);
+  const sys::Mapping page = map(at - at % kLargestPage, kLargestPage, "a rank's list of peers");
+  reinterpret_cast<PeerRegions*>(page.data() + at % kLargestPage)->*kind = region;
 }
 
 void Segment::reclaim(int index) {
@@ -194,7 +194,7 @@ void Segment::reclaim(int index) {
   std::lock_guard lock(control_->registry_lock);
   if (dead.is_reclaimed) return;
   if (const i64 offset = dead.holdings) {
-    constexpr i64 kBytes = sizeof(Holdings) + sizeof(WrittenChannels);
+    constexpr i64 kBytes = sizeof(Holdings) + kMaxSlots * sizeof(PeerRegions);
     const sys::Mapping mapping = map(offset, kBytes, "a lost rank's communicators");
     Holdings& holdings = *reinterpret_cast<Holdings*>(mapping.data());
     for (u32 held = 1; held <= control_->contexts_made; ++held) {
@@ -204,14 +204,15 @@ void Segment::reclaim(int index) {
       context.freed.add(holdings[held] - 1);
       discard(let_go(context, holdings));
     }
-    // It may have written to a channel after that was given back with its reader.
-    const auto& written = *reinterpret_cast<WrittenChannels*>(&holdings + 1);
-    for (int reader = 0; reader < kMaxSlots; ++reader) {
-      if (written[reader].bytes > 0 && slot(reader).is_reclaimed) discard(written[reader]);
+    const auto* const used = reinterpret_cast<PeerRegions*>(&holdings + 1);
+    for (int peer = 0; peer < slot_count(); ++peer) {
+      if (!slot(peer).is_reclaimed) continue;
+      discard(used[peer].channel);
+      discard(used[peer].pool);
     }
     discard({offset, kBytes});
   }
-  discard({dead.pool_offset, round_up(dead.pool_bytes, kHugePage)});
+  discard(dead.pool_region());
   discard({dead.wait_state, dead.wait_state ? kWaitStateBytes : 0});
   while (const i64 channel = dead.newest_channel) {
     const ChannelReader reader(*this, channel);

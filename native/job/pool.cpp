@@ -12,10 +12,18 @@ i64 padded(i64 bytes) { return round_up(std::max<i64>(bytes, 1), kLine); }
 
 }  // namespace
 
-Pool::SharedMapping Pool::map(const ProcessSlot& slot) const {
-  return std::make_shared<sys::Mapping>(
-      segment_.map(slot.pool_offset, slot.pool_bytes,
-                   "a rank's shared pool; lower the setting pool_bytes", kHugePage));
+// Any page that is read after the owner's death comes back, so the last use discards them again.
+Pool::SharedMapping Pool::map(int slot) const {
+  const ProcessSlot& owner = segment_.slot(slot);
+  segment_.record_use(slot_, slot, &PeerRegions::pool, owner.pool_region());
+  const auto unmap = [&segment = segment_, &owner](sys::Mapping* mapping) {
+    delete mapping;
+    if (owner.is_reclaimed) segment.discard(owner.pool_region());
+  };
+  return {new sys::Mapping(segment_.map(owner.pool_offset, owner.pool_bytes,
+                                        "a rank's shared pool; lower the setting pool_bytes",
+                                        kHugePage)),
+          unmap};
 }
 
 void Pool::reshape(Gaps::iterator gap, i64 offset, i64 length) {
@@ -43,7 +51,7 @@ char* Pool::allocate(i64 bytes) {
     ProcessSlot& slot = segment_.slot(slot_);
     slot.pool_offset = round_up(segment_.allocate(bytes_ + 2 * kHugePage), kHugePage);
     slot.pool_bytes = bytes_;
-    base_ = (mappings_[slot_] = map(slot))->data();
+    base_ = (mappings_[slot_] = map(slot_))->data();
   }
   const auto [length, offset] = *best;
   const auto gap = gaps_.find(offset);
@@ -106,8 +114,9 @@ i64 Pool::offset_of(const View& view) const {
 
 Pool::SharedMapping Pool::mapping_of(int slot) {
   std::lock_guard lock(lock_);
+  if (segment_.slot(slot).is_reclaimed) return map(slot);  // `forget` may have been called.
   SharedMapping& mapping = mappings_[slot];
-  if (!mapping) mapping = map(segment_.slot(slot));
+  if (!mapping) mapping = map(slot);
   return mapping;
 }
 

@@ -38,7 +38,7 @@ class Pool {
   i64 offset_of(const View& view) const;
   void reshape(Gaps::iterator gap, i64 offset, i64 length);
   void erase(Gaps::iterator gap);
-  SharedMapping map(const ProcessSlot& slot) const;
+  SharedMapping map(int slot) const;
 
   Segment& segment_;
   const int slot_;

@@ -33,7 +33,7 @@ struct alignas(128) ProcessSlot {
   // peer's finding that it is deadlocked, and its trace.
   std::atomic<i64> cause, wait_state, verdict, trace;
   std::atomic<i64> spawn_spec;  // On a spawned world's first slot: the offset of how to start it.
-  std::atomic<i64> holdings;    // The offset of its Holdings, which its WrittenChannels follow.
+  std::atomic<i64> holdings;    // The offset of its Holdings, which its PeerRegions follow.
 
   // A replacement has a slot of its own, and the rank of the process that it replaces.
   std::atomic<i32> rank;
@@ -55,6 +55,7 @@ struct alignas(128) ProcessSlot {
   std::atomic<bool> is_serving;  // A waiting thread is likely to answer a request at once.
 
   bool gone() const { return state.load(std::memory_order_acquire) > SlotState::running; }
+  sys::Run pool_region() const { return {pool_offset, round_up(pool_bytes, kHugePage)}; }
   bool check_gone();  // Also notices a process that could not say goodbye.
   void interrupt_sleep();
   // The caller has published its news.
@@ -116,8 +117,10 @@ struct alignas(kLine) Context {
 
 // By a context's index: one more than the process's place among its members, while it has it open.
 using Holdings = std::array<u16, kMaxContexts>;
-// By a reader's slot: the region of the process's channel to it.
-using WrittenChannels = std::array<sys::Run, kMaxSlots>;
+// What a process uses of the memory that is given back with a peer. It has one for each slot.
+struct PeerRegions {
+  sys::Run channel, pool;
+};
 
 // What a new context is revoked along with.
 struct Lineage {
@@ -178,10 +181,13 @@ class Segment {
   // Gives back the contexts, channels and pool of a process, if it has died.
   void reclaim(int slot);
   int reclaimed() const { return control_->reclaimed.load(); }
+  // Even a read brings back a page that went with its owner. So the user discards the region again
+  // when it is done, and `reclaim` does that for a user that dies first.
+  void record_use(int user, int peer, sys::Run PeerRegions::* kind, sys::Run region);
+  void discard(sys::Run region) const;
 
   // The first member to ask decides the tuning and the lineage.
   Context& open_context(const ContextSpec& spec, Holdings& holdings);
-  void record_channel(int writer, int reader, sys::Run region);
   void close_context(Context& context, int place, Holdings& holdings);
   // Breaks it and all that derives from it, now or later. `reason` is the offset of a note.
   void revoke(Context& context, i64 reason);
@@ -219,7 +225,6 @@ class Segment {
   void recycle(u32 index);
   sys::Run let_go(Context& context, Holdings& holdings);
   sys::Run retire_if_unused(Context& context);
-  void discard(sys::Run region) const;
 
   sys::SharedFile file_;
   sys::Mapping mapping_{file_, 0, sizeof(Control), "the job's table of ranks"};

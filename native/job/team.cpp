@@ -15,8 +15,8 @@ int find_rank(const std::vector<int>& slots, int own_slot) {
 }
 
 i64 staging_bytes(int size, i64 chunk, const Span* span) {
-  return span && !span->has_collectives ? 0
-                                        : round_up(Staging::region_bytes(size, chunk), 64 * kKiB);
+  if (span && !span->has_collectives) return 0;
+  return round_up(Staging::region_bytes(size, chunk), kLargestPage);
 }
 
 Context& open_context(Process& process, const Identity& identity, int size, int place,

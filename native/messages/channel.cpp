@@ -32,13 +32,13 @@ Channel::Channel(Segment& segment, i64 offset, i64 ring_bytes)
       ring_(reinterpret_cast<char*>(cells_ + cell_count_)) {}
 
 void Channel::discard(const Segment& segment) {
+  segment.discard(region());  // First, since no list may lead to it if this process dies now.
   mapping_ = {};
-  segment.file().discard(offset_, region().bytes);
 }
 
 ChannelWriter::ChannelWriter(Segment& segment, int writer, int reader)
     : Channel(segment, 0, choose_ring(segment.present())), reader_(segment.slot(reader)) {
-  segment.record_channel(writer, reader, region());
+  segment.record_use(writer, reader, &PeerRegions::channel, region());
   head_.writer = writer;
   head_.ring_bytes = ring_bytes_;
   std::atomic<i64>& newest = reader_.newest_channel;

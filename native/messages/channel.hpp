@@ -18,7 +18,7 @@ class Channel {
   static constexpr i64 kLargestTiny = 8 * kLine;  // Its lines are best moved all at once.
 
   SharedCopy& shared_copy() const { return head_.shared_copy; }
-  sys::Run region() const { return {offset_, round_up(region_bytes(ring_bytes_), 64 * kKiB)}; }
+  sys::Run region() const { return {offset_, round_up(region_bytes(ring_bytes_), kLargestPage)}; }
   // Its other end has died. Afterwards only `claim_next` may be called.
   void discard(const Segment& segment);
 

@@ -23,6 +23,7 @@ using u64 = std::uint64_t;
 constexpr i64 kKiB = 1024;
 constexpr i64 kMiB = 1024 * kKiB;
 constexpr i64 kLine = 64;
+constexpr i64 kLargestPage = 64 * kKiB;  // Of ordinary pages, on any kernel.
 constexpr i64 kHugePage = 2 * kMiB;
 constexpr i64 kMicrosecond = 1000;
 constexpr i64 kMillisecond = 1000 * kMicrosecond;

@@ -12,13 +12,12 @@ constexpr i64 kStarvedAfter = kMillisecond;
 constexpr i64 kLongestGivingWay = 50 * kMillisecond;
 constexpr i64 kLongestOffer = 5 * kMicrosecond;  // A few times what the kernel would have taken.
 constexpr u32 kCopiesPerWaking = 32;
-constexpr i64 kWindowPage = 64 * kKiB;
 
 }  // namespace
 
 Window::Layout::Layout(std::vector<i64> part_sizes, std::vector<i64> own_addresses, i64 alignment)
     : sizes(std::move(part_sizes)), addresses(std::move(own_addresses)) {
-  requests = bytes = round_up(sizeof(Header) + sizes.size() * sizeof(Target), kWindowPage);
+  requests = bytes = round_up(sizeof(Header) + sizes.size() * sizeof(Target), kLargestPage);
   if (!addresses.empty()) {
     bytes += sizes.size() * sizeof(AgentRequest);
     return;
@@ -32,7 +31,7 @@ Window::Layout::Layout(std::vector<i64> part_sizes, std::vector<i64> own_address
 Window::Region::Region(Team& team, const Identity& identity, i64 bytes)
     : team(team),
       context(team.process().segment().open_context(
-          {identity, team.size(), team.rank(), {}, round_up(bytes, kWindowPage), {&team.context()}},
+          {identity, team.size(), team.rank(), {}, round_up(bytes, kLargestPage), {&team.context()}},
           team.process().holdings())) {
   context.region_used = true;
 }

@@ -189,6 +189,54 @@ def test_all_that_a_lost_rank_held_is_given_back(end):
     assert rm.launch(main, 3, on_failure="continue")[0] < 2**20  # Its channel to itself stays.
 
 
+def reduce_from_its_pool(pair, x):
+    return pair.all_reduce(x, async_op=True)
+
+
+def write_to_its_channel(pair, x):
+    return pair.irecv(0) if pair.rank else pair.isend(np.ones(2**21)[::2], 1)
+
+
+@pytest.mark.parametrize("start", [reduce_from_its_pool, write_to_its_channel])
+@pytest.mark.parametrize("does_the_user_die", [False, True])
+def test_memory_that_a_suspended_rank_uses_after_its_owners_loss_is_given_back(
+    start, does_the_user_die
+):
+    def main(world):
+        pair, user = world.split(world.rank // 2), world.broadcast(os.getpid())
+        x = world.empty(2**20)
+        x[:] = 1
+        world.agree(True)
+        expected = shared_bytes(world) - x.nbytes * (1 + does_the_user_die)
+        world.agree(True)
+        if world.rank == 0:
+            request = start(pair, x)
+            os.kill(user, signal.SIGSTOP)
+            for _ in range(10):  # This moves data, and does not look for lost ranks.
+                world.probe(2, block=False)
+            if does_the_user_die:
+                die()
+            with pytest.raises(rm.PeerError):
+                request.wait()
+        elif world.rank == 1:
+            jobs.wait_until(lambda: jobs.state_of(user) == "T")
+            start(pair, x).done()
+            die()
+        else:
+            jobs.wait_until(lambda: world._engine.job.segment.slot(1).cause)
+            jobs.wait_until(lambda: shared_bytes(world) < 2.5 * x.nbytes)
+            os.kill(user, signal.SIGCONT)
+        world.agree(True)
+        pair = request = None
+        world = world.shrink()
+        if world.rank == world.size - 1:
+            jobs.wait_until(lambda: shared_bytes(world) < expected + 2**16, "the memory to go")
+        return world.agree(True)
+
+    results = rm.launch(main, 3, on_failure="continue")
+    assert [each is True for each in results] == [not does_the_user_die, False, True]
+
+
 def test_a_window_is_given_back_if_the_last_rank_to_hold_it_dies():
     def main(comm):
         window = comm.window(2**20)
