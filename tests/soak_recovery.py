@@ -19,7 +19,8 @@ from pathlib import Path
 import jobs
 
 RANK = Path(__file__).with_name("recovery_rank.py")
-MOST_SHARED_GROWTH, MOST_PRIVATE_GROWTH = 4096, 4096  # Bytes for each kill.
+# Bytes for each kill. A lost process's slot and the record of its end stay, by design.
+MOST_SHARED_GROWTH, MOST_PRIVATE_GROWTH = 1024, 2048
 
 
 class Log:

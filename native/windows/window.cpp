@@ -30,9 +30,13 @@ Window::Layout::Layout(std::vector<i64> part_sizes, std::vector<i64> own_address
 
 Window::Region::Region(Team& team, const Identity& identity, i64 bytes)
     : team(team),
-      context(team.process().segment().open_context(
-          {identity, team.size(), team.rank(), {}, round_up(bytes, kLargestPage), {&team.context()}},
-          team.process().holdings())) {
+      context(team.process().segment().open_context({identity,
+                                                     team.size(),
+                                                     team.rank(),
+                                                     {},
+                                                     round_up(bytes, kLargestPage),
+                                                     {&team.context()}},
+                                                    team.process().holdings())) {
   context.region_used = true;
 }
 
