@@ -1,8 +1,8 @@
-"""MPI.File on every engine. tests/mpi/test_files.py has the rest, on one."""
+"""MPI.File on every engine. tests/mpi has the rest, on one."""
 
 import numpy as np
 import pytest
-from mpi.test_files import WAYS, create, deal, fails
+from mpi.file_handles import WAYS, create, deal, fails
 
 
 @pytest.mark.ranks(3)

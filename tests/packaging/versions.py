@@ -46,6 +46,7 @@ TORCH_TESTS = [
 JAX_TESTS = [
     "tests/comm/test_jit.py",
     "tests/comm/test_jit_abi.py",
+    "tests/comm/test_jit_order.py",
     "tests/comm/test_autograd_jax.py",
     "tests/runtime/test_jit_waits.py",
 ]
