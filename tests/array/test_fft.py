@@ -32,6 +32,8 @@ def compare(name, a, x, options, context):
         with pytest.raises((TypeError, ValueError)):
             function(a, **options)
         return
+    if not x.size:  # All is padding, but NumPy's irfft and hfft read memory that nobody has set.
+        expected = np.zeros_like(expected)
     result = function(a, **options)
     assert_equal(result, expected, f"{context} {name} {a} {options}", rounding=True)
     assert not np.shares_memory(result.local, a.local)
