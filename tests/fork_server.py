@@ -22,6 +22,7 @@ from rankmesh.engines import waiting
 from rankmesh.engines.network import deadlocks
 
 MOST_BYTES, MOST_DESCRIPTORS = 2**20, 250
+PIDFD_OPEN = 434  # The system call's number, since conda's Python has no `os.pidfd_open`.
 
 
 def shorten_waits():
@@ -76,7 +77,8 @@ def fork_for_stand_in(connection, descriptors):
         return
     for fd in descriptors:
         os.close(fd)
-    if connection in select.select([connection, os.pidfd_open(child)], [], [])[0]:
+    exited = ctypes.CDLL(None).syscall(PIDFD_OPEN, child, 0)
+    if connection in select.select([connection, exited], [], [])[0]:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
     else:
