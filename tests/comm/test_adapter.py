@@ -49,7 +49,7 @@ def test_generated_programs_go_as_on_mpich(comm, generated_on_mpich):
     expected = pickle.loads((generated_on_mpich / str(comm.rank)).read_bytes())
     for declines in (False, True):
         with in_python(declines):
-            seen = generated.play_all(*adapted(comm), len(expected))
+            seen = generated.play_all(*adapted(comm), len(expected), comm.engine != "shm")
         assert {seed: each[0] for seed, each in enumerate(expected) if seen[seed] != each} == {}
 
 

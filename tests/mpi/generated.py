@@ -35,7 +35,8 @@ def summary(value):
 
 
 class Program:
-    def __init__(self, MPI, comm, seed):
+    def __init__(self, MPI, comm, seed, uses_network):
+        self.uses_network = uses_network
         self.MPI, self.comm, self.random = MPI, comm, random.Random(seed)
         self.after, self.before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
         self.choices, self.kept = [], []
@@ -234,6 +235,8 @@ class Program:
         # MPICH's receiver has finished a synchronous send's receive by the time that it answers.
         for tag, n in enumerate(lengths):
             comm.Ssend(self.buffer(n, full=True)[0], self.after, tag)
+        if self.uses_network:  # There the data may still be on its way, and a fence overtake it.
+            comm.Sendrecv(np.zeros(0), self.after, 98, np.zeros(0), self.before, 98)
         self.fence()
         yield memories
         MPI.Request.Waitall(held)
@@ -388,18 +391,18 @@ STEPS = """awaited awaited awaited never_awaited never_awaited cancelled matched
 collective objects objects no_pickles object_collective object_reduction object_reduction"""
 
 
-def play(MPI, comm, seed):
+def play(MPI, comm, seed, uses_network):
     """The choices that made the program, and what this rank saw."""
-    program = Program(MPI, comm, seed)
+    program = Program(MPI, comm, seed, uses_network)
     seen = [summary(each) for each in getattr(program, program.pick(*STEPS.split()))()]
     comm.Barrier()
     return program.choices, seen
 
 
-def play_all(MPI, comm, count):
+def play_all(MPI, comm, count, uses_network=False):
     MPI.Attach_buffer(np.empty(1 << 20))
     try:
-        return [play(MPI, comm, seed) for seed in range(count)]
+        return [play(MPI, comm, seed, uses_network) for seed in range(count)]
     finally:
         MPI.Detach_buffer()
 
