@@ -221,6 +221,9 @@ def test_a_mismatch_has_its_own_class_and_the_traced_lines(comm):
 def test_a_caught_error_does_not_keep_the_failed_steps_arrays(comm):
     import jax
 
+    if jax.__version_info__ < (0, 8):
+        pytest.skip("JAX 0.7 itself keeps the frames of any error that passes through jit")
+
     def step(size):
         x = np.eye(size + comm.rank, dtype=np.float32)
         state = np.ones(1)

@@ -261,7 +261,9 @@ def test_a_lost_rank_fails_the_stream_of_a_call_that_has_returned(tmp_path):
         print(error.rank)
     """
     survivor = jobs.run_each(tmp_path, range(2), JOB + source)[0]
-    assert survivor.out.splitlines() == ["CUDA error: device-side assert triggered", "1"], survivor
+    # Torch 2.9 prints a line for each Gloo group.
+    lines = [each for each in survivor.out.splitlines() if not each.startswith("[Gloo]")]
+    assert lines == ["CUDA error: device-side assert triggered", "1"], survivor
 
 
 @pytest.mark.exhaustive

@@ -70,6 +70,7 @@ def warn_if_tracing() -> None:
 
 def trace_state() -> object:
     """Something whose `value` changes when tracing begins, to spare a barrier `is_tracing`."""
+    _traces()  # On JAX 0.7 its first call changes the value.
     for name in ("jax._src.core", "jax._src.config"):
         if hasattr(state := getattr(sys.modules.get(name), "trace_state", None), "value"):
             return state
