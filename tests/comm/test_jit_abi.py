@@ -12,7 +12,7 @@ HEAD = {"head.struct_size": "struct_size", "head.extensions": "extension_start"}
 LIST = HEAD | {"count": "size", "types": "types"}
 # Each of our structs, XLA's name for it, and the same for its fields.
 STRUCTS = [
-    ("Extension", "Extension_Base", {"struct_size": "struct_size", "type": "type", "next": "next"}),
+    ("Extension", "MetadataBase", {"struct_size": "struct_size", "type": "type", "next": "next"}),
     ("Version", "Api_Version", HEAD | {name: name for name in ("major_version", "minor_version")}),
     ("Metadata", "Metadata", {"version": "api_version", "traits": "traits"}),
     ("MetadataExtension", "Metadata_Extension", {"base": "extension_base", "metadata": "metadata"}),
@@ -49,6 +49,8 @@ def test_our_declarations_match_jaxlibs():
             claims.append(f"sizeof({ours}().{own}) == sizeof(XLA_FFI_{theirs}().{other})")
     source = '#include "xla/abi.hpp"\n#include "xla/ffi/api/c_api.h"\n'
     source += "using namespace rankmesh::xla;\n"
+    # Its own name differs between releases.
+    source += "using XLA_FFI_MetadataBase = decltype(XLA_FFI_Metadata_Extension::extension_base);\n"
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     include = Path(find_spec("jaxlib").submodule_search_locations[0], "include")
     command = ["c++", "-std=c++20", "-fpermissive", "-fsyntax-only", "-xc++", "-"]
