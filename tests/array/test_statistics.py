@@ -170,7 +170,14 @@ def bincounts(rng, over):
     compare(np.bincount, (place(rng, over, x), x), weights, minlength=pick(rng, [0, 0, 8, 200]))
 
 
-CASES = [scans, medians, quantiles, skipping_nan, weighted_quantiles, averages]
+def skipping_nat(rng, over):
+    ticks = rng.choice([-(2**63), -(2**63), -5, 0, 3, 40], pick(rng, [(7,), (5, 3), (2, 9)]))
+    x, axis = ticks.astype(pick(rng, ["m8[s]", "M8[s]"])), pick(rng, [None, 0, -1])
+    for function in (np.nansum, np.nancumsum, np.nanmean, np.nanargmin, np.nanargmax, np.nanmax):
+        compare(function, (place(rng, over, x), x), axis=axis)
+
+
+CASES = [scans, medians, quantiles, skipping_nan, weighted_quantiles, averages, skipping_nat]
 
 
 @pytest.mark.ranks(1, 3, 4)

@@ -69,8 +69,10 @@ def lowest(requirements):
 ENVIRONMENTS = {
     "oldest": Environment(PYTHONS[0], lowest(CORE + TENSORS), CORE_TESTS + TORCH_TESTS + JAX_TESTS),
     "newest-torch": Environment(PYTHONS[0], CORE + TENSORS, TORCH_TESTS, True),
-    # JAX's newest releases need a newer Python than our oldest.
-    "newest-python": Environment(PYTHONS[-1], [*CORE, "jax"], CORE_TESTS + JAX_TESTS),
+    # JAX's and NumPy's newest releases need a newer Python than our oldest.
+    "newest-python": Environment(
+        PYTHONS[-1], [*CORE, "jax"], [*CORE_TESTS, *JAX_TESTS, "tests/array"]
+    ),
 }
 
 

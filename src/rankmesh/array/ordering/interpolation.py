@@ -53,10 +53,10 @@ def interp(
     ranks, options = ranks_for(x, xp, fp), as_plain([left, right, period])
     with refusing(ranks.comm, "interp"):
         points, *table = operands = [as_shard(each, ranks) for each in (x, xp, fp)]
-        if len(table[0].shape) != 1 or table[0].shape != table[1].shape or 0 in table[0].shape:
+        if len(table[0].shape) != 1 or table[0].shape != table[1].shape:
             shapes = " and ".join(str(each.shape) for each in table)
             raise ValueError(f"xp and fp must have one axis and the same length, not {shapes}")
-        samples: Any = [np.zeros(1, each.dtype) for each in operands]
+        samples: Any = [np.zeros(int(0 not in each.shape), each.dtype) for each in operands]
         np.interp(*samples, *options)
     tag = agree_on(ranks, "interp", operands, options)
     if not all(fits_everywhere(each, points) for each in table) and table[0].shape != (1,):

@@ -13,9 +13,12 @@ from rankmesh.array.sharded import ShardedArray, deliver, replicated
 from rankmesh.array.shards import Shard
 from rankmesh.diagnostics.user_warnings import warn_caller
 
+# Only recent releases of NumPy skip NaT too.
+_KINDS = "fc" if np.isnat(np.nansum(np.array(["NaT"], "m8[s]"))) else "fcmM"
+
 
 def without_nan(source: Shard, value: Any) -> Shard:
-    if source.dtype.kind not in "fc":
+    if source.dtype.kind not in _KINDS:
         return source
     stand_in = np.array(value, source.dtype)
     return source._replace(local=np.where(np.isnan(source.local), stand_in, source.local))
@@ -116,8 +119,11 @@ def nanmax(
 
 def _place(pick: Callable[..., Any], worst: float, a: Any, axis: Any, **keywords: Any) -> Any:
     a = as_sharded(f"nan{pick.__name__}", a)
-    if a.dtype.kind in "fc" and a.size and np.any(np.isnan(a).all(axis)):
+    if a.dtype.kind in _KINDS and a.size and np.any(np.isnan(a).all(axis)):
         raise ValueError("All-NaN slice encountered")
+    if a.dtype.kind in "mM" and a.dtype.kind in _KINDS:
+        # NaT is the least int64, and one less than that wraps around to the greatest.
+        a = a.astype(np.int64) - (worst > 0)
     return pick(_replaced(a, worst), axis, **keywords)
 
 
@@ -139,7 +145,7 @@ class _Counted:
     def __init__(self, a: ShardedArray, axis: Any, dtype: Any, out: Any, where: Any) -> None:
         with refusing(a._shard.ranks.comm, "a reduction that skips NaN"):
             for name, kind in (("dtype", dtype), ("out", getattr(out, "dtype", None))):
-                if kind is not None and np.dtype(kind).kind not in "fc":
+                if kind is not None and np.dtype(kind).kind not in "fc" and a.dtype.kind != "m":
                     raise TypeError(f"If a is inexact, then {name} must be inexact")
         self._axis, self._dtype, self._mask = axis, dtype, ~np.isnan(a)
         if where is not None:
@@ -149,7 +155,7 @@ class _Counted:
         return self._mask.sum(self._axis, np.intp, keepdims=keepdims)
 
     def kept(self, values: Any) -> Any:
-        return np.where(self._mask, values, values.dtype.type(0))
+        return np.where(self._mask, values, np.zeros((), values.dtype))
 
     def quotient(self, terms: Any, divisor: Any, keepdims: bool) -> Any:
         """The sum of the terms over the divisor, in the dtype of the sum."""
@@ -170,7 +176,7 @@ def nanmean(
 ) -> Any:
     """The mean of the elements that are not NaN."""
     a = as_sharded("nanmean", a, where)
-    if a.dtype.kind not in "fc":
+    if a.dtype.kind not in _KINDS:
         return a.mean(axis, dtype, out, keepdims, **_given(where=where))
     counted = _Counted(a, axis, dtype, out, where)
     count = counted.count(keepdims)
