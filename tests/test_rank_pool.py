@@ -17,7 +17,7 @@ UNDER_MPIEXEC = Configuration("shm under mpiexec", "shm", "mpiexec")
 @pytest.fixture
 def pool(request):
     others = descendants_of(os.getpid())
-    pool = RankPool(getattr(request, "param", UNDER_MPIEXEC), 2, {})
+    pool = RankPool(*getattr(request, "param", (UNDER_MPIEXEC, 2)), {})
     started = set(descendants_of(os.getpid())) - set(others)
     try:
         yield pool
@@ -58,13 +58,17 @@ def test_the_wrong_engine_fails(pool):
         pool.call(2, print)
 
 
+# One rank, since the launcher could kill a second before it has answered: another failure.
 @pytest.mark.parametrize(
     "pool",
     [
-        UNDER_MPIEXEC,
-        pytest.param(UNDER_MPIEXEC._replace(launcher="torchrun"), marks=pytest.mark.exhaustive),
+        pytest.param((UNDER_MPIEXEC, 1), id="mpiexec"),
+        pytest.param(
+            (UNDER_MPIEXEC._replace(launcher="torchrun"), 1),
+            id="torchrun",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
-    ids=lambda each: each.launcher,
     indirect=True,
 )
 def test_a_bad_exit_code_fails(pool):
