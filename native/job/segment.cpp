@@ -9,7 +9,6 @@ namespace {
 // Change the last byte with the layout of anything in shared memory.
 constexpr u64 kMagic = 0x726b6d6573680009;
 constexpr i64 kFileBytes = i64{1} << 62;
-constexpr i64 kNotesBytes = i64{1} << 42;
 
 }  // namespace
 

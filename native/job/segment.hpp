@@ -16,6 +16,7 @@ constexpr int kMaxSlots = 65536;
 constexpr int kMaxMembers = 1024;
 constexpr int kMaxContexts = 1 << 17;
 constexpr i64 kWaitStateBytes = 1024 * kMiB;  // Of a sparse file.
+constexpr i64 kNotesBytes = i64{1} << 42;     // Likewise.
 
 // `elsewhere`: a rank of another host, which has a slot so that slots are ranks of the world.
 // `vanished`: the process is gone and nobody has said why.

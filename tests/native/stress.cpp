@@ -14,12 +14,19 @@
 #include "messages/transfers.hpp"
 
 // The sanitizer tells memory apart by address, so all ranks must see the shared file at the same
-// one. The linker sends the engine's mmap calls here, where they get parts of a single mapping.
+// one. The linker sends the engine's mmap calls here, where they get parts of two mappings:
+// one of what lies before the notes, and one of what lies after them.
 extern "C" void* __real_mmap(void*, size_t, int, int, int, off_t);
 extern "C" void* __wrap_mmap(void*, size_t bytes, int protection, int flags, int fd, off_t offset) {
   if (flags & MAP_ANONYMOUS) return __real_mmap(nullptr, bytes, protection, flags, fd, offset);
   constexpr size_t kAll = size_t{8} << 30;
-  static char* const all = static_cast<char*>(__real_mmap(nullptr, kAll, protection, flags, fd, 0));
+  const auto map = [&](off_t start) {
+    return static_cast<char*>(__real_mmap(nullptr, kAll, protection, flags, fd, start));
+  };
+  static char* const before = map(0);
+  static char* const after = map(rankmesh::kNotesBytes);
+  char* const all = offset < rankmesh::kNotesBytes ? before : after;
+  offset %= rankmesh::kNotesBytes;
   return all != MAP_FAILED && offset + bytes <= kAll ? all + offset : MAP_FAILED;
 }
 extern "C" int __wrap_munmap(void*, size_t) { return 0; }
@@ -211,7 +218,7 @@ void stress(int size, int cores, Algorithm algorithm, int steps) {
 }  // namespace
 }  // namespace rankmesh
 
-// One job a run, since there is one mapping: stress RANKS CORES ALGORITHM STEPS
+// One job a run, since the mappings are made once: stress RANKS CORES ALGORITHM STEPS
 int main(int count, char** arguments) {
   if (count != 5) return 2;
   const auto number = [&](int index) { return std::atoi(arguments[index]); };
