@@ -139,11 +139,12 @@ asan: $(VENV)/tools
 	$(BIN)/python -m venv $(ASAN)
 	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(ASAN)/lib/python*/site-packages)/dev.pth
 	ln -sf $(BIN)/mpiexec $(BIN)/hydra_pmi_proxy $(ASAN)/bin
+	ln -sf $(abspath $(VENV))/lib/libmpi.so.12 $(abspath $(VENV))/lib/mpich $(ASAN)/lib
 	$(ASAN)/bin/python -m pip install --quiet --no-deps --no-build-isolation --ignore-installed . \
 		--config-settings=build-dir=build/asan/cmake --config-settings=cmake.define.RANKMESH_SANITIZE=address,undefined
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		LD_LIBRARY_PATH=$(abspath $(VENV))/lib UCX_TLS=^cma \
-		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1:quarantine_size_mb=32 \
+		ASAN_OPTIONS=detect_leaks=0:handle_segv=0:handle_sigbus=0:allocator_may_return_null=1:quarantine_size_mb=32 \
 		$(ASAN)/bin/python -m pytest -m "not measures_memory" --timeout 600 $(ARGS)
 
 clean:

@@ -91,6 +91,9 @@ class Operation {
 
   Array out;    // Where the result goes. If there was none, the engine fills this in ...
   Block block;  // ... over this memory.
+  // The size of `out` at the start, or -1 if there was none. Until the operation is done, its owner
+  // reads this instead, since another thread may be filling `out` in.
+  i64 given_out_bytes = -1;
 
  private:
   enum : u8 { kDone = 1, kWatched = 2, kBackground = 4, kHasSite = 8 };

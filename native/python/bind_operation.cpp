@@ -97,6 +97,11 @@ nb::object relay(const OperationHandle& self) {
   return has_rows ? nb::object(nb::int_(span->relay())) : nb::none();
 }
 
+i64 known_bytes(const Operation& operation) {
+  const auto* collective = dynamic_cast<const Collective*>(&operation);
+  return std::max(operation.given_out_bytes, collective ? collective->call.x.bytes() : 0);
+}
+
 nb::str shortage(const OperationHandle& self) {
   const auto* collective = dynamic_cast<const Collective*>(self.operation.get());
   try {
@@ -132,7 +137,7 @@ void bind_operation(nb::module_& module) {
              note_thread();
              Operation& operation = *self.operation;
              return !operation.team().process().forked() &&
-                    finish_soon(operation, operation.out.bytes());
+                    finish_soon(operation, known_bytes(operation));
            })
       .def("result", &result)
       .def("awaited", [](Self& self) { return self.operation->awaited(); })

@@ -43,6 +43,7 @@ struct OperationHandle {
   }
 
   void start() {
+    if (operation->out) operation->given_out_bytes = operation->out.bytes();
     operation->start();
     started = true;
     operation->team().flush();

@@ -83,7 +83,8 @@ void leave_running(Operation& operation) {
   if (operation.done()) return;
   operation.expose();
   // A small message arrives unasked, and looking for it now would hold up the caller's own sends.
-  const bool is_small = operation.out && operation.out.bytes() <= kLargestShort;
+  const i64 bytes = operation.given_out_bytes;
+  const bool is_small = bytes >= 0 && bytes <= kLargestShort;
   if (!(is_small && typeid(operation) == typeid(Receive))) operation.advance(0);
   operation.team().flush();
 }
