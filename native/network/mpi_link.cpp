@@ -19,7 +19,7 @@ bool MpiLink::succeeds(int code, const char* function) {
 
 bool MpiLink::succeeds(int code, const char* function, Request& request) {
   if (succeeds(code, function)) return true;
-  if (!is_closed_) request.has_ended = request.is_lost = true;
+  if (!is_closed_) is_unreachable_[request.peer] = request.has_ended = request.is_lost = true;
   return false;
 }
 
@@ -33,8 +33,8 @@ bool MpiLink::test(Request& request) {
 }
 
 void MpiLink::transmit(int slot, Packet packet) {
-  if (is_closed_) return;
-  Request& request = sends_.emplace_back(0, std::move(packet));
+  if (is_closed_ || is_unreachable_[slot]) return;
+  Request& request = sends_.emplace_back(0, std::move(packet), slot);
   const int code = api_.isend(request.packet.data(), int(request.packet.bytes()), api_.byte, slot,
                               kFrameTag, api_.comm, &request.handle);
   succeeds(code, "MPI_Isend", request);
@@ -65,11 +65,10 @@ bool MpiLink::begin_receive() {
 // The oldest of any one sender, so that a suspended rank holds up no other.
 Packet MpiLink::take_received() {
   for (auto each = receives_.begin(); each != receives_.end(); ++each) {
-    if (std::ranges::find(receives_.begin(), each, each->source, &Request::source) != each)
-      continue;
+    if (std::ranges::find(receives_.begin(), each, each->peer, &Request::peer) != each) continue;
     if (!test(*each)) continue;
-    if (each->is_lost) has_gap_[each->source] = true;
-    Packet packet = has_gap_[each->source] ? Packet() : std::move(each->packet);
+    if (each->is_lost) has_gap_[each->peer] = true;
+    Packet packet = has_gap_[each->peer] ? Packet() : std::move(each->packet);
     receives_.erase(each);
     return packet;
   }

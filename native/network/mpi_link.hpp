@@ -34,7 +34,7 @@ class MpiLink final : public Link {
   struct Request {
     MpiApi::Handle handle = 0;
     Packet packet;
-    int source = 0;
+    int peer = 0;
     bool has_ended = false, is_lost = false;
   };
 
@@ -49,7 +49,9 @@ class MpiLink final : public Link {
   const MpiApi api_;
   std::deque<Request> sends_, receives_;
   std::vector<bool> has_gap_ = std::vector<bool>(size);  // By sender: one of its packets is lost.
-  std::optional<MpiApi::Handle> probed_;                 // A message for which there was no memory.
+  // By peer. Open MPI 5.0 may crash in a send to one that it has already failed to reach.
+  std::vector<bool> is_unreachable_ = std::vector<bool>(size);
+  std::optional<MpiApi::Handle> probed_;  // A message for which there was no memory.
   alignas(8) int probe_status_[16], status_[16];
   std::atomic<bool> under_way_ = false;
   bool is_closed_ = false;
