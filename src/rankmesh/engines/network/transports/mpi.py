@@ -25,7 +25,7 @@ from rankmesh.engines.network.transports.mpi_collectives import MpiLibrary, give
 from rankmesh.engines.shm.job import flush_output
 from rankmesh.errors import UnsupportedError
 
-_LINK_FUNCTIONS = ("MPI_Isend", "MPI_Improbe", "MPI_Imrecv", "MPI_Test", "MPI_Get_count")
+_LINK_FUNCTIONS = ("MPI_Improbe", "MPI_Imrecv", "MPI_Test", "MPI_Get_count")
 # With the network down, MPI_Abort hangs. A launcher still reacts to a rank that a signal kills.
 _SECONDS_FOR_ABORT = 4
 _TESTS_PER_POLL = 20
@@ -45,7 +45,9 @@ def _call_before_finalize(function: Callable[[], None]) -> None:
 
 def _make_link(comm: MPI.Intracomm) -> Link:
     library = ctypes.CDLL(MPI.__file__)  # Looking in it also finds what it has loaded.
-    functions = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _LINK_FUNCTIONS]
+    # Open MPI 5.0 aborts if a send fails after it has been buffered and reported as complete.
+    names = "MPI_Issend" if mpi_tolerates_losses() else "MPI_Isend", *_LINK_FUNCTIONS
+    functions = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
     status = MPI.Status()
     status.source = marker = 0x5A5A5A
     source_index = status.tomemory().cast("B").cast("i").tolist().index(marker)
