@@ -195,8 +195,7 @@ void Segment::reclaim(int index) {
   std::lock_guard lock(control_->registry_lock);
   if (dead.is_reclaimed) return;
   if (const i64 offset = dead.holdings) {
-    constexpr i64 kBytes = sizeof(Holdings) + kMaxSlots * sizeof(PeerRegions);
-    const sys::Mapping mapping = map(offset, kBytes, "a lost rank's communicators");
+    const sys::Mapping mapping = map(offset, kHoldingsRegionBytes, "a lost rank's communicators");
     Holdings& holdings = *reinterpret_cast<Holdings*>(mapping.data());
     for (u32 held = 1; held <= control_->contexts_made; ++held) {
       if (holdings[held] == 0) continue;
@@ -211,7 +210,7 @@ void Segment::reclaim(int index) {
       discard(used[peer].channel);
       discard(used[peer].pool);
     }
-    discard({offset, kBytes});
+    discard({offset, kHoldingsRegionBytes});
   }
   discard(dead.pool_region());
   discard({dead.wait_state, dead.wait_state ? kWaitStateBytes : 0});

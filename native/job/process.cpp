@@ -52,7 +52,7 @@ bool Process::claim_slot() {
       !slot().pid.compare_exchange_strong(nobody, sys::process_id())) {
     return false;
   }
-  slot().holdings = segment_.allocate(sizeof(Holdings) + kMaxSlots * sizeof(PeerRegions));
+  slot().holdings = segment_.allocate(kHoldingsRegionBytes);
   holdings_ = segment_.map(slot().holdings, sizeof(Holdings), "a rank's list of communicators");
   // The kernel releases the liveness lock when its thread ends, so it gets a thread of its own.
   auto held = std::make_shared<std::promise<void>>();

@@ -122,6 +122,7 @@ using Holdings = std::array<u16, kMaxContexts>;
 struct PeerRegions {
   sys::Run channel, pool;
 };
+constexpr i64 kHoldingsRegionBytes = sizeof(Holdings) + kMaxSlots * sizeof(PeerRegions);
 
 // What a new context is revoked along with.
 struct Lineage {

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from mpi import generated, scenes
 from mpi.adapting import adapted, in_python
+from mpi.recording import record_on_mpich
 
 import rankmesh as rm
 
@@ -36,11 +37,7 @@ def test_a_scene_goes_as_on_mpich(comm, on_mpich, scene):
 
 @pytest.fixture(scope="session", params=[80, pytest.param(1000, marks=pytest.mark.exhaustive)])
 def generated_on_mpich(tmp_path_factory, request):
-    directory = tmp_path_factory.mktemp("generated")
-    arguments = "-m", "mpi4py", generated.__file__, directory, request.param
-    result = jobs.mpiexec(directory, generated.RANKS, *arguments)
-    assert result.code == 0, result.err
-    return directory
+    return record_on_mpich(generated, request.param, tmp_path_factory.mktemp("generated"))
 
 
 @pytest.mark.by_default_on("shm")

@@ -6,23 +6,19 @@ import struct
 import tracemalloc
 from unittest import mock
 
-import jobs
 import numpy as np
 import pytest
 from mpi import file_programs
 from mpi.adapting import adapted
 from mpi.file_handles import WAYS, create, deal, fails
+from mpi.recording import record_on_mpich
 
 pytestmark = pytest.mark.timeout(120)
 
 
 @pytest.fixture(scope="module", params=[25, pytest.param(400, marks=pytest.mark.exhaustive)])
 def on_mpich(tmp_path_factory, request):
-    directory = tmp_path_factory.mktemp("mpich")
-    arguments = "-m", "mpi4py", file_programs.__file__, directory, request.param
-    result = jobs.mpiexec(directory, file_programs.RANKS, *arguments)
-    assert result.code == 0, result.err
-    return directory
+    return record_on_mpich(file_programs, request.param, tmp_path_factory.mktemp("mpich"))
 
 
 @pytest.mark.ranks(file_programs.RANKS)
